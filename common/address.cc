@@ -1,0 +1,135 @@
+#include "common/address.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+// What sockaddr_un holds, less the fd socket's suffix.
+constexpr size_t kMaxSocketPath = 104;
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// Keeps apart the daemons of two jobs on one node, since a scheduler kills each with its job.
+std::string JobSuffix() {
+  std::string job = Variable("SLURM_JOB_ID");
+  std::erase_if(job, [](char c) { return !absl::ascii_isalnum(c); });
+  return job.empty() ? "" : "-job" + job;
+}
+
+// Not under $XDG_RUNTIME_DIR, which is removed at logout while training goes on.
+absl::StatusOr<std::string> DefaultSocketPath() {
+  const std::string name = absl::StrCat("/ema-sidecar-", geteuid(), JobSuffix());
+  const std::string file = "/emad.sock";
+  std::string base = Variable("TMPDIR");
+  if (!base.starts_with('/') || base.size() + name.size() + file.size() > kMaxSocketPath) {
+    base = "/tmp";
+  }
+  const std::string folder = base + name;
+  EMA_RETURN_IF_ERROR(CreateFolder(folder));
+  struct stat info{};
+  if (lstat(folder.c_str(), &info) != 0 || !S_ISDIR(info.st_mode) || info.st_uid != geteuid() ||
+      (info.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
+    return absl::PermissionDeniedError(absl::StrCat(
+        folder, " is not a folder that is private to this user; remove it, or name an address"));
+  }
+  return folder + file;
+}
+
+absl::StatusOr<Address> UnixAddress(absl::string_view path) {
+  std::error_code error;
+  Address address;
+  address.path = std::filesystem::absolute(std::string(path), error).lexically_normal();
+  if (path.empty() || error) return InvalidError("\"unix:\" needs the path of a socket");
+  if (address.path.size() > kMaxSocketPath) {
+    return InvalidError("the socket path ", Quoted(address.path), " has ", address.path.size(),
+                        " bytes; the limit is ", kMaxSocketPath);
+  }
+  address.text = "unix:" + address.path;
+  return address;
+}
+
+absl::StatusOr<Address> TcpAddress(const std::string& text) {
+  const size_t colon = text.rfind(':');
+  int port = -1;
+  if (colon == std::string::npos || colon == 0 || text.find('/') != std::string::npos ||
+      !absl::SimpleAtoi(text.substr(colon + 1), &port) || port < 0 || port > 65535) {
+    return InvalidError("the address ", Quoted(text), " is neither unix:PATH nor HOST:PORT");
+  }
+  return Address{.text = text, .host = text.substr(0, colon)};
+}
+
+}  // namespace
+
+std::string Address::grpc_target() const {
+  if (!is_local()) return text;
+  std::string target = "unix:";
+  for (const char c : path) {
+    if (absl::ascii_isalnum(c) || c == '/' || c == '.' || c == '-' || c == '_') {
+      target += c;
+    } else {
+      absl::StrAppend(&target, "%", absl::Hex(static_cast<unsigned char>(c), absl::kZeroPad2));
+    }
+  }
+  return target;
+}
+
+absl::StatusOr<Address> ResolveAddress(const std::string& text) {
+  const std::string chosen = text.empty() ? Variable("EMA_SIDECAR_ADDRESS") : text;
+  if (chosen.empty()) {
+    EMA_ASSIGN_OR_RETURN(const std::string path, DefaultSocketPath());
+    EMA_ASSIGN_OR_RETURN(Address address, UnixAddress(path));
+    address.is_default = true;
+    return address;
+  }
+  absl::string_view rest = chosen;
+  if (absl::ConsumePrefix(&rest, "unix://") || absl::ConsumePrefix(&rest, "unix:")) {
+    return UnixAddress(rest);
+  }
+  return TcpAddress(chosen);
+}
+
+std::string DefaultStateDir() {
+  if (std::string chosen = Variable("EMA_SIDECAR_STATE_DIR"); !chosen.empty()) return chosen;
+  std::string base = Variable("XDG_STATE_HOME");
+  if (base.empty()) {
+    const std::string home = Variable("HOME");
+    base = home.empty() ? absl::StrCat("/var/tmp/state-", geteuid()) : home + "/.local/state";
+  }
+  // A home folder is often shared by the nodes of a cluster.
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  return absl::StrCat(base, "/ema-sidecar/", host.data(), JobSuffix());
+}
+
+absl::Status CreateFolder(const std::string& path) {
+  std::filesystem::path partial;
+  for (const std::filesystem::path& part : std::filesystem::path(path)) {
+    partial /= part;
+    std::error_code ignored;
+    if (std::filesystem::is_directory(partial, ignored)) continue;
+    // Another process may be creating it too.
+    if (mkdir(partial.c_str(), S_IRWXU) != 0 &&
+        (errno != EEXIST || !std::filesystem::is_directory(partial, ignored))) {
+      return ErrnoError(absl::StrCat("cannot create the folder ", partial.string()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ema

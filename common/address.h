@@ -1,0 +1,44 @@
+// Where the daemon listens and keeps its files.
+
+#ifndef EMA_COMMON_ADDRESS_H_
+#define EMA_COMMON_ADDRESS_H_
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace ema {
+
+struct Address {
+  std::string text;  // "unix:PATH" with an absolute path, or "HOST:PORT".
+  std::string path;  // Of a Unix socket. Empty for TCP.
+  std::string host;  // Empty for a Unix socket.
+  // Nobody chose it, so it is in the user's private folder and a trainer may start a daemon there.
+  bool is_default = false;
+
+  bool is_local() const { return !path.empty(); }
+  std::string fd_socket_path() const { return path + ".fd"; }
+  // gRPC reads an address as a URI, so a path's odd characters are escaped.
+  std::string grpc_target() const;
+};
+
+// Parses `text`. If that is empty, it takes $EMA_SIDECAR_ADDRESS, and failing that the default
+// socket, whose folder it creates.
+absl::StatusOr<Address> ResolveAddress(const std::string& text);
+
+// $EMA_SIDECAR_STATE_DIR, or a folder for this machine and job under the user's state folder.
+std::string DefaultStateDir();
+
+// Where a daemon that has no terminal writes its log.
+inline std::string LogFileIn(const std::string& state_dir) { return state_dir + "/emad.log"; }
+
+// Creates `path` and its parents. What it creates is private to the user.
+absl::Status CreateFolder(const std::string& path);
+
+// emad's exit code when another process has its address.
+inline constexpr int kAddressInUseExit = 3;
+
+}  // namespace ema
+
+#endif  // EMA_COMMON_ADDRESS_H_

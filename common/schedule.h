@@ -1,0 +1,99 @@
+// Decay schedules as data. The daemon evaluates them; docs/schedules.md gives the formulas.
+
+#ifndef EMA_COMMON_SCHEDULE_H_
+#define EMA_COMMON_SCHEDULE_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace ema {
+
+struct Constant {
+  double decay;
+  bool debias = false;
+};
+
+struct Ramp {
+  double decay;
+};
+
+struct InversePower {
+  double decay;
+  double inv_gamma = 1;
+  double power = 2.0 / 3;
+  double min_decay = 0;
+};
+
+// Exactly one of `steps` and `samples` is set.
+struct HalfLife {
+  std::optional<double> steps;
+  std::optional<double> samples;
+  std::optional<double> rampup;
+};
+
+struct ExponentialWarmup {
+  double decay;
+  double tau;
+};
+
+struct Cosine {
+  double base;
+  int64_t total_steps;
+};
+
+struct Uniform {};
+
+struct PowerFunction {
+  double sigma_rel;
+};
+
+using Curve = std::variant<Constant, Ramp, InversePower, HalfLife, ExponentialWarmup, Cosine,
+                           Uniform, PowerFunction>;
+
+struct Schedule {
+  Curve curve;
+  int64_t start = 0;  // The track follows the weights up to here, and counts from here.
+  int64_t every = 1;  // The track moves once in this many steps.
+
+  // Whether a track that last moved at step `last` moves at `step`.
+  bool IsDue(int64_t last, int64_t step) const { return step / every > last / every; }
+};
+
+struct TrackSpec {
+  std::string name;
+  Schedule schedule;
+};
+
+// How far a track has come.
+struct TrackProgress {
+  int64_t step = 0;
+  int64_t samples = 0;  // Of the whole run. 0 if the trainer does not count them.
+  int64_t samples_at_start = 0;
+};
+
+// By track name: a decay that overrides the schedule.
+using DecayOverrides = std::map<std::string, double>;
+
+// As a Python user would type it, such as "Constant(decay=0.9, every=4)".
+std::string ScheduleText(const Schedule& schedule);
+
+absl::Status ValidateSchedule(const Schedule& schedule);
+absl::Status ValidateTracks(const std::vector<TrackSpec>& tracks);
+
+// Checks what a push says to the schedules: its overrides, and the run's samples, which stood at
+// `last_samples` after step `last_step`.
+absl::Status ValidatePush(const std::vector<TrackSpec>& tracks, const DecayOverrides& decays,
+                          int64_t last_step, int64_t last_samples, int64_t samples);
+
+// The tracks' names, quoted and joined by commas.
+std::string TrackNamesText(const std::vector<TrackSpec>& tracks);
+
+}  // namespace ema
+
+#endif  // EMA_COMMON_SCHEDULE_H_

@@ -1,0 +1,69 @@
+// What the daemon reports about a model. proto/ema/v1/types.proto explains each field.
+
+#ifndef EMA_COMMON_STATS_H_
+#define EMA_COMMON_STATS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/dtype.h"
+
+namespace ema {
+
+// The numbers are those of ema.v1.RunState.
+enum class RunState : uint8_t { kRunning = 1, kFinished, kCrashed };
+
+inline const char* RunStateName(RunState state) {
+  if (state == RunState::kRunning) return "running";
+  return state == RunState::kFinished ? "finished" : "crashed";
+}
+
+// The numbers are those of ema.v1.IfExists.
+enum class IfExists : uint8_t { kError = 1, kResume, kReplace };
+
+// Where a track stands.
+struct RunStatus {
+  std::string run_id;  // Empty while there is no such model.
+  RunState state = RunState::kRunning;
+  int64_t step = 0;
+};
+
+struct TrackStats {
+  std::string name;
+  std::string schedule;
+  int64_t step = 0;
+  double decay = 0;
+  double half_life = 0;
+  int64_t applied = 0;
+  int64_t skipped = 0;
+  double distance = 0;
+  int64_t bytes = 0;
+};
+
+struct ModelStats {
+  std::string name;
+  std::string run_id;
+  RunState state = RunState::kRunning;
+  int64_t step = 0;
+  int64_t tensors = 0;
+  int64_t applied = 0;
+  int64_t repeated = 0;
+  int64_t skipped = 0;
+  int64_t rejected = 0;
+  int64_t revoked = 0;
+  double last_update_seconds = 0;
+  double total_update_seconds = 0;
+  double trainer_wait_seconds = 0;
+  int64_t bytes_held = 0;
+  int64_t reader_bytes = 0;
+  std::string transport;
+  std::string capture;
+  std::string device;
+  Dtype shadow_dtype = Dtype::kFloat32;
+  std::vector<TrackStats> tracks;
+};
+
+}  // namespace ema
+
+#endif  // EMA_COMMON_STATS_H_

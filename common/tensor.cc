@@ -1,0 +1,143 @@
+#include "common/tensor.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+#include <unordered_set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+constexpr size_t kMaxNameBytes = 255;
+constexpr size_t kMaxTensorNameBytes = 4096;
+constexpr size_t kMaxRank = 64;
+constexpr int64_t kMaxOpaqueSize = 256;
+// Above any machine's memory, and so far below 2^63 that widening and padding cannot overflow.
+constexpr int64_t kMaxModelBytes = int64_t{1} << 48;
+
+absl::Status ValidateTensor(const TensorSpec& tensor) {
+  if (tensor.dtype == Dtype::kOpaque &&
+      (tensor.opaque_size < 1 || tensor.opaque_size > kMaxOpaqueSize)) {
+    return InvalidError("an opaque element takes 1 to ", kMaxOpaqueSize, " bytes, not ",
+                        tensor.opaque_size);
+  }
+  if (tensor.rule == Rule::kAverage && !CanAverage(tensor.dtype)) {
+    return InvalidError("dtype ", Quoted(tensor.dtype_name()), " cannot be averaged; copy it");
+  }
+  if (tensor.shape.size() > kMaxRank) {
+    return InvalidError("it has ", tensor.shape.size(), " dimensions; the limit is ", kMaxRank);
+  }
+  int64_t bytes = tensor.element_size();
+  for (const int64_t extent : tensor.shape) {
+    if (extent < 0) return InvalidError("shape ", ShapeText(tensor.shape), " is negative");
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes) ||
+        bytes > kMaxModelBytes) {
+      return InvalidError("the size of shape ", ShapeText(tensor.shape), " overflows");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::string_view RuleName(Rule rule) {
+  constexpr std::array<absl::string_view, 5> kNames = {"average", "copy", "mask", "once", "ignore"};
+  return kNames[static_cast<size_t>(rule) - 1];
+}
+
+bool CanChangeRule(Rule from, Rule to) {
+  if (to == Rule::kAverage) return from == Rule::kOnce || from == Rule::kCopy;
+  return to == Rule::kCopy && from == Rule::kOnce;
+}
+
+void TensorSpec::SetDtype(absl::string_view dtype_name, int64_t size) {
+  dtype = DtypeFromName(dtype_name);
+  opaque_name = dtype == Dtype::kOpaque ? std::string(dtype_name) : "";
+  opaque_size = dtype == Dtype::kOpaque ? size : 0;
+}
+
+std::string TensorSpec::dtype_name() const {
+  return dtype == Dtype::kOpaque ? opaque_name : std::string(DtypeName(dtype));
+}
+
+std::vector<std::string> TensorSpec::names() const {
+  std::vector<std::string> all = {name};
+  all.insert(all.end(), aliases.begin(), aliases.end());
+  return all;
+}
+
+int64_t TensorSpec::elements() const {
+  int64_t count = 1;
+  for (const int64_t extent : shape) count *= extent;
+  return count;
+}
+
+std::string ShapeText(const std::vector<int64_t>& shape) {
+  return absl::StrCat("[", absl::StrJoin(shape, ","), "]");
+}
+
+std::string TensorText(absl::string_view name) { return absl::StrCat("tensor ", Quoted(name)); }
+
+absl::Status ValidateName(absl::string_view kind, absl::string_view name) {
+  if (name.empty() || name.size() > kMaxNameBytes) {
+    return InvalidError("a ", kind, "'s name takes 1 to ", kMaxNameBytes, " bytes, not ",
+                        name.size());
+  }
+  if (std::any_of(name.begin(), name.end(), absl::ascii_iscntrl)) {
+    return InvalidError("the ", kind, " name ", Quoted(name), " holds a control character");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateShadowDtype(Dtype dtype) {
+  if (dtype == Dtype::kFloat32 || dtype == Dtype::kFloat64) return absl::OkStatus();
+  return InvalidError("a shadow is float32 or float64, not ", DtypeName(dtype));
+}
+
+absl::Status ValidateManifest(const Manifest& manifest) {
+  std::unordered_set<std::string> seen;
+  int64_t total = 0;
+  for (const TensorSpec& tensor : manifest) {
+    for (const std::string& name : tensor.names()) {
+      if (name.empty() || name.size() > kMaxTensorNameBytes) {
+        return InvalidError("a tensor's name takes 1 to ", kMaxTensorNameBytes, " bytes, not ",
+                            name.size());
+      }
+      if (!seen.insert(name).second) return InvalidError(TensorText(name), " is listed twice");
+    }
+    if (const absl::Status status = ValidateTensor(tensor); !status.ok()) {
+      return WithContext(status, TensorText(tensor.name));
+    }
+    total += tensor.bytes();
+    if (total > kMaxModelBytes) {
+      return InvalidError("the model's size overflows at ", TensorText(tensor.name));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSameType(const TensorSpec& given, const TensorSpec& registered) {
+  if (given.shape != registered.shape) {
+    return MismatchError(TensorText(given.name), " has shape ", ShapeText(given.shape),
+                         ", registered as ", ShapeText(registered.shape));
+  }
+  if (given.dtype != registered.dtype || given.opaque_name != registered.opaque_name ||
+      given.opaque_size != registered.opaque_size) {
+    return MismatchError(TensorText(given.name), " has dtype ", given.dtype_name(),
+                         ", registered as ", registered.dtype_name());
+  }
+  return absl::OkStatus();
+}
+
+bool MatchesAny(const std::vector<std::string>& globs, const std::string& name) {
+  return std::any_of(globs.begin(), globs.end(), [&](const std::string& glob) {
+    return glob == name || fnmatch(glob.c_str(), name.c_str(), 0) == 0;
+  });
+}
+
+}  // namespace ema

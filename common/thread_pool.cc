@@ -1,0 +1,79 @@
+#include "common/thread_pool.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+
+namespace ema {
+
+struct ThreadPool::Loop {
+  size_t count;
+  absl::FunctionRef<void(size_t)> body;
+  std::atomic<size_t> next = 0;
+  int helpers = 0;  // Guarded by the pool's mutex.
+
+  void Run() {
+    for (size_t index = next++; index < count; index = next++) body(index);
+  }
+};
+
+ThreadPool::ThreadPool(int threads) {
+  for (int i = 1; i < threads; ++i) threads_.emplace_back([this] { Work(); });
+}
+
+ThreadPool::~ThreadPool() {
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  work_added_.NotifyAll();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void ThreadPool::ParallelFor(size_t count, absl::FunctionRef<void(size_t)> body) {
+  Loop loop{count, body};
+  if (count < 2 || threads_.empty()) return loop.Run();
+  {
+    const MutexLock lock(mutex_);
+    loops_.push_back(&loop);
+  }
+  work_added_.NotifyAll();
+  loop.Run();
+  const MutexLock lock(mutex_);
+  std::erase(loops_, &loop);
+  while (loop.helpers > 0) helper_left_.Wait(mutex_);
+}
+
+void ThreadPool::Work() {
+  const MutexLock lock(mutex_);
+  while (!stopping_) {
+    if (loops_.empty()) {
+      work_added_.Wait(mutex_);
+      continue;
+    }
+    Loop* loop = *std::min_element(loops_.begin(), loops_.end(), [](const Loop* a, const Loop* b) {
+      return a->helpers < b->helpers;
+    });
+    ++loop->helpers;
+    mutex_.Unlock();
+    loop->Run();
+    mutex_.Lock();
+    std::erase(loops_, loop);
+    if (--loop->helpers == 0) helper_left_.NotifyAll();
+  }
+}
+
+int AvailableCpus() {
+  cpu_set_t cpus;
+  if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0) return CPU_COUNT(&cpus);
+  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
+}
+
+void YieldToTrainer() {
+  if (sched_getscheduler(0) != SCHED_OTHER) return;  // The user chose a policy.
+  const sched_param none{};
+  sched_setscheduler(0, SCHED_BATCH, &none);
+}
+
+}  // namespace ema
