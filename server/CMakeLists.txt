@@ -1,0 +1,26 @@
+# Dependencies point one way: emad -> rpc -> core -> compute -> libtorch.
+
+add_library(ema_libtorch STATIC compute/libtorch.cc)
+target_compile_definitions(ema_libtorch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)
+target_link_libraries(ema_libtorch PUBLIC ema_common PRIVATE LibTorch)
+
+add_library(ema_compute STATIC compute/host_buffer.cc compute/host_device.cc compute/kernel.cc)
+target_link_libraries(ema_compute PUBLIC ema_common PRIVATE ema_libtorch PkgConfig::HWY)
+
+add_library(ema_core STATIC
+  core/buffer_pool.cc core/decay.cc core/layout.cc core/model.cc core/registry.cc core/snapshot.cc
+  core/streamed_weights.cc core/update.cc core/upload.cc core/version.cc)
+target_link_libraries(ema_core PUBLIC ema_compute)
+
+add_library(ema_log STATIC log.cc)
+target_link_libraries(ema_log PUBLIC ema_common PRIVATE spdlog::spdlog)
+
+add_library(ema_rpc STATIC
+  rpc/connections.cc rpc/fd_server.cc rpc/push.cc rpc/register.cc rpc/service.cc
+  rpc/shared_weights.cc rpc/snapshot.cc rpc/watch.cc)
+target_link_libraries(ema_rpc PUBLIC ema_core PRIVATE
+  ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})
+
+add_executable(emad detach.cc main.cc socket_claim.cc)
+target_compile_definitions(emad PRIVATE EMA_VERSION="${PROJECT_VERSION}")
+target_link_libraries(emad PRIVATE ema_rpc ema_log ema_proto_health CLI11::CLI11)

@@ -1,0 +1,97 @@
+// The seam between the daemon's logic and the place where shadows live. The core never touches a
+// shadow's bytes itself: it passes addresses to the device that they belong to.
+
+#ifndef EMA_SERVER_COMPUTE_DEVICE_H_
+#define EMA_SERVER_COMPUTE_DEVICE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "common/dtype.h"
+#include "common/memfd.h"
+#include "common/strided.h"
+
+namespace ema {
+
+// A block of a device's memory. Thread-safe.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+
+  virtual std::byte* data() const = 0;
+  virtual int64_t size() const = 0;
+
+  // Pays the cost of first use now. The buffer may be in use meanwhile.
+  virtual void Prefault() = 0;
+
+  // A descriptor through which another process can read the bytes, and cannot write them.
+  virtual absl::StatusOr<Fd> Share() const = 0;
+
+  // Whether any process can still see the buffer through a descriptor from Share.
+  virtual bool IsShared() const = 0;
+};
+
+// A tensor, or a part of one, and what an update does with it.
+struct BlendInput {
+  enum class Action : uint8_t { kAverage, kCheckAndCopy, kCopy };
+
+  StridedView weights;
+  Dtype dtype;
+  int64_t elements;
+  int64_t offset;  // Of its first element in each track's buffers, in bytes.
+  Action action;
+};
+
+// to = from + rate * (weights - from). At rate 1, `to` gets the weights exactly.
+struct BlendTrack {
+  const std::byte* from;
+  std::byte* to;  // Overlaps no `from`.
+  double rate;
+};
+
+struct BlendResult {
+  // An input that holds NaN or infinity, or a value too large for the shadow. If there is one,
+  // the `to` buffers hold nothing of use.
+  std::optional<size_t> non_finite;
+  // For each track, the sum of (weights - to)^2 over the averaged inputs.
+  std::vector<double> squared_distance;
+};
+
+// Thread-safe. Every call has finished its work when it returns.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+
+  // RESOURCE_EXHAUSTED, with the bytes needed and free, unless `bytes` more would fit.
+  virtual absl::Status CheckRoom(int64_t bytes) const = 0;
+  virtual absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) = 0;
+
+  // Reads each input once and updates every track. Calls `progress`, if set, from any thread as
+  // the work advances.
+  virtual BlendResult Blend(std::span<const BlendInput> inputs, std::span<const BlendTrack> tracks,
+                            Dtype shadow, const std::function<void()>& progress) = 0;
+
+  virtual bool AllFinite(const std::byte* data, Dtype dtype, int64_t elements) = 0;
+
+  // Converts between real float types, rounding to nearest, or copies when the types are equal.
+  // INVALID_ARGUMENT if a finite value would become infinite.
+  virtual absl::Status Convert(const std::byte* from, Dtype from_dtype, std::byte* to,
+                               Dtype to_dtype, int64_t elements) = 0;
+};
+
+// Opens the device called `name`. Host work is spread over `threads` threads.
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& name, int threads);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_COMPUTE_DEVICE_H_

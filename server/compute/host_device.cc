@@ -1,0 +1,176 @@
+// Shadows in host memory, updated by a pool of threads.
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <limits>
+
+#include "common/chunks.h"
+#include "common/status.h"
+#include "common/thread_pool.h"
+#include "server/compute/device.h"
+#include "server/compute/host_buffer.h"
+#include "server/compute/kernel.h"
+#include "server/compute/libtorch.h"
+
+namespace ema {
+namespace {
+
+// A thread's share of work: long enough to stream, short enough that the threads end together.
+constexpr int64_t kChunkElements = int64_t{1} << 17;
+// A tile stays in the first-level cache while each track takes its turn, so that the weights are
+// read from memory once.
+constexpr int64_t kTileBytes = int64_t{16} << 10;
+// A store through the cache first reads the line that it overwrites. That is waste once the buffer
+// is too large to be in the cache at the next step.
+constexpr int64_t kBypassCacheBytes = int64_t{8} << 20;
+constexpr size_t kNone = std::numeric_limits<size_t>::max();
+
+int64_t Scalars(Dtype dtype, int64_t elements) {
+  return IsComplex(dtype) ? 2 * elements : elements;
+}
+
+// One call of Blend, as each thread sees it.
+struct BlendJob {
+  std::span<const BlendTrack> tracks;
+  Dtype shadow;
+  bool bypass_cache;
+
+  // Adds to `squared_distance`, which has one entry a track. False on a value that is not finite.
+  bool Run(const BlendInput& input, const Slice& slice, double* squared_distance) const {
+    const int64_t size = input.weights.element_size;
+    const int64_t end = slice.first + slice.count;
+    alignas(64) std::array<std::byte, kTileBytes> gathered;
+    for (int64_t first = slice.first; first < end; first += kTileBytes / size) {
+      const int64_t count = std::min(kTileBytes / size, end - first);
+      const std::byte* tile = gathered.data();
+      if (input.weights.strides.empty()) {
+        tile = input.weights.data + first * size;
+      } else {
+        Gather(input.weights, first, count, gathered.data());
+      }
+      const bool finite = input.action == BlendInput::Action::kAverage
+                              ? Average(input, tile, first, count, squared_distance)
+                              : Copy(input, tile, first, count);
+      if (!finite) return false;
+    }
+    return true;
+  }
+
+  bool Average(const BlendInput& input, const std::byte* tile, int64_t first, int64_t count,
+               double* squared_distance) const {
+    const int64_t offset = input.offset + Scalars(input.dtype, first) * DtypeSize(shadow);
+    for (const BlendTrack& track : tracks) {
+      const KernelResult result =
+          RunKernel({tile, ScalarDtype(input.dtype), track.from + offset, track.to + offset, shadow,
+                     Scalars(input.dtype, count), track.rate, bypass_cache});
+      if (!result.finite) return false;
+      *squared_distance++ += result.squared_distance;
+    }
+    return true;
+  }
+
+  bool Copy(const BlendInput& input, const std::byte* tile, int64_t first, int64_t count) const {
+    const int64_t size = input.weights.element_size;
+    for (const BlendTrack& track : tracks) {
+      std::memcpy(track.to + input.offset + first * size, tile, count * size);
+    }
+    return input.action == BlendInput::Action::kCopy ||
+           KernelAllFinite(tile, ScalarDtype(input.dtype), Scalars(input.dtype, count));
+  }
+};
+
+// Whether a cast of `count` elements made a finite one infinite. A mask's own infinities may stay.
+bool Overflowed(const std::byte* from, Dtype from_dtype, const std::byte* to, Dtype to_dtype,
+                int64_t count) {
+  if (KernelAllFinite(to, to_dtype, count)) return false;
+  for (int64_t i = 0; i < count; ++i) {
+    if (!KernelAllFinite(to + i * DtypeSize(to_dtype), to_dtype, 1) &&
+        KernelAllFinite(from + i * DtypeSize(from_dtype), from_dtype, 1)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+class HostDevice final : public Device {
+ public:
+  explicit HostDevice(int threads) : pool_(threads) {}
+
+  std::string name() const override { return "cpu"; }
+
+  absl::Status CheckRoom(int64_t bytes) const override { return CheckMemoryAvailable(bytes); }
+
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override {
+    return AllocateHostBuffer(bytes);
+  }
+
+  BlendResult Blend(std::span<const BlendInput> inputs, std::span<const BlendTrack> tracks,
+                    Dtype shadow, const std::function<void()>& progress) override {
+    Chunks chunks(kChunkElements);
+    int64_t bytes = 0;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      chunks.Add(i, inputs[i].elements);
+      bytes += inputs[i].elements * DtypeSize(shadow);
+    }
+    const BlendJob job{tracks, shadow, bytes >= kBypassCacheBytes};
+    // One sum a chunk, added up in order, so that the total does not depend on the threads.
+    std::vector<double> sums(chunks.size() * tracks.size());
+    std::vector<size_t> non_finite(chunks.size(), kNone);
+    pool_.ParallelFor(chunks.size(), [&](size_t chunk) {
+      std::vector<double> own(tracks.size());  // Neighbours in `sums` share a cache line.
+      for (const Slice& slice : chunks[chunk]) {
+        if (job.Run(inputs[slice.tensor], slice, own.data())) continue;
+        non_finite[chunk] = slice.tensor;
+        break;
+      }
+      FlushKernelStores();
+      std::copy(own.begin(), own.end(), sums.data() + chunk * tracks.size());
+      if (progress) progress();
+    });
+
+    BlendResult result{.squared_distance = std::vector<double>(tracks.size())};
+    for (size_t i = 0; i < sums.size(); ++i) result.squared_distance[i % tracks.size()] += sums[i];
+    const auto first = std::min_element(non_finite.begin(), non_finite.end());
+    if (first != non_finite.end() && *first != kNone) result.non_finite = *first;
+    return result;
+  }
+
+  bool AllFinite(const std::byte* data, Dtype dtype, int64_t elements) override {
+    return !CanAverage(dtype) ||
+           KernelAllFinite(data, ScalarDtype(dtype), Scalars(dtype, elements));
+  }
+
+  // On the calling thread alone: readers ask for casts, and the pool belongs to the trainers.
+  absl::Status Convert(const std::byte* from, Dtype from_dtype, std::byte* to, Dtype to_dtype,
+                       int64_t elements) override {
+    if (from_dtype == to_dtype) {
+      std::memcpy(to, from, elements * DtypeSize(to_dtype));
+      return absl::OkStatus();
+    }
+    for (int64_t first = 0; first < elements; first += kLibTorchSerialElements) {
+      const int64_t count = std::min(kLibTorchSerialElements, elements - first);
+      const std::byte* in = from + first * DtypeSize(from_dtype);
+      std::byte* out = to + first * DtypeSize(to_dtype);
+      EMA_RETURN_IF_ERROR(LibTorchCast(in, from_dtype, out, to_dtype, count));
+      if (Overflowed(in, from_dtype, out, to_dtype, count)) {
+        return InvalidError("a value overflows ", DtypeName(to_dtype));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& name, int threads) {
+  if (name == "cpu") return std::make_unique<HostDevice>(threads);
+  return InvalidError("device ", Quoted(name),
+                      " is not available: this emad keeps shadows on \"cpu\" only");
+}
+
+}  // namespace ema

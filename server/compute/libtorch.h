@@ -1,0 +1,24 @@
+// The daemon's one boundary with LibTorch. Its headers and exceptions stop here.
+
+#ifndef EMA_SERVER_COMPUTE_LIBTORCH_H_
+#define EMA_SERVER_COMPUTE_LIBTORCH_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "common/dtype.h"
+
+namespace ema {
+
+// LibTorch runs a shorter copy on the calling thread, and a longer one on OpenMP threads, which
+// then spin on cores that the trainer needs.
+inline constexpr int64_t kLibTorchSerialElements = 32000;
+
+// Casts host memory between real float types, exactly as Tensor.to does.
+absl::Status LibTorchCast(const std::byte* from, Dtype from_dtype, std::byte* to, Dtype to_dtype,
+                          int64_t elements);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_COMPUTE_LIBTORCH_H_

@@ -1,0 +1,119 @@
+#include "server/core/buffer_pool.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+// A reader that comes back within this time finds its replacement buffer still warm.
+constexpr double kSurplusSeconds = 2;
+
+}  // namespace
+
+BufferPool::BufferPool(Device& device, int64_t buffer_bytes, int reserve)
+    : device_(device), buffer_bytes_(buffer_bytes), reserve_(reserve) {}
+
+absl::StatusOr<std::shared_ptr<Buffer>> BufferPool::Acquire() {
+  {
+    const MutexLock lock(mutex_);
+    for (Entry& entry : entries_) {
+      if (entry.IsFree()) return Lease(entry);
+    }
+  }
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, device_.Allocate(buffer_bytes_));
+  buffer->Prefault();
+  const MutexLock lock(mutex_);
+  return Lease(entries_.emplace_back(Entry{.buffer = std::move(buffer), .touched = true}));
+}
+
+std::shared_ptr<Buffer> BufferPool::Lease(Entry& entry) {
+  entry.acquired = true;
+  return {entry.buffer.get(), [self = shared_from_this(), &entry](Buffer* /*buffer*/) {
+            const MutexLock lock(self->mutex_);
+            entry.acquired = false;
+          }};
+}
+
+absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Hold(
+    const std::shared_ptr<const Buffer>& buffer) {
+  Entry* entry = nullptr;
+  {
+    const MutexLock lock(mutex_);
+    entry = &*std::find_if(entries_.begin(), entries_.end(),
+                           [&](const Entry& other) { return other.buffer == buffer; });
+    ++entry->holds;
+    surplus_since_.reset();
+  }
+  std::shared_ptr<const Buffer> held(buffer.get(), [this, entry, buffer](const Buffer* /*same*/) {
+    const MutexLock lock(mutex_);  // `buffer` keeps the pool and the entry alive.
+    --entry->holds;
+  });
+  EMA_RETURN_IF_ERROR(WithContext(Replenish(), "there is no room for a snapshot"));
+  return held;
+}
+
+void BufferPool::SetReserve(int reserve) {
+  const MutexLock lock(mutex_);
+  reserve_ = reserve;
+}
+
+absl::Status BufferPool::Replenish() {
+  const MutexLock one_at_a_time(replenishing_);
+  while (true) {
+    {
+      const MutexLock lock(mutex_);
+      if (CountWithoutReaders() >= reserve_) return absl::OkStatus();
+    }
+    EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, device_.Allocate(buffer_bytes_));
+    const MutexLock lock(mutex_);
+    entries_.push_back({.buffer = std::move(buffer)});
+  }
+}
+
+std::shared_ptr<Buffer> BufferPool::TakeUntouched() {
+  const MutexLock lock(mutex_);
+  for (Entry& entry : entries_) {
+    if (!std::exchange(entry.touched, true)) return entry.buffer;
+  }
+  return nullptr;
+}
+
+bool BufferPool::Tend() {
+  while (const std::shared_ptr<Buffer> buffer = TakeUntouched()) buffer->Prefault();
+
+  std::list<Entry> freed;  // Destroyed after the lock is released.
+  const MutexLock lock(mutex_);
+  int surplus = CountWithoutReaders() - reserve_;
+  if (surplus <= 0) {
+    surplus_since_.reset();
+  } else if (!surplus_since_) {
+    surplus_since_.emplace();
+  } else if (surplus_since_->Seconds() >= kSurplusSeconds) {
+    for (auto next = entries_.begin(); next != entries_.end() && surplus > 0;) {
+      const auto entry = next++;
+      if (!entry->IsFree()) continue;
+      freed.splice(freed.end(), entries_, entry);
+      --surplus;
+    }
+  }
+  const auto acquired = std::count_if(entries_.begin(), entries_.end(),
+                                      [](const Entry& entry) { return entry.acquired; });
+  return std::ssize(entries_) > std::max<int64_t>(reserve_, acquired) ||
+         std::any_of(entries_.begin(), entries_.end(), [](const Entry& e) { return e.holds > 0; });
+}
+
+BufferPool::Usage BufferPool::usage() const {
+  const MutexLock lock(mutex_);
+  const int64_t count = std::ssize(entries_);
+  return {count * buffer_bytes_, (count - CountWithoutReaders()) * buffer_bytes_};
+}
+
+int BufferPool::CountWithoutReaders() const {
+  return static_cast<int>(std::count_if(entries_.begin(), entries_.end(),
+                                        [](const Entry& entry) { return !entry.HasReaders(); }));
+}
+
+}  // namespace ema

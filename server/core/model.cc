@@ -1,0 +1,357 @@
+#include "server/core/model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numbers>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/random_id.h"
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+// An fp32 shadow drifts by about 2e-4 of its value at a rate of 1e-4, and by 2e-3 at 1e-5.
+constexpr double kSmallestFloat32Rate = 5e-5;
+
+absl::Status CheckSameTensors(const Manifest& given, const Manifest& registered) {
+  for (size_t i = 0; i < std::max(given.size(), registered.size()); ++i) {
+    if (i == given.size()) return MismatchError(TensorText(registered[i].name), " is missing");
+    const std::string tensor = TensorText(given[i].name);
+    if (i == registered.size()) return MismatchError(tensor, " was not registered");
+    if (given[i].name != registered[i].name) {
+      return MismatchError(tensor, " stands where ", Quoted(registered[i].name), " was registered");
+    }
+    if (given[i].aliases != registered[i].aliases) {
+      return MismatchError(tensor, " is not tied as it was at registration");
+    }
+    if ((given[i].rule == Rule::kIgnore) != (registered[i].rule == Rule::kIgnore)) {
+      return MismatchError(tensor, " has the rule ", RuleName(given[i].rule), ", registered as ",
+                           RuleName(registered[i].rule));
+    }
+    EMA_RETURN_IF_ERROR(CheckSameType(given[i], registered[i]));
+  }
+  return absl::OkStatus();
+}
+
+void SetDecay(TrackStats& stats, double log_decay_per_step) {
+  stats.decay = std::exp(log_decay_per_step);
+  stats.half_life = std::numbers::ln2 / std::abs(log_decay_per_step);
+}
+
+}  // namespace
+
+Model::Model(Device& device, const Registration& registration, Version first,
+             std::function<void()> on_change)
+    : device_(device),
+      on_change_(std::move(on_change)),
+      version_(std::make_shared<const Version>(std::move(first))),
+      tracks_(registration.tracks),
+      warned_of_precision_(tracks_.size()),
+      stats_{.name = registration.name,
+             .run_id = absl::StrFormat("%016x", RandomId()),
+             .tensors = std::ssize(registration.manifest),
+             .transport = "stream",
+             .capture = "copy",
+             .device = device.name(),
+             .shadow_dtype = registration.shadow},
+      tracker_id_(RandomId()),
+      connection_id_(registration.connection_id) {
+  if (registration.saved) {
+    last_step_ = registration.saved->step;
+    last_samples_ = registration.saved->samples;
+  }
+  for (size_t i = 0; i < tracks_.size(); ++i) {
+    const TrackProgress& progress = version_->tracks[i].progress;
+    TrackStats& stats = stats_.tracks.emplace_back(tracks_[i].name);
+    stats_.step = std::max(stats_.step, progress.step);
+    // Until there is an update, the stats show the decay of the step that comes next.
+    if (progress.step == std::numeric_limits<int64_t>::max()) continue;
+    const double next =
+        Advance(tracks_[i].schedule, progress, progress.step + 1, progress.samples).log_decay;
+    if (next < 0) SetDecay(stats, next);
+  }
+}
+
+Registered Model::Welcome(bool resumed) {
+  const MutexLock lock(mutex_);
+  Registered result{stats_.run_id, tracker_id_, resumed, last_step_, last_samples_};
+  result.device = stats_.device;
+  for (const TensorSpec& tensor : version_->layout->manifest) result.rules.push_back(tensor.rule);
+  for (size_t i = 0; i < tracks_.size(); ++i) {
+    const Schedule& schedule = tracks_[i].schedule;
+    if (const std::optional<double> decay = NamedDecay(schedule)) {
+      CheckPrecision(i, static_cast<double>(schedule.every) * std::log(*decay), result.warnings);
+    }
+  }
+  return result;
+}
+
+absl::Status Model::CheckResumable(const Registration& registration) const {
+  if (registration.shadow != stats_.shadow_dtype) {
+    return MismatchError("the shadow is ", DtypeName(stats_.shadow_dtype), ", not ",
+                         DtypeName(registration.shadow));
+  }
+  if (!std::equal(tracks_.begin(), tracks_.end(), registration.tracks.begin(),
+                  registration.tracks.end(),
+                  [](const TrackSpec& a, const TrackSpec& b) { return a.name == b.name; })) {
+    return MismatchError("the tracks are ", TrackNamesText(tracks_), ", not ",
+                         TrackNamesText(registration.tracks));
+  }
+  return CheckSameTensors(registration.manifest, version_->layout->manifest);
+}
+
+absl::StatusOr<Registered> Model::Resume(const Registration& registration) {
+  std::vector<std::string> warnings;
+  {
+    const MutexLock lock(mutex_);
+    if (const absl::Status status = CheckResumable(registration); !status.ok()) {
+      return MismatchError(status.message(), "; pass if_exists=\"replace\" to start again");
+    }
+    for (size_t i = 0; i < tracks_.size(); ++i) {
+      const std::string before = ScheduleText(tracks_[i].schedule);
+      const std::string after = ScheduleText(registration.tracks[i].schedule);
+      if (before == after) continue;
+      warnings.push_back(absl::StrCat("track ", Quoted(tracks_[i].name), " followed ", before,
+                                      " and goes on with ", after));
+    }
+    tracks_ = registration.tracks;
+    warned_of_precision_.assign(tracks_.size(), false);
+    tracker_id_ = RandomId();
+    connection_id_ = registration.connection_id;
+    last_step_is_trainers_ = false;
+    stats_.trainer_wait_seconds = 0;
+    SetState(RunState::kRunning);
+  }
+  Registered result = Welcome(true);
+  result.warnings.insert(result.warnings.end(), warnings.begin(), warnings.end());
+  on_change_();
+  return result;
+}
+
+absl::StatusOr<std::variant<Update, PushOutcome>> Model::BeginPush(const PushSpec& push) {
+  std::shared_ptr<const Version> base;
+  std::vector<TrackSpec> tracks;
+  {
+    const MutexLock lock(mutex_);
+    EMA_RETURN_IF_ERROR(CheckTrainer(push.tracker_id));
+    if (push.step == last_step_ && last_step_is_trainers_) {
+      ++stats_.repeated;
+      return PushOutcome::kRepeated;
+    }
+    if (push.step <= last_step_) {
+      return StepError("step ", push.step, " is not ahead of step ", last_step_);
+    }
+    EMA_RETURN_IF_ERROR(
+        ValidatePush(tracks_, push.decays, last_step_, last_samples_, push.samples));
+    bool due = false;
+    for (size_t i = 0; i < tracks_.size(); ++i) {
+      due |= tracks_[i].schedule.IsDue(version_->tracks[i].progress.step, push.step);
+    }
+    if (!due) {
+      Acknowledge(push);
+      return PushOutcome::kNotDue;
+    }
+    base = version_;
+    tracks = tracks_;
+  }
+  EMA_ASSIGN_OR_RETURN(Update update, Update::Begin(device_, std::move(base), tracks, push));
+  return update;
+}
+
+absl::StatusOr<PushResult> Model::FinishPush(const Update& update, Delivery delivery,
+                                             absl::FunctionRef<bool()> commit) {
+  const PushSpec& push = update.push();
+  PushResult result{PushOutcome::kApplied};
+  {
+    const MutexLock lock(mutex_);
+    EMA_RETURN_IF_ERROR(CheckTrainer(push.tracker_id));
+    if (push.step == last_step_) {
+      ++stats_.repeated;
+      return PushResult{PushOutcome::kRepeated};
+    }
+    if (update.base() != version_ || push.step < last_step_) {
+      return absl::AbortedError(absl::StrCat("step ", last_step_, " arrived while step ", push.step,
+                                             " was being read; push one step at a time"));
+    }
+    Acknowledge(push);
+    stats_.transport = delivery.shared_memory ? "shm" : "stream";
+    stats_.capture = delivery.lent ? "lend" : "copy";
+    if (const std::optional<size_t> tensor = update.non_finite()) {
+      ++stats_.rejected;
+      return PushResult{
+          PushOutcome::kRejected,
+          {absl::StrCat("step ", push.step, " is left out of the average: ",
+                        TensorText(update.layout().manifest[*tensor].name),
+                        " holds NaN or infinity, or a value too large for the shadow")}};
+    }
+    if (!commit()) {
+      ++stats_.revoked;
+      return PushResult{PushOutcome::kRevoked};
+    }
+    Publish(update, result.warnings);
+  }
+  on_change_();
+  return result;
+}
+
+void Model::Acknowledge(const PushSpec& push) {
+  last_step_ = push.step;
+  last_samples_ = push.samples;
+  last_step_is_trainers_ = true;
+  stats_.trainer_wait_seconds = std::max(stats_.trainer_wait_seconds, push.trainer_wait_seconds);
+}
+
+void Model::Publish(const Update& update, std::vector<std::string>& warnings) {
+  const int64_t step = update.push().step;
+  const auto averaged =
+      static_cast<double>(std::max<int64_t>(update.layout().averaged_elements, 1));
+  int64_t most_skipped = 0;
+  for (const Update::Move& move : update.moves()) {
+    const Schedule& schedule = tracks_[move.track].schedule;
+    const int64_t before = version_->tracks[move.track].progress.step;
+    const int64_t skipped = step / schedule.every - before / schedule.every - 1;
+    most_skipped = std::max(most_skipped, skipped);
+    TrackStats& stats = stats_.tracks[move.track];
+    ++stats.applied;
+    stats.skipped += skipped;
+    stats.distance = std::sqrt(move.squared_distance / averaged);
+    SetDecay(stats, move.decay.log_decay / static_cast<double>(step - before));
+    // A cosine schedule is meant to come to rest.
+    if (!std::holds_alternative<Cosine>(schedule.curve)) {
+      CheckPrecision(move.track, move.decay.log_decay, warnings);
+    }
+  }
+  ++stats_.applied;
+  stats_.step = step;
+  stats_.skipped += most_skipped;
+  stats_.last_update_seconds = update.seconds();
+  stats_.total_update_seconds += update.seconds();
+  // `update` still holds the old version, so no memory is freed under the lock.
+  version_ = std::make_shared<const Version>(update.next());
+}
+
+void Model::CheckPrecision(size_t track, double log_decay, std::vector<std::string>& warnings) {
+  const double rate = -std::expm1(log_decay);
+  if (stats_.shadow_dtype != Dtype::kFloat32 || warned_of_precision_[track] || rate <= 0 ||
+      rate >= kSmallestFloat32Rate) {
+    return;
+  }
+  warned_of_precision_[track] = true;
+  warnings.push_back(absl::StrFormat(
+      "track %s takes in only %.2g of the weights in an update, and a float32 shadow rounds much "
+      "of that away; pass shadow_dtype=torch.float64",
+      Quoted(tracks_[track].name), rate));
+}
+
+absl::Status Model::Finish(uint64_t tracker_id, bool failed, double trainer_wait_seconds) {
+  {
+    const MutexLock lock(mutex_);
+    EMA_RETURN_IF_ERROR(CheckTrainer(tracker_id));
+    stats_.trainer_wait_seconds = std::max(stats_.trainer_wait_seconds, trainer_wait_seconds);
+    SetState(failed ? RunState::kCrashed : RunState::kFinished);
+  }
+  on_change_();
+  return absl::OkStatus();
+}
+
+bool Model::Disconnect(uint64_t connection_id) {
+  {
+    const MutexLock lock(mutex_);
+    if (connection_id != connection_id_ || stats_.state != RunState::kRunning) return false;
+    SetState(RunState::kCrashed);
+  }
+  on_change_();
+  return true;
+}
+
+void Model::SetState(RunState state) {
+  stats_.state = state;
+  // A run that is over needs no spare buffers.
+  version_->pool->SetReserve(state == RunState::kRunning ? static_cast<int>(2 * tracks_.size())
+                                                         : 0);
+}
+
+void Model::Retire(absl::Status reason) {
+  const MutexLock lock(mutex_);
+  retired_ = std::move(reason);
+}
+
+absl::Status Model::CheckTrainer(uint64_t tracker_id) const {
+  EMA_RETURN_IF_ERROR(retired_);
+  if (tracker_id != tracker_id_) {
+    return absl::PermissionDeniedError("another trainer has taken it over");
+  }
+  if (stats_.state == RunState::kRunning) return absl::OkStatus();
+  return absl::PermissionDeniedError(absl::StrCat("its run has ", RunStateName(stats_.state),
+                                                  "; register with if_exists=\"resume\" to go on"));
+}
+
+bool Model::IsRunByOther(uint64_t tracker_id) const {
+  const MutexLock lock(mutex_);
+  return stats_.state == RunState::kRunning && tracker_id != tracker_id_;
+}
+
+absl::StatusOr<size_t> Model::FindTrack(const std::string& track) const {
+  for (size_t i = 0; i < tracks_.size(); ++i) {
+    if (track.empty() || tracks_[i].name == track) return i;
+  }
+  return absl::NotFoundError(absl::StrCat("there is no track ", Quoted(track), "; the tracks are ",
+                                          TrackNamesText(tracks_)));
+}
+
+absl::StatusOr<HeldSnapshot> Model::Snapshot(const std::string& track,
+                                             const SnapshotFilter& filter) {
+  std::shared_ptr<const Version> version;
+  size_t index = 0;
+  RunStatus status;
+  std::string track_name;
+  {
+    const MutexLock lock(mutex_);
+    EMA_ASSIGN_OR_RETURN(index, FindTrack(track));
+    version = version_;
+    status = {stats_.run_id, stats_.state};
+    track_name = tracks_[index].name;
+  }
+  // Let go of the other tracks, so that their buffers are recycled while this one is cast.
+  Version one{version->layout, version->pool, version->constants, {version->tracks[index]}};
+  version.reset();
+  EMA_ASSIGN_OR_RETURN(HeldSnapshot snapshot, HoldSnapshot(device_, one, 0, filter));
+  snapshot.run_id = std::move(status.run_id);
+  snapshot.state = status.state;
+  snapshot.track = std::move(track_name);
+  return snapshot;
+}
+
+absl::StatusOr<RunStatus> Model::Status(const std::string& track) const {
+  const MutexLock lock(mutex_);
+  EMA_ASSIGN_OR_RETURN(const size_t index, FindTrack(track));
+  return RunStatus{stats_.run_id, stats_.state, version_->tracks[index].progress.step};
+}
+
+ModelStats Model::Stats() const {
+  const MutexLock lock(mutex_);
+  ModelStats stats = stats_;
+  const BufferPool::Usage usage = version_->pool->usage();
+  stats.bytes_held = usage.bytes + version_->layout->constant_bytes;
+  stats.reader_bytes = usage.reader_bytes;
+  for (size_t i = 0; i < tracks_.size(); ++i) {
+    stats.tracks[i].schedule = ScheduleText(tracks_[i].schedule);
+    stats.tracks[i].step = version_->tracks[i].progress.step;
+    stats.tracks[i].bytes = version_->layout->track_bytes;
+  }
+  return stats;
+}
+
+bool Model::Tend() {
+  std::shared_ptr<BufferPool> pool;
+  {
+    const MutexLock lock(mutex_);
+    pool = version_->pool;
+  }
+  return pool->Tend();
+}
+
+}  // namespace ema

@@ -1,0 +1,122 @@
+// One registered model: its newest version, its trainer, and its counters.
+
+#ifndef EMA_SERVER_CORE_MODEL_H_
+#define EMA_SERVER_CORE_MODEL_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/mutex.h"
+#include "common/stats.h"
+#include "server/core/snapshot.h"
+#include "server/core/update.h"
+#include "server/core/upload.h"
+
+namespace ema {
+
+// As ema.v1.RegisterResponse.
+struct Registered {
+  std::string run_id;
+  uint64_t tracker_id = 0;
+  bool resumed = false;
+  int64_t step = 0;
+  int64_t samples = 0;
+  std::vector<Rule> rules;
+  std::string device;
+  std::vector<std::string> warnings;
+};
+
+// The numbers are those of ema.v1.PushOutcome.
+enum class PushOutcome : uint8_t { kApplied = 1, kRepeated, kNotDue, kRejected, kRevoked };
+
+struct PushResult {
+  PushOutcome outcome;
+  std::vector<std::string> warnings;
+};
+
+// How a push's weights came, for the stats.
+struct Delivery {
+  bool shared_memory = false;
+  bool lent = false;
+};
+
+// Thread-safe. Its lock covers bookkeeping alone: weights are blended and snapshots are read
+// outside it, from versions that do not change.
+class Model {
+ public:
+  // `on_change` is called, with no lock held, after the step or the run's state has changed.
+  Model(Device& device, const Registration& registration, Version first,
+        std::function<void()> on_change);
+
+  // What the model's present trainer needs to know.
+  Registered Welcome(bool resumed);
+
+  // Makes the sender of `registration` the trainer, if its tensors and tracks are the model's.
+  absl::StatusOr<Registered> Resume(const Registration& registration);
+
+  // An update to fill and pass to FinishPush, or the outcome of a push that needs no weights.
+  absl::StatusOr<std::variant<Update, PushOutcome>> BeginPush(const PushSpec& push);
+
+  // Publishes `update` if its weights were finite and `commit` agrees. `commit` is called last,
+  // under the lock, and only when nothing else stands in the way.
+  absl::StatusOr<PushResult> FinishPush(const Update& update, Delivery delivery,
+                                        absl::FunctionRef<bool()> commit);
+
+  absl::Status Finish(uint64_t tracker_id, bool failed, double trainer_wait_seconds);
+
+  // If the trainer was behind this connection, the run has crashed. Returns whether it was.
+  bool Disconnect(uint64_t connection_id);
+
+  // From now on pushes fail with `reason`.
+  void Retire(absl::Status reason);
+
+  // Whether a trainer other than `tracker_id` is at work.
+  bool IsRunByOther(uint64_t tracker_id) const;
+
+  // An empty `track` means the first.
+  absl::StatusOr<HeldSnapshot> Snapshot(const std::string& track, const SnapshotFilter& filter);
+  absl::StatusOr<RunStatus> Status(const std::string& track) const;
+  ModelStats Stats() const;
+
+  // See BufferPool::Tend.
+  bool Tend();
+
+ private:
+  absl::Status CheckTrainer(uint64_t tracker_id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<size_t> FindTrack(const std::string& track) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckResumable(const Registration& registration) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SetState(RunState state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Acknowledge(const PushSpec& push) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Publish(const Update& update, std::vector<std::string>& warnings)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CheckPrecision(size_t track, double log_decay, std::vector<std::string>& warnings)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  Device& device_;
+  const std::function<void()> on_change_;
+
+  mutable Mutex mutex_;
+  std::shared_ptr<const Version> version_ ABSL_GUARDED_BY(mutex_);
+  std::vector<TrackSpec> tracks_ ABSL_GUARDED_BY(mutex_);
+  std::vector<bool> warned_of_precision_ ABSL_GUARDED_BY(mutex_);
+  ModelStats stats_ ABSL_GUARDED_BY(mutex_);
+  absl::Status retired_ ABSL_GUARDED_BY(mutex_);
+  uint64_t tracker_id_ ABSL_GUARDED_BY(mutex_);
+  uint64_t connection_id_ ABSL_GUARDED_BY(mutex_);
+  // The last step that was answered, whether or not it was applied, and the samples up to it.
+  int64_t last_step_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t last_samples_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool last_step_is_trainers_ ABSL_GUARDED_BY(mutex_) = true;
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_CORE_MODEL_H_

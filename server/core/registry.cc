@@ -1,0 +1,153 @@
+#include "server/core/registry.h"
+
+#include <utility>
+
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+// The kernel does not announce that a reader has let go, so buffers that are out are looked at
+// this often. With none out, the thread sleeps.
+constexpr std::chrono::milliseconds kTendingInterval(500);
+
+absl::Status NoSuchModel() { return absl::NotFoundError("no model of this name is registered"); }
+
+}  // namespace
+
+Registry::Registry(Device& device) : device_(device), tending_thread_([this] { TendBuffers(); }) {}
+
+Registry::~Registry() {
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+  }
+  tending_requested_.NotifyAll();
+  tending_thread_.join();
+}
+
+absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
+  const auto found = models_.find(registration.name);
+  if (found == models_.end() || registration.if_exists == IfExists::kReplace) {
+    return absl::OkStatus();
+  }
+  const std::optional<SavedProgress>& saved = registration.saved;
+  if (found->second->IsRunByOther(saved ? saved->tracker_id : 0)) {
+    if (saved && registration.if_exists == IfExists::kResume) return absl::OkStatus();
+    return absl::AlreadyExistsError(
+        "another trainer is running it; choose another name, or pass if_exists=\"replace\"");
+  }
+  if (saved) return absl::OkStatus();
+  return absl::AlreadyExistsError(absl::StrCat(
+      "it holds the average of an earlier run, at step ", found->second->Stats().step,
+      "; pass if_exists=\"resume\" to go on with it or if_exists=\"replace\" to start again, or "
+      "call load_state_dict before the first push"));
+}
+
+absl::StatusOr<std::optional<Registered>> Registry::Admit(const Registration& registration) {
+  EMA_RETURN_IF_ERROR(ValidateRegistration(registration));
+  if (!registration.device.empty() && registration.device != device_.name()) {
+    return InvalidError("shadow device ", Quoted(registration.device),
+                        " is not available: this emad keeps shadows on ", Quoted(device_.name()));
+  }
+  if (registration.if_exists == IfExists::kResume && !registration.saved) {
+    if (const absl::StatusOr<std::shared_ptr<Model>> model = Find(registration.name); model.ok()) {
+      EMA_ASSIGN_OR_RETURN(Registered resumed, (*model)->Resume(registration));
+      return resumed;
+    }
+  }
+  const MutexLock lock(mutex_);
+  EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));
+  return std::nullopt;
+}
+
+absl::StatusOr<Registered> Registry::Install(const Registration& registration, Version first) {
+  auto model =
+      std::make_shared<Model>(device_, registration, std::move(first), [this] { NoteChange(); });
+  Registered registered = model->Welcome(false);
+  {
+    const MutexLock lock(mutex_);
+    EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));  // It may have been taken meanwhile.
+    model.swap(models_[registration.name]);
+  }
+  if (model) model->Retire(absl::PermissionDeniedError("another trainer has replaced it"));
+  NoteChange();
+  return registered;
+}
+
+absl::StatusOr<std::shared_ptr<Model>> Registry::Find(const std::string& name) const {
+  const MutexLock lock(mutex_);
+  const auto found = models_.find(name);
+  if (found == models_.end()) return NoSuchModel();
+  return found->second;
+}
+
+std::map<std::string, std::shared_ptr<Model>> Registry::All() const {
+  const MutexLock lock(mutex_);
+  return models_;
+}
+
+absl::Status Registry::Delete(const std::string& name) {
+  std::shared_ptr<Model> model;  // Its memory is freed outside the lock.
+  {
+    const MutexLock lock(mutex_);
+    const auto entry = models_.extract(name);
+    if (entry.empty()) return NoSuchModel();
+    model = entry.mapped();
+  }
+  model->Retire(absl::NotFoundError("it was deleted"));
+  NoteChange();
+  return absl::OkStatus();
+}
+
+std::vector<std::string> Registry::Disconnect(uint64_t connection_id) {
+  std::vector<std::string> crashed;
+  for (const auto& [name, model] : All()) {
+    if (model->Disconnect(connection_id)) crashed.push_back(name);
+  }
+  if (!crashed.empty()) RequestTending();
+  return crashed;
+}
+
+uint64_t Registry::changes() const {
+  const MutexLock lock(mutex_);
+  return changes_;
+}
+
+void Registry::WaitForChange(uint64_t seen, std::chrono::milliseconds time) const {
+  const MutexLock lock(mutex_);
+  if (changes_ == seen) changed_.WaitFor(mutex_, time);
+}
+
+void Registry::NoteChange() {
+  {
+    const MutexLock lock(mutex_);
+    ++changes_;
+  }
+  changed_.NotifyAll();
+}
+
+void Registry::RequestTending() {
+  {
+    const MutexLock lock(mutex_);
+    tend_ = true;
+  }
+  tending_requested_.NotifyAll();
+}
+
+void Registry::TendBuffers() {
+  bool again = false;
+  while (true) {
+    {
+      const MutexLock lock(mutex_);
+      if (again && !tend_ && !stopping_) tending_requested_.WaitFor(mutex_, kTendingInterval);
+      while (!again && !tend_ && !stopping_) tending_requested_.Wait(mutex_);
+      if (stopping_) return;
+      tend_ = false;
+    }
+    again = false;
+    for (const auto& [name, model] : All()) again |= model->Tend();
+  }
+}
+
+}  // namespace ema

@@ -1,0 +1,70 @@
+// The daemon's models, by name.
+
+#ifndef EMA_SERVER_CORE_REGISTRY_H_
+#define EMA_SERVER_CORE_REGISTRY_H_
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/mutex.h"
+#include "server/core/model.h"
+
+namespace ema {
+
+// Thread-safe. It outlives the models that it hands out.
+class Registry {
+ public:
+  // `device` outlives it.
+  explicit Registry(Device& device);
+  ~Registry();
+
+  Device& device() const { return device_; }
+
+  // The first half of a registration, before any weights: it checks the request and the name.
+  // There is a result if the model was resumed. Otherwise upload a version and call Install.
+  absl::StatusOr<std::optional<Registered>> Admit(const Registration& registration);
+  absl::StatusOr<Registered> Install(const Registration& registration, Version first);
+
+  absl::StatusOr<std::shared_ptr<Model>> Find(const std::string& name) const;
+  // In the order of their names.
+  std::map<std::string, std::shared_ptr<Model>> All() const;
+  absl::Status Delete(const std::string& name);
+
+  // Marks the runs behind this connection as crashed, and returns their models' names.
+  std::vector<std::string> Disconnect(uint64_t connection_id);
+
+  // A number that rises whenever a model comes, goes, takes a step or changes state.
+  uint64_t changes() const;
+  void WaitForChange(uint64_t seen, std::chrono::milliseconds time) const;
+
+  // Has the background thread look after the models' buffers, until nothing is left to do. Call it
+  // after a snapshot and at the end of a run.
+  void RequestTending();
+
+ private:
+  absl::Status CheckNameIsFree(const Registration& registration) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NoteChange();
+  void TendBuffers();
+
+  Device& device_;
+  mutable Mutex mutex_;
+  mutable CondVar changed_;
+  CondVar tending_requested_;
+  std::map<std::string, std::shared_ptr<Model>> models_ ABSL_GUARDED_BY(mutex_);
+  uint64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool tend_ ABSL_GUARDED_BY(mutex_) = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread tending_thread_;
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_CORE_REGISTRY_H_

@@ -1,0 +1,97 @@
+#include "server/core/upload.h"
+
+#include <utility>
+
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+absl::Status ValidateSaved(const SavedProgress& saved, const std::vector<TrackSpec>& tracks) {
+  if (saved.tracks.size() != tracks.size()) {
+    return InvalidError("the state has ", saved.tracks.size(), " tracks, not ", tracks.size());
+  }
+  for (size_t i = 0; i < tracks.size(); ++i) {
+    const TrackProgress& track = saved.tracks[i];
+    if (track.step < 0 || track.step > saved.step || track.samples_at_start < 0 ||
+        track.samples_at_start > track.samples || track.samples > saved.samples) {
+      return InvalidError("track ", Quoted(tracks[i].name), " is at step ", track.step, " and ",
+                          track.samples, " samples, which does not fit a state at step ",
+                          saved.step, " and ", saved.samples, " samples");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status ValidateRegistration(const Registration& registration) {
+  EMA_RETURN_IF_ERROR(ValidateName("model", registration.name));
+  EMA_RETURN_IF_ERROR(ValidateTracks(registration.tracks));
+  EMA_RETURN_IF_ERROR(ValidateShadowDtype(registration.shadow));
+  if (registration.manifest.empty()) return InvalidError("it has no tensors");
+  EMA_RETURN_IF_ERROR(ValidateManifest(registration.manifest));
+  if (registration.saved) return ValidateSaved(*registration.saved, registration.tracks);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Upload> Upload::Begin(Device& device, const Registration& registration) {
+  Layout layout(registration.manifest, registration.shadow);
+  const size_t tracks = registration.tracks.size();
+  EMA_RETURN_IF_ERROR(device.CheckRoom(layout.constant_bytes +
+                                       2 * static_cast<int64_t>(tracks) * layout.track_bytes));
+  if (!registration.saved) {
+    // Which tensors are masks is not known yet, so the weights arrive as plain bytes.
+    for (const size_t i : layout.pushed) layout.manifest[i].rule = Rule::kMask;
+    layout = Layout(std::move(layout.manifest), layout.shadow);
+  }
+  EMA_ASSIGN_OR_RETURN(Version received,
+                       AllocateVersion(device, std::move(layout), registration.saved ? tracks : 1));
+  return Upload(device, registration, std::move(received));
+}
+
+Upload::Upload(Device& device, const Registration& registration, Version received)
+    : device_(&device),
+      tracks_(registration.tracks.size()),
+      saved_(registration.saved.has_value()),
+      received_(std::move(received)) {
+  for (const TensorSpec& tensor : registration.manifest) rules_.push_back(tensor.rule);
+  const Layout& layout = *received_.layout;
+  for (size_t track = 0; track < received_.tracks.size(); ++track) {
+    if (registration.saved) received_.tracks[track].progress = registration.saved->tracks[track];
+    for (size_t i = 0; i < rules_.size(); ++i) {
+      if (!IsPushed(rules_[i]) && (rules_[i] != Rule::kOnce || track > 0)) continue;
+      scatter_.Expect(layout.manifest[i].name, received_.DataOf(track, i), layout.StoredBytes(i));
+    }
+  }
+}
+
+absl::Status Upload::CheckSavedValues() const {
+  const Layout& layout = *received_.layout;
+  for (size_t track = 0; track < tracks_; ++track) {
+    for (const size_t i : layout.pushed) {
+      const TensorSpec& tensor = layout.manifest[i];
+      if (tensor.rule != Rule::kMask &&
+          !device_->AllFinite(received_.DataOf(track, i), layout.StoredDtype(i),
+                              tensor.elements())) {
+        return InvalidError("the saved average of ", TensorText(tensor.name),
+                            " holds NaN or infinity");
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Version> Upload::Finish() && {
+  EMA_RETURN_IF_ERROR(scatter_.CheckComplete());
+  if (saved_) {
+    EMA_RETURN_IF_ERROR(CheckSavedValues());
+  } else {
+    EMA_ASSIGN_OR_RETURN(received_, ChangeRules(*device_, received_, rules_, tracks_));
+  }
+  EMA_RETURN_IF_ERROR(received_.pool->Replenish());
+  received_.pool->Tend();
+  return std::move(received_);
+}
+
+}  // namespace ema

@@ -1,0 +1,67 @@
+// Builds a model's first version from the bytes that a trainer sends.
+
+#ifndef EMA_SERVER_CORE_UPLOAD_H_
+#define EMA_SERVER_CORE_UPLOAD_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/byte_stream.h"
+#include "common/schedule.h"
+#include "common/stats.h"
+#include "server/core/version.h"
+
+namespace ema {
+
+// As ema.v1.SavedState.
+struct SavedProgress {
+  int64_t step = 0;
+  int64_t samples = 0;
+  std::vector<TrackProgress> tracks;
+  uint64_t tracker_id = 0;
+};
+
+// What a trainer asks to register.
+struct Registration {
+  std::string name;
+  std::vector<TrackSpec> tracks;
+  Manifest manifest;
+  Dtype shadow = Dtype::kFloat32;
+  std::string device;
+  IfExists if_exists = IfExists::kError;
+  uint64_t connection_id = 0;
+  std::optional<SavedProgress> saved;
+};
+
+absl::Status ValidateRegistration(const Registration& registration);
+
+// Nothing outside it changes until the caller installs the result. For one thread.
+class Upload {
+ public:
+  // `registration` is valid. Refuses a model that the device has no room for.
+  static absl::StatusOr<Upload> Begin(Device& device, const Registration& registration);
+
+  absl::Status Read(absl::string_view data) { return scatter_.Read(data); }
+
+  // The first version, with its spare buffers ready.
+  absl::StatusOr<Version> Finish() &&;
+
+ private:
+  Upload(Device& device, const Registration& registration, Version received);
+
+  absl::Status CheckSavedValues() const;
+
+  Device* device_;
+  std::vector<Rule> rules_;
+  size_t tracks_;
+  bool saved_;
+  Version received_;
+  ByteStreamScatter scatter_;
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_CORE_UPLOAD_H_

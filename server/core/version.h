@@ -1,0 +1,46 @@
+// A model's tracks after one step.
+
+#ifndef EMA_SERVER_CORE_VERSION_H_
+#define EMA_SERVER_CORE_VERSION_H_
+
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/schedule.h"
+#include "server/compute/device.h"
+#include "server/core/buffer_pool.h"
+#include "server/core/layout.h"
+
+namespace ema {
+
+struct TrackVersion {
+  std::shared_ptr<const Buffer> buffer;
+  TrackProgress progress;
+};
+
+// Once it is published, neither it nor its buffers change. Copies share the buffers.
+struct Version {
+  // The buffer that holds `tensor` for `track`, and the tensor's place in it.
+  const Buffer& BufferOf(size_t track, size_t tensor) const;
+  std::byte* DataOf(size_t track, size_t tensor) const;
+
+  std::shared_ptr<const Layout> layout;
+  std::shared_ptr<BufferPool> pool;  // Where the tracks' buffers come from.
+  std::shared_ptr<const Buffer> constants;
+  std::vector<TrackVersion> tracks;
+};
+
+// Allocates a version whose values are yet to be written. Given `constants`, it shares those.
+absl::StatusOr<Version> AllocateVersion(Device& device, Layout layout, size_t tracks,
+                                        std::shared_ptr<const Buffer> constants = nullptr);
+
+// The values of `from` under new rules, one for each tensor. A tensor that becomes averaged starts
+// from its stored value, and one that is not finite becomes a mask instead. If `from` has fewer
+// than `tracks` tracks, its first one fills the rest.
+absl::StatusOr<Version> ChangeRules(Device& device, const Version& from,
+                                    const std::vector<Rule>& rules, size_t tracks);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_CORE_VERSION_H_

@@ -1,0 +1,69 @@
+#include "server/detach.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <filesystem>
+#include <tuple>
+#include <vector>
+
+#include "absl/strings/numbers.h"
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+// An inherited pipe that stayed open here would keep its reader waiting for ever.
+void CloseInheritedFiles() {
+  std::vector<int> fds;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    int fd = 0;
+    if (absl::SimpleAtoi(entry.path().filename().string(), &fd) && fd > STDERR_FILENO) {
+      fds.push_back(fd);
+    }
+  }
+  for (const int fd : fds) close(fd);
+}
+
+[[noreturn]] void AwaitChild(pid_t child, const Fd& pipe) {
+  char ready = 0;
+  if (read(pipe.get(), &ready, 1) == 1) _exit(0);
+  int status = 0;
+  _exit(waitpid(child, &status, 0) == child && WIFEXITED(status) ? WEXITSTATUS(status) : 1);
+}
+
+}  // namespace
+
+absl::StatusOr<Fd> Detach(const std::string& log_file) {
+  CloseInheritedFiles();
+  const Fd log(open(log_file.c_str(), O_WRONLY | O_CREAT | O_APPEND, S_IRUSR | S_IWUSR));
+  if (!log.valid()) return ErrnoError(absl::StrCat("cannot open ", log_file));
+  const Fd nothing(open("/dev/null", O_RDONLY));
+  std::array<int, 2> ends{};
+  if (pipe(ends.data()) != 0) return ErrnoError("cannot create a pipe");
+  const Fd from_child(ends[0]);
+  Fd to_parent(ends[1]);
+
+  const pid_t child = fork();
+  if (child < 0) return ErrnoError("cannot fork");
+  if (child > 0) {
+    to_parent = Fd();
+    AwaitChild(child, from_child);
+  }
+  if (setsid() < 0 || chdir("/") != 0 || dup2(nothing.get(), STDIN_FILENO) < 0 ||
+      dup2(log.get(), STDOUT_FILENO) < 0 || dup2(log.get(), STDERR_FILENO) < 0) {
+    return ErrnoError("cannot detach");
+  }
+  return to_parent;
+}
+
+void ReportReady(Fd parent) {
+  // A parent that has gone needs no report.
+  if (parent.valid()) std::ignore = write(parent.get(), "r", 1);
+}
+
+}  // namespace ema

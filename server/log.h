@@ -1,0 +1,32 @@
+// The daemon's log: one line an event, as key=value pairs on stderr.
+
+#ifndef EMA_SERVER_LOG_H_
+#define EMA_SERVER_LOG_H_
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+
+namespace ema {
+
+enum class LogLevel : uint8_t { kDebug, kInfo, kWarning, kError };
+
+struct LogField {
+  template <class Value>
+  LogField(const char* name, const Value& content) : key(name), value(absl::StrCat(content)) {}
+
+  const char* key;
+  std::string value;
+};
+
+// Call it once, before other threads log. Events below `level` are dropped.
+void StartLog(LogLevel level);
+
+// Values are quoted and escaped as needed, so that no name can forge a line.
+void Log(LogLevel level, const char* event, std::initializer_list<LogField> fields = {});
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_LOG_H_

@@ -1,0 +1,70 @@
+// The clients that are attached, and the memory that they have offered.
+
+#ifndef EMA_SERVER_RPC_CONNECTIONS_H_
+#define EMA_SERVER_RPC_CONNECTIONS_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "common/memfd.h"
+#include "common/mutex.h"
+#include "server/core/registry.h"
+
+namespace ema {
+
+// A client's memory, mapped here. A push that reads it shares in its ownership.
+struct Region {
+  Mapping mapping;
+  bool writable;
+};
+
+// One Attach stream, or one client of the fd socket. Thread-safe.
+class Connection {
+ public:
+  // `socket` is not valid for an Attach stream.
+  Connection(uint64_t id, Fd socket) : id_(id), socket_(std::move(socket)) {}
+
+  uint64_t id() const { return id_; }
+  const Fd& socket() const { return socket_; }
+
+  absl::StatusOr<std::shared_ptr<const Region>> AddRegion(uint64_t region_id, const Fd& memfd,
+                                                          uint64_t size, bool writable);
+  void RemoveRegion(uint64_t region_id);
+  absl::StatusOr<std::shared_ptr<const Region>> FindRegion(uint64_t region_id) const;
+
+ private:
+  const uint64_t id_;
+  const Fd socket_;
+  mutable Mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<const Region>> regions_ ABSL_GUARDED_BY(mutex_);
+};
+
+// Thread-safe.
+class Connections {
+ public:
+  // `registry` outlives it.
+  explicit Connections(Registry& registry) : registry_(registry) {}
+
+  std::shared_ptr<Connection> Open(Fd socket);
+
+  // The runs behind it that have not finished count as crashed. Harmless to repeat.
+  void Close(uint64_t id);
+
+  bool IsOpen(uint64_t id) const;
+  bool empty() const;
+
+  // A client of the fd socket, or an error that explains what shared memory needs.
+  absl::StatusOr<std::shared_ptr<Connection>> FindLocal(uint64_t id) const;
+
+ private:
+  Registry& registry_;
+  mutable Mutex mutex_;
+  std::map<uint64_t, std::shared_ptr<Connection>> open_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_RPC_CONNECTIONS_H_

@@ -1,0 +1,129 @@
+#include "server/rpc/fd_server.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "common/fd_socket.h"
+#include "common/status.h"
+#include "ema/v1/fd_socket.pb.h"
+#include "server/log.h"
+
+namespace ema {
+namespace {
+
+// Out of descriptors, a listener stays readable. Waiting keeps the thread from spinning on it.
+constexpr int kAcceptRetryMilliseconds = 100;
+
+// Carries out one request, and fills in `response` if there is to be one.
+absl::Status Handle(Connection& connection, const Packet& packet, v1::FdResponse& response) {
+  v1::FdRequest request;
+  if (!request.ParseFromString(packet.bytes) ||
+      request.kind_case() == v1::FdRequest::KIND_NOT_SET) {
+    return InvalidError("the packet is not an ema.v1.FdRequest");
+  }
+  if (request.has_withdraw()) {
+    connection.RemoveRegion(request.withdraw().region_id());
+    return absl::OkStatus();
+  }
+  if (packet.fds.size() != 1) {
+    return InvalidError("an offer comes with one descriptor, not ", packet.fds.size());
+  }
+  const v1::FdRequest::Offer& offer = request.offer();
+  EMA_ASSIGN_OR_RETURN(
+      const std::shared_ptr<const Region> region,
+      connection.AddRegion(offer.region_id(), packet.fds[0], offer.size(), offer.writable()));
+  uint64_t first_word = 0;
+  std::memcpy(&first_word, region->mapping.data(), sizeof(first_word));
+  response.mutable_offered()->set_first_word(first_word);
+  return absl::OkStatus();
+}
+
+// False when the client is gone, or does not read its answers.
+bool Answer(Connection& connection) {
+  const absl::StatusOr<Packet> packet = ReceivePacket(connection.socket());
+  if (absl::IsUnavailable(packet.status())) return false;
+  v1::FdResponse response;
+  const absl::Status status = packet.ok() ? Handle(connection, *packet, response) : packet.status();
+  if (!status.ok()) {
+    Log(LogLevel::kWarning, "offer_refused", {{"error", status.message()}});
+    response.mutable_refused()->set_code(status.raw_code());
+    response.mutable_refused()->set_message(std::string(status.message()));
+  }
+  return response.kind_case() == v1::FdResponse::KIND_NOT_SET ||
+         SendPacket(connection.socket(), response.SerializeAsString()).ok();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<FdServer>> FdServer::Start(const std::string& path,
+                                                          Connections& connections) {
+  EMA_ASSIGN_OR_RETURN(Fd listener, ListenForPackets(path));
+  Fd stop(eventfd(0, EFD_CLOEXEC));
+  if (!stop.valid()) return ErrnoError("cannot create an eventfd");
+  return std::unique_ptr<FdServer>(new FdServer(std::move(listener), std::move(stop), connections));
+}
+
+FdServer::FdServer(Fd listener, Fd stop, Connections& connections)
+    : listener_(std::move(listener)),
+      stop_(std::move(stop)),
+      connections_(connections),
+      thread_([this] { Serve(); }) {}
+
+FdServer::~FdServer() {
+  eventfd_write(stop_.get(), 1);
+  thread_.join();
+}
+
+void FdServer::Serve() {
+  std::vector<std::shared_ptr<Connection>> clients;
+  bool accepting = true;
+  while (true) {
+    std::vector<pollfd> polled = {{stop_.get(), POLLIN},
+                                  {accepting ? listener_.get() : -1, POLLIN}};
+    for (const auto& client : clients) polled.push_back({client->socket().get(), POLLIN});
+    if (poll(polled.data(), polled.size(), accepting ? -1 : kAcceptRetryMilliseconds) < 0) continue;
+    if (polled[0].revents != 0) return;
+
+    for (size_t i = 0; i < clients.size(); ++i) {
+      if (polled[i + 2].revents == 0 || Answer(*clients[i])) continue;
+      connections_.Close(clients[i]->id());
+      clients[i].reset();
+    }
+    std::erase(clients, nullptr);
+
+    accepting = true;
+    if (polled[1].revents == 0) continue;
+    Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+    if (!socket.valid()) {
+      accepting = errno != EMFILE && errno != ENFILE;
+      continue;
+    }
+    const Connection& client = *clients.emplace_back(connections_.Open(std::move(socket)));
+    v1::FdResponse hello;
+    hello.mutable_hello()->set_connection_id(client.id());
+    // If the client has gone already, the next poll says so.
+    SendPacket(client.socket(), hello.SerializeAsString()).IgnoreError();
+  }
+}
+
+absl::Status SendBuffers(const Connection& connection,
+                         std::span<const std::shared_ptr<const Buffer>> buffers) {
+  std::vector<Fd> owners;
+  std::vector<int> fds;
+  for (const std::shared_ptr<const Buffer>& buffer : buffers) {
+    EMA_ASSIGN_OR_RETURN(Fd fd, buffer->Share());
+    fds.push_back(fd.get());
+    owners.push_back(std::move(fd));
+  }
+  v1::FdResponse response;
+  response.mutable_descriptors();
+  return SendPacket(connection.socket(), response.SerializeAsString(), fds);
+}
+
+}  // namespace ema

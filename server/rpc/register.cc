@@ -1,0 +1,113 @@
+// The Register RPC.
+
+#include <utility>
+
+#include "common/wire.h"
+#include "server/log.h"
+#include "server/rpc/handlers.h"
+
+namespace ema {
+namespace {
+
+constexpr int64_t kMaxTensors = int64_t{1} << 22;
+
+static_assert(static_cast<int>(IfExists::kReplace) == v1::IfExists_MAX);
+
+absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
+  Registration registration{.name = header.name(),
+                            .device = header.shadow_device(),
+                            .connection_id = header.connection_id()};
+  for (const v1::TrackSpec& message : header.tracks()) {
+    EMA_ASSIGN_OR_RETURN(TrackSpec track, FromWire(message));
+    registration.tracks.push_back(std::move(track));
+  }
+  if (header.shadow_dtype() != v1::DTYPE_UNSPECIFIED) {
+    EMA_ASSIGN_OR_RETURN(registration.shadow, FromWire(header.shadow_dtype()));
+  }
+  if (!v1::IfExists_IsValid(header.if_exists())) {
+    return InvalidError("if_exists ", header.if_exists(), " is unknown");
+  }
+  if (header.if_exists() != v1::IF_EXISTS_UNSPECIFIED) {
+    registration.if_exists = static_cast<IfExists>(header.if_exists());
+  }
+  if (header.has_state()) {
+    const v1::SavedState& state = header.state();
+    SavedProgress saved{state.step(), state.samples(), {}, state.tracker_id()};
+    for (const v1::TrackProgress& track : state.tracks()) saved.tracks.push_back(FromWire(track));
+    registration.saved = std::move(saved);
+  }
+  return registration;
+}
+
+absl::StatusOr<Manifest> ReadManifest(Reader<v1::RegisterRequest> read, int64_t count) {
+  if (count < 1 || count > kMaxTensors) {
+    return InvalidError("tensor_count must be 1 to ", kMaxTensors, ", not ", count);
+  }
+  Manifest manifest;
+  v1::RegisterRequest message;
+  while (std::ssize(manifest) < count && read(message) && message.has_manifest()) {
+    for (const v1::TensorSpec& spec : message.manifest().tensors()) {
+      EMA_ASSIGN_OR_RETURN(TensorSpec tensor, FromWire(spec));
+      manifest.push_back(std::move(tensor));
+    }
+  }
+  if (std::ssize(manifest) != count) {
+    return InvalidError("the manifest has ", manifest.size(), " tensors, but tensor_count is ",
+                        count);
+  }
+  return manifest;
+}
+
+absl::StatusOr<Registered> Register(CallContext& call, const Registration& registration,
+                                    Reader<v1::RegisterRequest> read) {
+  EMA_ASSIGN_OR_RETURN(std::optional<Registered> resumed, call.registry.Admit(registration));
+  if (resumed) return *std::move(resumed);
+  EMA_ASSIGN_OR_RETURN(Upload upload, Upload::Begin(call.registry.device(), registration));
+  EMA_RETURN_IF_ERROR(ReadData(read, upload));
+  EMA_ASSIGN_OR_RETURN(Version first, std::move(upload).Finish());
+  if (call.cancelled()) return absl::CancelledError("the registration was cancelled");
+  const Layout& layout = *first.layout;
+  Log(LogLevel::kInfo, "placement",
+      {{"model", registration.name},
+       {"device", call.registry.device().name()},
+       {"shadow_dtype", DtypeName(layout.shadow)},
+       {"track_bytes", layout.track_bytes},
+       {"constant_bytes", layout.constant_bytes}});
+  return call.registry.Install(registration, std::move(first));
+}
+
+}  // namespace
+
+absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
+                            v1::RegisterResponse& response) {
+  v1::RegisterRequest first;
+  if (!read(first) || !first.has_header()) return InvalidError("the first message is no header");
+  call.model = first.header().name();
+  EMA_ASSIGN_OR_RETURN(Registration registration, FromHeader(first.header()));
+  const uint64_t connection = registration.connection_id;
+  if (connection != 0 && !call.connections.IsOpen(connection)) {
+    return InvalidError("connection ", connection, " is not open");
+  }
+  EMA_ASSIGN_OR_RETURN(registration.manifest, ReadManifest(read, first.header().tensor_count()));
+  EMA_ASSIGN_OR_RETURN(const Registered registered, Register(call, registration, read));
+  // A trainer that died during the upload had no run yet when its connection closed.
+  if (connection != 0 && !call.connections.IsOpen(connection)) call.connections.Close(connection);
+
+  Log(LogLevel::kInfo, registered.resumed ? "resumed" : "registered",
+      {{"model", call.model},
+       {"run_id", registered.run_id},
+       {"step", registered.step},
+       {"tensors", registration.manifest.size()},
+       {"tracks", registration.tracks.size()}});
+  response.set_run_id(registered.run_id);
+  response.set_tracker_id(registered.tracker_id);
+  response.set_resumed(registered.resumed);
+  response.set_step(registered.step);
+  response.set_samples(registered.samples);
+  response.set_device(registered.device);
+  for (const Rule rule : registered.rules) response.add_rules(ToWire(rule));
+  response.mutable_warnings()->Add(registered.warnings.begin(), registered.warnings.end());
+  return absl::OkStatus();
+}
+
+}  // namespace ema

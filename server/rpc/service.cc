@@ -1,0 +1,214 @@
+// The daemon's only file that sees gRPC's server.
+
+#include "server/rpc/service.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <atomic>
+#include <chrono>
+
+#include "common/grpc_status.h"
+#include "common/wire.h"
+#include "ema/v1/service.grpc.pb.h"
+#include "server/log.h"
+#include "server/rpc/handlers.h"
+
+namespace ema {
+namespace {
+
+// A shared-memory push names every tensor in its one header, at some 20 bytes each.
+constexpr int kMaxRequestBytes = 64 << 20;
+// Pushes under way finish in any case. This is only how long idle streams get to notice.
+constexpr std::chrono::milliseconds kStopGrace(200);
+// Over TCP, a trainer whose machine has vanished is noticed within the sum of these.
+constexpr int kKeepaliveMilliseconds = 60'000;
+constexpr int kKeepaliveTimeoutMilliseconds = 240'000;
+
+class Service final : public v1::EmaService::Service {
+ public:
+  Service(Registry& registry, Connections& connections)
+      : registry_(registry), connections_(connections) {}
+
+  std::optional<uint64_t> CallsIfQuiet() const {
+    const uint64_t ended = ended_;
+    return ended == begun_ ? std::optional(ended) : std::nullopt;
+  }
+
+  grpc::Status Attach(
+      grpc::ServerContext* context,
+      grpc::ServerReaderWriter<v1::AttachResponse, v1::AttachRequest>* stream) override {
+    return Run(context, "Attach", [&](CallContext& /*call*/) {
+      v1::AttachResponse response;
+      response.set_connection_id(connections_.Open(Fd())->id());
+      v1::AttachRequest request;
+      for (bool open = stream->Write(response); open;) open = stream->Read(&request);
+      connections_.Close(response.connection_id());
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Register(grpc::ServerContext* context,
+                        grpc::ServerReader<v1::RegisterRequest>* reader,
+                        v1::RegisterResponse* response) override {
+    return Run(context, "Register", [&](CallContext& call) {
+      return HandleRegister(
+          call, [&](v1::RegisterRequest& message) { return reader->Read(&message); }, *response);
+    });
+  }
+
+  grpc::Status Push(grpc::ServerContext* context, grpc::ServerReader<v1::PushRequest>* reader,
+                    v1::PushResponse* response) override {
+    return Run(context, "Push", [&](CallContext& call) {
+      return HandlePush(
+          call, [&](v1::PushRequest& message) { return reader->Read(&message); }, *response);
+    });
+  }
+
+  grpc::Status Finish(grpc::ServerContext* context, const v1::FinishRequest* request,
+                      v1::FinishResponse* /*response*/) override {
+    return Run(context, "Finish", [&](CallContext& call) -> absl::Status {
+      call.model = request->name();
+      EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
+      EMA_RETURN_IF_ERROR(
+          model->Finish(request->tracker_id(), request->failed(), request->trainer_wait_seconds()));
+      registry_.RequestTending();
+      Log(LogLevel::kInfo, request->failed() ? "failed" : "finished",
+          {{"model", call.model}, {"step", model->Stats().step}});
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Snapshot(grpc::ServerContext* context, const v1::SnapshotRequest* request,
+                        grpc::ServerWriter<v1::SnapshotResponse>* writer) override {
+    return Run(context, "Snapshot", [&](CallContext& call) {
+      return HandleSnapshot(call, *request,
+                            [&](const v1::SnapshotResponse& out) { return writer->Write(out); });
+    });
+  }
+
+  grpc::Status Watch(grpc::ServerContext* context, const v1::WatchRequest* request,
+                     grpc::ServerWriter<v1::WatchResponse>* writer) override {
+    return Run(context, "Watch", [&](CallContext& call) {
+      return HandleWatch(call, *request,
+                         [&](const v1::WatchResponse& out) { return writer->Write(out); });
+    });
+  }
+
+  grpc::Status List(grpc::ServerContext* context, const v1::ListRequest* /*request*/,
+                    v1::ListResponse* response) override {
+    return Run(context, "List", [&](CallContext& /*call*/) {
+      for (const auto& entry : registry_.All()) response->add_names(entry.first);
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Stats(grpc::ServerContext* context, const v1::StatsRequest* request,
+                     v1::StatsResponse* response) override {
+    return Run(context, "Stats", [&](CallContext& call) -> absl::Status {
+      call.model = request->name();
+      if (call.model.empty()) {
+        for (const auto& entry : registry_.All()) {
+          *response->add_models() = ToWire(entry.second->Stats());
+        }
+        return absl::OkStatus();
+      }
+      EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
+      *response->add_models() = ToWire(model->Stats());
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Delete(grpc::ServerContext* context, const v1::DeleteRequest* request,
+                      v1::DeleteResponse* /*response*/) override {
+    return Run(context, "Delete", [&](CallContext& call) {
+      call.model = request->name();
+      EMA_RETURN_IF_ERROR(registry_.Delete(call.model));
+      Log(LogLevel::kInfo, "deleted", {{"model", call.model}});
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  // Counts the call, and names the model in its error and logs that.
+  grpc::Status Run(grpc::ServerContext* context, const char* rpc,
+                   absl::FunctionRef<absl::Status(CallContext&)> handler) {
+    const auto cancelled = [context] { return context->IsCancelled(); };
+    CallContext call{registry_, connections_, cancelled};
+    ++begun_;
+    absl::Status status = handler(call);
+    ++ended_;
+    if (status.ok()) return grpc::Status::OK;
+    if (!call.model.empty()) status = AboutModel(status, call.model);
+    // Readers come early and leave without a word all the time.
+    const bool routine = absl::IsNotFound(status) || absl::IsCancelled(status);
+    Log(routine ? LogLevel::kDebug : LogLevel::kWarning, "refused",
+        {{"rpc", rpc},
+         {"code", absl::StatusCodeToString(status.code())},
+         {"error", status.message()}});
+    return ToGrpc(status);
+  }
+
+  Registry& registry_;
+  Connections& connections_;
+  std::atomic<uint64_t> begun_ = 0;
+  std::atomic<uint64_t> ended_ = 0;
+};
+
+class RunningServer final : public GrpcServer {
+ public:
+  RunningServer(Registry& registry, Connections& connections) : service_(registry, connections) {}
+
+  ~RunningServer() override {
+    if (!server_) return;
+    server_->GetHealthCheckService()->Shutdown();
+    server_->Shutdown(std::chrono::system_clock::now() + kStopGrace);
+  }
+
+  absl::Status Listen(const Address& address) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    // With SO_REUSEPORT, a second daemon would silently get half of the clients.
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    if (!address.is_local()) {
+      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMilliseconds);
+    }
+    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    int port = 0;
+    builder.AddListeningPort(address.grpc_target(), grpc::InsecureServerCredentials(), &port);
+    builder.RegisterService(&service_);
+    server_ = builder.BuildAndStart();
+    if (!server_) {
+      return absl::AlreadyExistsError(absl::StrCat(
+          "cannot listen on ", address.text, ": it is in use, or is not this machine's address"));
+    }
+    server_->GetHealthCheckService()->SetServingStatus(v1::EmaService::service_full_name(), true);
+    address_ = address.is_local() ? address.text : absl::StrCat(address.host, ":", port);
+    return absl::OkStatus();
+  }
+
+  std::string address() const override { return address_; }
+  std::optional<uint64_t> CallsIfQuiet() const override { return service_.CallsIfQuiet(); }
+
+ private:
+  Service service_;
+  std::unique_ptr<grpc::Server> server_;
+  std::string address_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& address,
+                                                              Registry& registry,
+                                                              Connections& connections) {
+  auto server = std::make_unique<RunningServer>(registry, connections);
+  EMA_RETURN_IF_ERROR(server->Listen(address));
+  return server;
+}
+
+}  // namespace ema

@@ -1,0 +1,34 @@
+#ifndef EMA_SERVER_RPC_SERVICE_H_
+#define EMA_SERVER_RPC_SERVICE_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/address.h"
+#include "server/core/registry.h"
+#include "server/rpc/connections.h"
+
+namespace ema {
+
+// Serves ema.v1, grpc.health.v1 and reflection. Destroying it ends every call.
+class GrpcServer {
+ public:
+  // `registry` and `connections` outlive the server. ALREADY_EXISTS if the address cannot be bound.
+  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Address& address,
+                                                           Registry& registry,
+                                                           Connections& connections);
+  virtual ~GrpcServer() = default;
+
+  // With the port that was chosen, if port 0 was asked for.
+  virtual std::string address() const = 0;
+
+  // The calls of ema.v1 that have begun, or nothing while one is under way.
+  virtual std::optional<uint64_t> CallsIfQuiet() const = 0;
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_RPC_SERVICE_H_

@@ -1,0 +1,84 @@
+// The Snapshot RPC.
+
+#include <utility>
+
+#include "common/byte_stream.h"
+#include "common/wire.h"
+#include "server/rpc/fd_server.h"
+#include "server/rpc/handlers.h"
+
+namespace ema {
+namespace {
+
+absl::Status Send(Writer<v1::SnapshotResponse> write, const v1::SnapshotResponse& message) {
+  return write(message) ? absl::OkStatus() : absl::CancelledError("the reader has gone");
+}
+
+absl::Status SendManifest(const HeldSnapshot& snapshot, bool local,
+                          Writer<v1::SnapshotResponse> write) {
+  v1::SnapshotResponse message;
+  v1::SnapshotHeader& header = *message.mutable_header();
+  header.set_run_id(snapshot.run_id);
+  header.set_state(ToWire(snapshot.state));
+  header.set_track(snapshot.track);
+  *header.mutable_progress() = ToWire(snapshot.progress);
+  header.set_tensor_count(std::ssize(snapshot.tensors));
+  EMA_RETURN_IF_ERROR(Send(write, message));
+
+  size_t bytes = 0;
+  for (const HeldSnapshot::Tensor& tensor : snapshot.tensors) {
+    v1::SnapshotTensor& out = *message.mutable_manifest()->add_tensors();
+    *out.mutable_spec() = ToWire(tensor.spec);
+    if (local) {
+      out.set_descriptor_index(tensor.buffer);
+      out.set_offset(tensor.offset);
+    }
+    bytes += out.ByteSizeLong();
+    if (bytes < kMessageBytes && &tensor != &snapshot.tensors.back()) continue;
+    EMA_RETURN_IF_ERROR(Send(write, message));
+    message.Clear();
+    bytes = 0;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SendData(const HeldSnapshot& snapshot, Writer<v1::SnapshotResponse> write) {
+  std::vector<StreamedTensor> tensors;
+  for (const HeldSnapshot::Tensor& tensor : snapshot.tensors) {
+    if (tensor.spec.rule == Rule::kIgnore) continue;
+    tensors.push_back(
+        {{snapshot.buffers[tensor.buffer]->data() + tensor.offset, 1}, tensor.spec.bytes()});
+  }
+  v1::SnapshotResponse message;
+  return WriteByteStream(tensors, [&](std::string& data) {
+    message.mutable_data()->swap(data);
+    return Send(write, message);
+  });
+}
+
+}  // namespace
+
+absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& request,
+                            Writer<v1::SnapshotResponse> write) {
+  call.model = request.name();
+  SnapshotFilter filter{.names = {request.names().begin(), request.names().end()}};
+  if (request.dtype() != v1::DTYPE_UNSPECIFIED) {
+    EMA_ASSIGN_OR_RETURN(filter.dtype, FromWire(request.dtype()));
+  }
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, call.registry.Find(request.name()));
+  const absl::StatusOr<HeldSnapshot> snapshot = model->Snapshot(request.track(), filter);
+  model.reset();  // A slow reader must not keep a deleted model's other buffers.
+  call.registry.RequestTending();
+  EMA_RETURN_IF_ERROR(snapshot.status());
+
+  const bool local = request.connection_id() != 0;
+  if (local) {
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
+                         call.connections.FindLocal(request.connection_id()));
+    EMA_RETURN_IF_ERROR(SendBuffers(*connection, snapshot->buffers));
+  }
+  EMA_RETURN_IF_ERROR(SendManifest(*snapshot, local, write));
+  return local ? absl::OkStatus() : SendData(*snapshot, write);
+}
+
+}  // namespace ema

@@ -1,0 +1,43 @@
+// The Watch RPC.
+
+#include <optional>
+
+#include "common/wire.h"
+#include "server/rpc/handlers.h"
+
+namespace ema {
+namespace {
+
+// A change wakes the handler at once. Only a watcher that has gone has to be looked for.
+constexpr std::chrono::milliseconds kCancelPoll(250);
+
+absl::StatusOr<RunStatus> StatusOf(const Registry& registry, const v1::WatchRequest& request) {
+  const absl::StatusOr<std::shared_ptr<Model>> model = registry.Find(request.name());
+  return model.ok() ? (*model)->Status(request.track()) : RunStatus{};
+}
+
+}  // namespace
+
+absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
+                         Writer<v1::WatchResponse> write) {
+  call.model = request.name();
+  EMA_RETURN_IF_ERROR(ValidateName("model", request.name()));
+  std::optional<RunStatus> sent;
+  while (!call.cancelled()) {
+    const uint64_t seen = call.registry.changes();
+    EMA_ASSIGN_OR_RETURN(const RunStatus now, StatusOf(call.registry, request));
+    if (!sent || now.run_id != sent->run_id || now.state != sent->state ||
+        (now.step != sent->step && now.step >= request.min_step())) {
+      v1::WatchResponse message;
+      message.set_run_id(now.run_id);
+      if (!now.run_id.empty()) message.set_state(ToWire(now.state));
+      message.set_step(now.step);
+      if (!write(message)) break;
+      sent = now;
+    }
+    call.registry.WaitForChange(seen, kCancelPoll);
+  }
+  return absl::CancelledError("the watch was cancelled");
+}
+
+}  // namespace ema
