@@ -1,0 +1,138 @@
+// emactl: asks a daemon about its models, and pulls their averages.
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "client/cli/table.h"
+#include "common/status.h"
+#include "ema/client.h"
+
+namespace ema {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+struct Options {
+  ClientOptions client;
+  bool json = false;
+  std::string name;
+  std::string output;
+  std::string dtype;
+  Selection selection;
+};
+
+void Print(const Options& options, const Json& json, const std::string& text) {
+  std::cout << (options.json ? json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"
+                             : text);
+}
+
+absl::Status Health(const Client& client, const Options& options) {
+  absl::Status status = client.Health();
+  const std::string word = status.ok() ? "SERVING" : "NOT_SERVING";
+  Print(options, {{"status", word}, {"address", client.address()}}, word + "\n");
+  return status;
+}
+
+absl::Status List(const Client& client, const Options& options) {
+  EMA_ASSIGN_OR_RETURN(const std::vector<ModelStats> models, client.Stats());
+  Json rows = Json::array();
+  for (const ModelStats& model : models) {
+    Json tracks = Json::array();
+    for (const TrackStats& track : model.tracks) tracks.push_back(track.name);
+    rows.push_back({{"name", model.name},
+                    {"state", RunStateName(model.state)},
+                    {"step", model.step},
+                    {"bytes_held", model.bytes_held},
+                    {"tracks", tracks}});
+  }
+  Print(options, rows, ListText(models));
+  return absl::OkStatus();
+}
+
+absl::Status Stats(const Client& client, const Options& options) {
+  if (!options.name.empty()) {
+    EMA_ASSIGN_OR_RETURN(const ModelStats model, client.Stats(options.name));
+    Print(options, Json::parse(StatsJson({model})).front(), StatsText(model));
+    return absl::OkStatus();
+  }
+  EMA_ASSIGN_OR_RETURN(const std::vector<ModelStats> models, client.Stats());
+  std::string text = models.empty() ? "no models\n" : "";
+  for (const ModelStats& model : models) text += (text.empty() ? "" : "\n") + StatsText(model);
+  Print(options, Json::parse(StatsJson(models)), text);
+  return absl::OkStatus();
+}
+
+absl::Status Pull(const Client& client, const Options& options) {
+  Selection selection = options.selection;
+  if (!options.dtype.empty()) selection.dtype = DtypeFromName(options.dtype);
+  EMA_ASSIGN_OR_RETURN(const Snapshot snapshot, client.GetSnapshot(options.name, {selection}));
+  EMA_RETURN_IF_ERROR(snapshot.Save(options.output));
+  Print(options,
+        {{"name", snapshot.model},
+         {"track", snapshot.track},
+         {"step", snapshot.step()},
+         {"run_id", snapshot.run_id},
+         {"file", options.output}},
+        absl::StrCat("wrote step ", snapshot.step(), " of ", snapshot.model, ", track ",
+                     snapshot.track, ", to ", options.output, "\n"));
+  return absl::OkStatus();
+}
+
+absl::Status Delete(const Client& client, const Options& options) {
+  EMA_RETURN_IF_ERROR(client.Delete(options.name));
+  Print(options, {{"deleted", options.name}}, absl::StrCat("deleted ", options.name, "\n"));
+  return absl::OkStatus();
+}
+
+using Command = absl::Status (*)(const Client&, const Options&);
+
+void AddCommands(CLI::App& app, Options& options, Command& chosen) {
+  const auto add = [&](const char* name, const char* description, Command command) {
+    return app.add_subcommand(name, description)->callback([&chosen, command] {
+      chosen = command;
+    });
+  };
+  add("health", "Exit with 0 if the daemon is serving", Health);
+  add("list", "Show one line for each model", List);
+  add("stats", "Show everything about one model, or all", Stats)
+      ->add_option("name", options.name, "The model");
+  CLI::App* pull = add("pull", "Write a model's newest average to a safetensors file", Pull);
+  pull->add_option("name", options.name, "The model")->required();
+  pull->add_option("-o,--output", options.output, "The file")->required();
+  pull->add_option("--track", options.selection.track, "The track (default: the first)");
+  pull->add_option("--dtype", options.dtype, "Cast floats to this; an overflow is an error")
+      ->check(CLI::IsMember({"float16", "bfloat16", "float32", "float64"}));
+  pull->add_option("--names", options.selection.names, "Only tensors that match; can be repeated")
+      ->allow_extra_args(false);
+  add("delete", "Forget a model and its averages", Delete)
+      ->add_option("name", options.name, "The model")
+      ->required();
+}
+
+}  // namespace
+}  // namespace ema
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_PARSE catches them.
+  CLI::App app("Talks to an emad daemon.", "emactl");
+  ema::Options options;
+  ema::Command command = nullptr;
+  app.set_version_flag("--version", "emactl " EMA_VERSION);
+  app.add_option("--address", options.client.address,
+                 "unix:PATH or HOST:PORT (default: $EMA_SIDECAR_ADDRESS, or the private socket)");
+  app.add_option("--timeout", options.client.timeout, "Seconds without progress before giving up")
+      ->capture_default_str();
+  app.add_flag("--json", options.json, "Print JSON for programs");
+  app.require_subcommand(1)->fallthrough();
+  ema::AddCommands(app, options, command);
+  CLI11_PARSE(app, argc, argv);
+
+  std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error like any other.
+  const absl::StatusOr<ema::Client> client = ema::Client::Create(options.client);
+  const absl::Status status = client.ok() ? command(*client, options) : client.status();
+  if (status.ok()) return 0;
+  std::cerr << "emactl: " << status.message() << '\n';
+  return 1;
+}

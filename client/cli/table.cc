@@ -1,0 +1,90 @@
+#include "client/cli/table.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace ema {
+namespace {
+
+using absl::StrCat;
+using Row = std::vector<std::string>;
+
+// In characters, so that a name outside ASCII keeps its column straight.
+size_t Width(const std::string& cell) {
+  return std::count_if(cell.begin(), cell.end(), [](char c) { return (c & 0xC0) != 0x80; });
+}
+
+std::string Columns(const std::vector<Row>& rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) {
+      absl::StrAppend(&text, row[i], std::string(widths[i] - Width(row[i]) + 2, ' '));
+    }
+    absl::StrAppend(&text, row.back(), "\n");
+  }
+  return text;
+}
+
+std::string Milliseconds(double seconds) { return absl::StrFormat("%.3f ms", seconds * 1e3); }
+
+double Mean(double total, int64_t count) {
+  return total / static_cast<double>(std::max<int64_t>(count, 1));
+}
+
+}  // namespace
+
+std::string BytesText(int64_t bytes) {
+  if (bytes < 1024) return StrCat(bytes, " B");
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  double size = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; size >= 1024 && unit + 1 < kUnits.size(); ++unit) size /= 1024;
+  return absl::StrFormat("%.1f %s", size, kUnits[unit]);
+}
+
+std::string ListText(const std::vector<ModelStats>& models) {
+  std::vector<Row> rows = {{"MODEL", "STATE", "STEP", "MEMORY", "TRACKS"}};
+  for (const ModelStats& model : models) {
+    const auto name = [](std::string* out, const TrackStats& track) { out->append(track.name); };
+    rows.push_back({model.name, RunStateName(model.state), StrCat(model.step),
+                    BytesText(model.bytes_held), absl::StrJoin(model.tracks, ", ", name)});
+  }
+  return Columns(rows);
+}
+
+std::string StatsText(const ModelStats& model) {
+  const int64_t sent = model.applied + model.rejected + model.revoked;
+  const std::vector<Row> summary = {
+      {"model", model.name},
+      {"run", StrCat(model.run_id, ", ", RunStateName(model.state), ", at step ", model.step)},
+      {"pushes", StrCat(model.applied, " applied, ", model.repeated, " repeated, ", model.skipped,
+                        " skipped, ", model.rejected, " rejected, ", model.revoked, " revoked")},
+      {"update", StrCat(Milliseconds(model.last_update_seconds), " last, ",
+                        Milliseconds(Mean(model.total_update_seconds, model.applied)), " mean")},
+      {"trainer wait", absl::StrFormat("%.3f s in all, %s a push", model.trainer_wait_seconds,
+                                       Milliseconds(Mean(model.trainer_wait_seconds, sent)))},
+      {"memory", StrCat(BytesText(model.bytes_held), ", of which readers hold ",
+                        BytesText(model.reader_bytes))},
+      {"transport", StrCat(model.transport, " (", model.capture, ")")},
+      {"shadow", StrCat(model.tensors, model.tensors == 1 ? " tensor, " : " tensors, ",
+                        DtypeName(model.shadow_dtype), " on ", model.device)}};
+  std::vector<Row> tracks = {{"TRACK", "STEP", "DECAY", "HALF-LIFE", "APPLIED", "SKIPPED",
+                              "DISTANCE", "SIZE", "SCHEDULE"}};
+  for (const TrackStats& track : model.tracks) {
+    tracks.push_back({track.name, StrCat(track.step), absl::StrFormat("%.8g", track.decay),
+                      absl::StrFormat("%.1f", track.half_life), StrCat(track.applied),
+                      StrCat(track.skipped), StrCat(track.distance), BytesText(track.bytes),
+                      track.schedule});
+  }
+  return StrCat(Columns(summary), "\n", Columns(tracks));
+}
+
+}  // namespace ema

@@ -1,0 +1,25 @@
+// Text for people to read.
+
+#ifndef EMA_CLIENT_CLI_TABLE_H_
+#define EMA_CLIENT_CLI_TABLE_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/stats.h"
+
+namespace ema {
+
+// As in "1.5 MiB".
+std::string BytesText(int64_t bytes);
+
+// One line for each model.
+std::string ListText(const std::vector<ModelStats>& models);
+
+// Everything about one model, with one line for each track.
+std::string StatsText(const ModelStats& model);
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CLI_TABLE_H_

@@ -1,0 +1,86 @@
+#include "client/cpp/autostart.h"
+
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <thread>
+#include <vector>
+
+#include "common/fd_socket.h"
+#include "common/status.h"
+#include "common/stopwatch.h"
+
+namespace ema {
+namespace {
+
+constexpr const char* kIdleExitSeconds = "600";
+// Loading LibTorch from a cold disk is slow, and is no sign of a hung daemon.
+constexpr double kLeastStartSeconds = 60;
+
+// Whether this call started it. Another trainer may have been quicker.
+absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& address,
+                                 const std::string& state_dir, Patience patience) {
+  EMA_RETURN_IF_ERROR(CreateFolder(state_dir));
+  std::vector<std::string> words = {program,   "--listen",    address.text,     "--state-dir",
+                                    state_dir, "--idle-exit", kIdleExitSeconds, "--detach"};
+  std::vector<char*> argv;
+  argv.reserve(words.size() + 1);
+  for (std::string& word : words) argv.push_back(word.data());
+  argv.push_back(nullptr);
+  pid_t pid = 0;
+  errno = posix_spawnp(&pid, program.c_str(), nullptr, nullptr, argv.data(), environ);
+  if (errno != 0) {
+    return absl::UnavailableError(
+        ErrnoError("nobody listens at " + address.text + ", and " + program + " cannot be started")
+            .message());
+  }
+
+  int status = 0;  // It stays 0 in a process that ignores SIGCHLD, where waitpid fails.
+  patience.timeout = std::max(patience.timeout, kLeastStartSeconds);
+  const absl::Status waited = Await(patience, [&] {
+    std::this_thread::sleep_for(kWaitSlice / 5);
+    return waitpid(pid, &status, WNOHANG) != 0;
+  });
+  if (!waited.ok() && !absl::IsDeadlineExceeded(waited)) return waited;
+  if (waited.ok() && status == 0) return true;
+  if (WIFEXITED(status) && WEXITSTATUS(status) == kAddressInUseExit) return false;
+  return absl::UnavailableError(
+      absl::StrCat(program, " did not start; see its output and ", LogFileIn(state_dir)));
+}
+
+}  // namespace
+
+absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
+                                                        const std::string& program,
+                                                        const Patience& patience) {
+  const Address& address = channel.address();
+  std::optional<std::string> announcement;
+  if (address.is_default && !IsListening(address.path)) {
+    const std::string state_dir = DefaultStateDir();
+    EMA_ASSIGN_OR_RETURN(const bool started, StartDaemon(program, address, state_dir, patience));
+    if (started) {
+      announcement = absl::StrCat("started emad at ", address.text, ", with the state folder ",
+                                  state_dir, " and the log ", LogFileIn(state_dir));
+    }
+  }
+
+  // The daemon may be starting beside the trainer.
+  const Stopwatch waited;
+  while (true) {
+    const absl::Status health = channel.CheckHealth(
+        {std::max(patience.timeout - waited.Seconds(), 0.1), patience.check_interrupt});
+    if (health.ok()) return announcement;
+    if (!absl::IsUnavailable(health)) return health;
+    if (waited.Seconds() >= patience.timeout) {
+      return absl::UnavailableError(absl::StrCat(health.message(), "; waited ", patience.timeout,
+                                                 " s for: emad --listen ", address.text));
+    }
+    if (patience.check_interrupt) EMA_RETURN_IF_ERROR(patience.check_interrupt());
+    std::this_thread::sleep_for(kWaitSlice);
+  }
+}
+
+}  // namespace ema

@@ -1,0 +1,20 @@
+#ifndef EMA_CLIENT_CPP_AUTOSTART_H_
+#define EMA_CLIENT_CPP_AUTOSTART_H_
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/channel.h"
+
+namespace ema {
+
+// Waits for the daemon to serve. At the default address, if nobody listens, it first starts
+// `program` there, detached, and returns a line that says where that daemon can be found.
+absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
+                                                        const std::string& program,
+                                                        const Patience& patience);
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_AUTOSTART_H_

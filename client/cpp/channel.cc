@@ -1,0 +1,252 @@
+#include "client/cpp/channel.h"
+
+#include <google/protobuf/empty.pb.h>
+#include <google/protobuf/wrappers.pb.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+#include <grpcpp/security/credentials.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+#include <utility>
+
+#include "common/grpc_status.h"
+#include "common/mutex.h"
+#include "common/status.h"
+#include "common/stopwatch.h"
+
+namespace ema {
+namespace {
+
+using Codec = grpc::SerializationTraits<Message>;
+
+std::atomic<bool> forked = false;
+
+// What gRPC may touch until a call's last operation has completed.
+struct CallState {
+  std::shared_ptr<grpc::Channel> channel;
+  grpc::CompletionQueue queue;
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream;
+  grpc::ByteBuffer buffer;
+  grpc::Status status;
+
+  ~CallState() {
+    queue.Shutdown();
+    void* tag = nullptr;
+    bool ok = false;
+    while (queue.Next(&tag, &ok)) {
+    }
+  }
+
+  // Whether the operation under way completed within one slice, and if so, how.
+  bool Poll(bool& ok) {
+    void* tag = nullptr;
+    const gpr_timespec deadline = gpr_time_add(
+        gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_millis(kWaitSlice.count(), GPR_TIMESPAN));
+    return queue.AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT;
+  }
+};
+
+class GrpcChannel final : public Channel {
+ public:
+  explicit GrpcChannel(Address address) : address_(std::move(address)) {}
+
+  const Address& address() const override { return address_; }
+
+  absl::StatusOr<std::unique_ptr<Call>> Start(const std::string& rpc, Patience patience) override {
+    return StartMethod("/ema.v1.EmaService/" + rpc, std::move(patience));
+  }
+
+  absl::Status CheckHealth(const Patience& patience) override {
+    // These have the wire form of grpc.health.v1's messages, which would clash with a user's copy.
+    constexpr int kServing = 1;
+    google::protobuf::Int32Value status;
+    EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
+                         StartMethod("/grpc.health.v1.Health/Check", patience));
+    call->Write(google::protobuf::Empty(), true);
+    EMA_RETURN_IF_ERROR(call->Complete(status));
+    if (status.value() == kServing) return absl::OkStatus();
+    return absl::UnavailableError(absl::StrCat("the daemon at ", address_.text, " is not serving"));
+  }
+
+  // A channel that has failed refuses calls until its back-off ends, so the next call gets a new
+  // one.
+  void Forget(const std::shared_ptr<grpc::Channel>& failed) {
+    const MutexLock lock(mutex_);
+    if (channel_ == failed) channel_.reset();
+  }
+
+ private:
+  absl::StatusOr<std::unique_ptr<Call>> StartMethod(const std::string& method, Patience patience);
+
+  std::shared_ptr<grpc::Channel> Current() {
+    const MutexLock lock(mutex_);
+    if (channel_) return channel_;
+    grpc::ChannelArguments arguments;
+    arguments.SetMaxReceiveMessageSize(-1);
+    arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
+    channel_ = grpc::CreateCustomChannel(address_.grpc_target(), grpc::InsecureChannelCredentials(),
+                                         arguments);
+    return channel_;
+  }
+
+  const Address address_;
+  Mutex mutex_;
+  std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
+};
+
+class GrpcCall final : public Call {
+ public:
+  GrpcCall(GrpcChannel& owner, std::shared_ptr<grpc::Channel> channel, const std::string& method,
+           Patience patience)
+      : owner_(owner), patience_(std::move(patience)), state_(std::make_unique<CallState>()) {
+    state_->channel = std::move(channel);
+    state_->stream =
+        grpc::GenericStub(state_->channel).PrepareCall(&state_->context, method, &state_->queue);
+    state_->stream->StartCall(this);
+    writable_ = Completed();
+  }
+
+  ~GrpcCall() override {
+    if (state_) state_->context.TryCancel();
+  }
+
+  bool Write(const Message& message, bool last) override {
+    if (!state_ || !writable_) return false;
+    bool owned = false;
+    state_->buffer.Clear();
+    Codec::Serialize(message, &state_->buffer, &owned);
+    state_->stream->Write(state_->buffer,
+                          last ? grpc::WriteOptions().set_last_message() : grpc::WriteOptions(),
+                          this);
+    const bool written = Completed();
+    writable_ = written && !last;
+    return written;
+  }
+
+  bool Read(Message& message) override {
+    if (!state_) return false;
+    state_->stream->Read(&state_->buffer, this);
+    if (!Completed()) return false;
+    if (Codec::Deserialize(&state_->buffer, &message).ok()) return true;
+    Abandon(absl::InternalError("the daemon's answer cannot be parsed"));
+    return false;
+  }
+
+  absl::Status Finish() override {
+    if (state_) {
+      state_->stream->Finish(&state_->status, this);
+      Completed();
+    }
+    if (!state_) return abandoned_;
+    absl::Status status = FromGrpc(state_->status);
+    // The daemon cancels calls only when it stops.
+    if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) return status;
+    owner_.Forget(state_->channel);
+    const absl::string_view reason = status.message();
+    const size_t cut = reason.rfind(": ");  // Only the end of gRPC's message says anything.
+    return absl::UnavailableError(
+        absl::StrCat("cannot reach a daemon at ", owner_.address().text, " (",
+                     cut == absl::string_view::npos ? reason : reason.substr(cut + 2), ")"));
+  }
+
+  absl::Status Complete(Message& response) override {
+    if (state_ && std::exchange(writable_, false)) {
+      state_->stream->WritesDone(this);
+      Completed();
+    }
+    const bool answered = Read(response);
+    EMA_RETURN_IF_ERROR(Finish());
+    return answered ? absl::OkStatus() : absl::InternalError("the daemon sent no answer");
+  }
+
+ private:
+  // Waits for the operation that was just started, and says whether it succeeded.
+  bool Completed() {
+    bool ok = false;
+    absl::Status status = Await(patience_, [&] { return state_->Poll(ok); });
+    // A long transfer may never wait for a whole slice.
+    if (status.ok() && patience_.check_interrupt &&
+        std::chrono::duration<double>(unchecked_.Seconds()) > kWaitSlice) {
+      unchecked_ = Stopwatch();
+      status = patience_.check_interrupt();
+    }
+    if (!status.ok()) Abandon(owner_.Explain(status));
+    return status.ok() && ok;
+  }
+
+  // A write to a full socket stays pending even after it is cancelled, for as long as the daemon is
+  // hung. So the call is taken apart on a thread of its own.
+  void Abandon(absl::Status reason) {
+    abandoned_ = std::move(reason);
+    state_->context.TryCancel();
+    if (bool ok = false; state_->Poll(ok)) return state_.reset();
+    std::thread([state = std::move(state_)]() mutable { state.reset(); }).detach();
+  }
+
+  GrpcChannel& owner_;
+  const Patience patience_;
+  std::unique_ptr<CallState> state_;  // Null once the call is abandoned.
+  absl::Status abandoned_;
+  bool writable_ = false;
+  Stopwatch unchecked_;
+};
+
+absl::StatusOr<std::unique_ptr<Call>> GrpcChannel::StartMethod(const std::string& method,
+                                                               Patience patience) {
+  EMA_RETURN_IF_ERROR(CheckNotForked());
+  return std::make_unique<GrpcCall>(*this, Current(), method, std::move(patience));
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Channel>> Channel::Create(const Address& address) {
+  [[maybe_unused]] static const bool started = [] {
+    // Never shut down: gRPC does that on a thread that races with the process's exit.
+    grpc_init();
+    return pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
+  }();
+  EMA_RETURN_IF_ERROR(CheckNotForked());
+  return std::shared_ptr<Channel>(new GrpcChannel(address), [](const Channel* channel) {
+    if (!forked) delete channel;
+  });
+}
+
+absl::Status Channel::Unary(const std::string& rpc, const Message& request, Message& response,
+                            const Patience& patience) {
+  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, Start(rpc, patience));
+  call->Write(request, true);
+  return call->Complete(response);
+}
+
+Patience Channel::WhileHealthy(Patience patience) {
+  const double period = std::min(1.0, patience.timeout / 4);
+  patience.made_progress = [this, period, since = Stopwatch()]() mutable {
+    if (since.Seconds() < period) return false;
+    const bool healthy = CheckHealth({period}).ok();
+    since = Stopwatch();
+    return healthy;
+  };
+  return patience;
+}
+
+absl::Status Channel::Explain(const absl::Status& waited) const {
+  if (!absl::IsDeadlineExceeded(waited)) return waited;
+  return absl::UnavailableError(
+      absl::StrCat("the daemon at ", address().text, " made ", waited.message()));
+}
+
+absl::Status CheckNotForked() {
+  if (!forked) return absl::OkStatus();
+  return absl::InternalError(
+      "this process was forked from one that uses ema-sidecar, and gRPC does not survive a fork; "
+      "start it with multiprocessing's \"spawn\" method instead");
+}
+
+}  // namespace ema

@@ -1,0 +1,69 @@
+// gRPC calls that can be interrupted and that time out on a lack of progress. The client's only
+// file with gRPC in it is this one's source.
+
+#ifndef EMA_CLIENT_CPP_CHANNEL_H_
+#define EMA_CLIENT_CPP_CHANNEL_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/patience.h"
+#include "common/address.h"
+
+namespace google::protobuf {
+class Message;
+}
+
+namespace ema {
+
+using Message = google::protobuf::Message;
+
+// One call of any kind. Destroying it cancels it. For one thread.
+class Call {
+ public:
+  virtual ~Call() = default;
+
+  // Both return false when the call is over, and Finish then says why.
+  virtual bool Write(const Message& message, bool last) = 0;
+  virtual bool Read(Message& message) = 0;
+
+  // Call it once, after a Read has returned false.
+  virtual absl::Status Finish() = 0;
+
+  // Ends the requests and waits for a call's single response.
+  virtual absl::Status Complete(Message& response) = 0;
+};
+
+// Thread-safe. It connects when it is used, and again after the daemon has gone.
+class Channel {
+ public:
+  // Fails in the forked child of a process that has used gRPC.
+  static absl::StatusOr<std::shared_ptr<Channel>> Create(const Address& address);
+  virtual ~Channel() = default;
+
+  virtual const Address& address() const = 0;
+
+  // Starts an RPC of ema.v1.EmaService. The channel outlives the call.
+  virtual absl::StatusOr<std::unique_ptr<Call>> Start(const std::string& rpc,
+                                                      Patience patience) = 0;
+
+  virtual absl::Status CheckHealth(const Patience& patience) = 0;
+
+  absl::Status Unary(const std::string& rpc, const Message& request, Message& response,
+                     const Patience& patience);
+
+  // `patience`, for a call whose work grows with the model: while the daemon answers health checks,
+  // it counts as making progress.
+  Patience WhileHealthy(Patience patience);
+
+  // Makes a timeout of Await into an UNAVAILABLE error that names the daemon.
+  absl::Status Explain(const absl::Status& waited) const;
+};
+
+// An error if this process was forked from one that has used the client.
+absl::Status CheckNotForked();
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_CHANNEL_H_

@@ -1,0 +1,122 @@
+// Reads averages and stats from a daemon.
+//
+// Errors, here and in tracker.h:
+//   NOT_FOUND            no such model, track or tensor
+//   ALREADY_EXISTS       the model's name is taken
+//   UNAVAILABLE          the daemon is gone or hung, or a wait timed out
+//   FAILED_PRECONDITION  a tensor's name, shape or dtype does not match
+//   OUT_OF_RANGE         a step is not ahead
+//   DATA_LOSS            a watched run crashed
+
+#ifndef EMA_CLIENT_CPP_EMA_CLIENT_H_
+#define EMA_CLIENT_CPP_EMA_CLIENT_H_
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/stats.h"
+#include "ema/snapshot.h"
+
+namespace ema {
+
+class Channel;
+class Watcher;
+
+inline constexpr double kForever = std::numeric_limits<double>::infinity();
+
+struct ClientOptions {
+  // "unix:PATH" or "HOST:PORT". Empty means $EMA_SIDECAR_ADDRESS, or else the default socket.
+  std::string address;
+  // Seconds without progress, after which the daemon counts as hung.
+  double timeout = 30;
+  // Called some twenty times a second on a thread that waits. An error ends the wait.
+  std::function<absl::Status()> check_interrupt;
+};
+
+// Which part of a model to take.
+struct Selection {
+  std::string track;               // Empty means the first.
+  std::optional<Dtype> dtype;      // What real floats are cast to. An overflow is an error.
+  std::vector<std::string> names;  // Globs. Empty means every tensor.
+};
+
+struct SnapshotOptions {
+  Selection selection;
+  // Waits for the daemon, the model and this step.
+  std::optional<int64_t> min_step;
+  // The longest such wait, in seconds. By default it is the client's timeout.
+  std::optional<double> timeout;
+};
+
+struct WatchOptions {
+  Selection selection;
+  // The least distance between two steps that are taken.
+  int64_t every = 1;
+  // Waits for the next run, if the one that is there when Watch is called is over.
+  bool ignore_finished = false;
+  // The longest wait for one snapshot, in seconds.
+  double timeout = kForever;
+};
+
+// Thread-safe, and cheap to copy. A forked child cannot use it, nor create one.
+class Client {
+ public:
+  // Does not wait for the daemon, which need not be running yet.
+  static absl::StatusOr<Client> Create(ClientOptions options = {});
+
+  const std::string& address() const;
+
+  absl::StatusOr<Snapshot> GetSnapshot(const std::string& name,
+                                       const SnapshotOptions& options = {}) const;
+  absl::StatusOr<Watcher> Watch(const std::string& name, WatchOptions options = {}) const;
+  absl::StatusOr<ModelStats> Stats(const std::string& name) const;
+  absl::StatusOr<std::vector<ModelStats>> Stats() const;
+  absl::StatusOr<std::vector<std::string>> Models() const;
+  absl::Status Delete(const std::string& name) const;
+  // OK if the daemon is serving.
+  absl::Status Health() const;
+
+ private:
+  friend class Watcher;
+  friend class Session;
+
+  Client(ClientOptions options, std::shared_ptr<Channel> channel);
+
+  ClientOptions options_;
+  std::shared_ptr<Channel> channel_;
+};
+
+// Follows a run. It takes the newest version each time, so a slow reader skips steps. For one
+// thread.
+class Watcher {
+ public:
+  // Waits for the next snapshot. The run's last one always comes. After it there is nothing if the
+  // run finished, and a DATA_LOSS error if it crashed.
+  absl::StatusOr<std::optional<Snapshot>> Next();
+
+ private:
+  friend class Client;
+
+  Watcher(Client client, std::string name, WatchOptions options, RunStatus ignored);
+
+  int64_t Target(const std::string& run_id) const;
+
+  Client client_;
+  std::string name_;
+  WatchOptions options_;
+  RunStatus ignored_;
+  std::optional<RunStatus> last_;
+};
+
+// The stats as a JSON array, with null for a number that is not finite.
+std::string StatsJson(const std::vector<ModelStats>& models);
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_EMA_CLIENT_H_

@@ -1,0 +1,52 @@
+// One step's average of a model, as a reader holds it.
+
+#ifndef EMA_CLIENT_CPP_EMA_SNAPSHOT_H_
+#define EMA_CLIENT_CPP_EMA_SNAPSHOT_H_
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/memfd.h"
+#include "common/schedule.h"
+#include "common/stats.h"
+#include "common/tensor.h"
+
+namespace ema {
+
+struct SnapshotTensor {
+  // With the dtype that is served. A tensor whose rule is kIgnore has no data.
+  TensorSpec spec;
+  // Row-major, and valid while `memory` lives. Writing to it changes only this process's copy.
+  std::byte* data = nullptr;
+  std::shared_ptr<const Mapping> memory;
+};
+
+// A plain value. Its tensors never change, whatever the trainer or the daemon does later.
+struct Snapshot {
+  int64_t step() const { return progress.step; }
+
+  // The tensor of this name or alias, or null.
+  const SnapshotTensor* Find(const std::string& name) const;
+
+  // For each of a model's tensors, the one to load into it, or null for one that is ignored or was
+  // filtered out. Any other difference of name, shape or kind of dtype is an error.
+  absl::StatusOr<std::vector<const SnapshotTensor*>> Match(const Manifest& targets) const;
+
+  // Writes a safetensors file, whole or not at all.
+  absl::Status Save(const std::string& path) const;
+
+  std::string model;
+  std::string track;
+  std::string run_id;
+  RunState state = RunState::kRunning;  // When it was taken.
+  TrackProgress progress;
+  bool filtered = false;  // Whether only some names were asked for.
+  std::vector<SnapshotTensor> tensors;
+};
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_EMA_SNAPSHOT_H_

@@ -1,0 +1,141 @@
+// Pushes a model's weights to the daemon as it trains. client.h lists the kinds of error.
+
+#ifndef EMA_CLIENT_CPP_EMA_TRACKER_H_
+#define EMA_CLIENT_CPP_EMA_TRACKER_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/schedule.h"
+#include "ema/client.h"
+#include "ema/weight_source.h"
+
+namespace ema {
+
+enum class Transport : uint8_t { kAuto, kShm, kStream };
+
+// What a failure of the daemon does to the trainer. The trainer's own mistakes are always errors.
+enum class OnError : uint8_t { kRaise, kContinue };
+
+// Something that the user should know, and that is no error.
+struct Notice {
+  enum class Kind : uint8_t {
+    kInfo,
+    kDaemonStarted,
+    kWarning,  // The average is not what the user would expect.
+  };
+
+  Kind kind;
+  std::string text;
+};
+
+// Which rule each tensor gets.
+struct RuleOptions {
+  Rule buffers = Rule::kAverage;  // Or kCopy.
+  Rule frozen = Rule::kOnce;      // Or kCopy, kAverage or kIgnore.
+  std::vector<std::string> copy_names;
+  std::vector<std::string> ignore_names;
+};
+
+struct TrackerOptions {
+  std::string name;
+  std::vector<TrackSpec> tracks;
+  ClientOptions client;
+  Transport transport = Transport::kAuto;
+  std::string shadow_device;  // Empty means the daemon's --device.
+  Dtype shadow_dtype = Dtype::kFloat32;
+  RuleOptions rules;
+  IfExists if_exists = IfExists::kError;
+  OnError on_error = OnError::kRaise;
+  // The threads that copy weights, the caller's included.
+  int threads = 1;
+  // What is started when no address is set and nobody listens. Looked up in $PATH.
+  std::string daemon_program = "emad";
+  // Called on the thread that called the tracker. By default all but kInfo go to stderr.
+  std::function<void(const Notice&)> on_notice;
+};
+
+struct PushOptions {
+  std::optional<int64_t> step;  // By default the last one plus 1.
+  // Overrides the schedule for each step covered: `decay` for a lone track, or else `decays`.
+  std::optional<double> decay;
+  DecayOverrides decays;
+  std::optional<int64_t> samples;  // Since the last push.
+};
+
+// All that is needed to go on with a model's averages, on any daemon.
+struct TrackerState {
+  struct Track {
+    Snapshot snapshot;
+    std::string schedule;  // Only so that a changed schedule can be warned of.
+  };
+
+  int64_t step = 0;
+  int64_t samples = 0;
+  std::vector<Track> tracks;
+};
+
+// One call at a time, from any thread. In a forked child every call fails, and destruction does
+// nothing.
+class Tracker {
+ public:
+  // Registers the model, with its present weights as step 0.
+  static absl::StatusOr<std::unique_ptr<Tracker>> Create(std::shared_ptr<WeightSource> source,
+                                                         const TrackerOptions& options);
+
+  // Closes it, as failed if an exception is on its way.
+  virtual ~Tracker() = default;
+
+  // Hands a step over and returns without waiting for the daemon. Weights that are `fenced` may be
+  // lent until the next Fence; all others may be changed at once.
+  virtual absl::Status Push(const PushOptions& options) = 0;
+  absl::Status Push() { return Push({}); }
+
+  // Call it before each write to fenced weights. It ends the loan, if there is one. A failure of
+  // the daemon is left for the next Push, so that a training step is never cut short.
+  virtual absl::Status Fence() = 0;
+
+  // As Fence, before a write that is no regular part of a step, such as loading a checkpoint.
+  virtual absl::Status EndLoan() = 0;
+
+  // Ends a loan that the daemon finished with a while ago, so that readers see its step although no
+  // fence comes. It never waits. Call it a few times a second, or not at all.
+  virtual absl::Status EndIdleLoan() = 0;
+
+  // Returns when every push has been applied.
+  virtual absl::Status Wait() = 0;
+
+  // These three see every earlier push. An empty `track` means the first.
+  virtual absl::StatusOr<Snapshot> GetSnapshot(const std::string& track) = 0;
+  virtual absl::StatusOr<TrackerState> SaveState() = 0;
+  // Replaces the averages and the step, and starts a new run. On an error nothing changes.
+  virtual absl::Status LoadState(const TrackerState& state) = 0;
+
+  // While it is set, the model holds something other than its training weights, and Push fails.
+  // Calls with true and false nest.
+  virtual void SetAverageInUse(bool in_use) = 0;
+
+  // Waits for the pushes, ends the run and moves lent weights back. The daemon keeps the averages.
+  // With `failed`, watchers see the run as crashed. Harmless to repeat.
+  virtual absl::Status Close(bool failed) = 0;
+  absl::Status Close() { return Close(false); }
+
+  virtual bool closed() const = 0;
+
+  // Close in two halves, for a process that learns how it ends only when its weights are gone. The
+  // first waits for the pushes. The second ends the run, and never calls the source.
+  virtual absl::Status PrepareForExit() = 0;
+  virtual absl::Status EndRunAtExit(bool failed) = 0;
+
+  // The last step that was pushed.
+  virtual int64_t step() const = 0;
+};
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_EMA_TRACKER_H_

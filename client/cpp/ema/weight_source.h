@@ -1,0 +1,83 @@
+// How a tracker sees a model. ema/torch.h implements it for LibTorch, and the Python package for
+// PyTorch; implement it yourself to track weights that live anywhere else.
+
+#ifndef EMA_CLIENT_CPP_EMA_WEIGHT_SOURCE_H_
+#define EMA_CLIENT_CPP_EMA_WEIGHT_SOURCE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/memfd.h"
+#include "common/tensor.h"
+
+namespace ema {
+
+// What a tensor is to its model. With the tracker's options, this gives its rule.
+enum class Role : uint8_t {
+  kTrainable,
+  kFrozen,
+  kBuffer,
+  kExactBuffer,  // A buffer whose average would be wrong, such as a unit vector.
+};
+
+// One name in a model's state. Names with the same address, dtype, shape and strides are tied.
+struct Weight {
+  TensorSpec spec;  // Its name, dtype and shape.
+  Role role = Role::kTrainable;
+  const std::byte* data = nullptr;  // The first element, in host memory.
+  std::vector<int64_t> strides;     // In elements. Empty means row-major.
+  // Whether the trainer promises to call Fence before each write to it.
+  bool fenced = false;
+  // Whether `data` is only a mirror of the tensor, which UpdateMirrors must fill.
+  bool mirrored = false;
+  // Why it cannot be read, if it cannot. That is an error unless the tensor is ignored.
+  std::string problem;
+};
+
+// Changes when a tensor is moved or replaced, and when it is written in any way that can be seen.
+struct Stamp {
+  uintptr_t address = 0;
+  int64_t version = 0;
+
+  bool operator==(const Stamp&) const = default;
+};
+
+// Called only from within the tracker's methods. Indices are positions in the list of weights.
+class WeightSource {
+ public:
+  // Gives a block of shared memory for each size. A block lasts while its pointer does.
+  using Allocate = absl::FunctionRef<absl::StatusOr<std::vector<std::shared_ptr<const Mapping>>>(
+      const std::vector<int64_t>& sizes)>;
+
+  virtual ~WeightSource() = default;
+
+  // Brings `weights`, which is empty at first, up to date, and says whether anything but values
+  // has changed. It runs at every push, so the answer "no" should be quick.
+  virtual absl::StatusOr<bool> Refresh(std::vector<Weight>& weights) = 0;
+
+  // Of the tensors that now stand under these weights' names.
+  virtual absl::StatusOr<std::vector<Stamp>> Stamps(const std::vector<size_t>& indices) = 0;
+
+  virtual absl::Status UpdateMirrors(const std::vector<size_t>& /*indices*/) {
+    return absl::OkStatus();
+  }
+
+  // Moves the storage of as many of these weights as it safely can into shared memory, with every
+  // alias and stride kept. The rest are copied at each push.
+  virtual absl::Status MoveToShared(const std::vector<size_t>& /*indices*/, Allocate /*allocate*/) {
+    return absl::OkStatus();
+  }
+
+  // Moves them back. A block that is still in use afterwards becomes private memory where it is.
+  virtual absl::Status MoveBack() { return absl::OkStatus(); }
+};
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_EMA_WEIGHT_SOURCE_H_

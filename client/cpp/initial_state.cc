@@ -1,0 +1,84 @@
+#include "client/cpp/initial_state.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+// Adds one saved track's data. The first track also settles the rules.
+absl::Status AddTrack(const Snapshot& saved, Dtype shadow, InitialState& initial) {
+  const bool first = initial.tracks.empty();
+  std::unordered_map<std::string, const SnapshotTensor*> unused;
+  for (const SnapshotTensor& tensor : saved.tensors) {
+    if (tensor.spec.rule == Rule::kIgnore) continue;
+    for (std::string& name : tensor.spec.names()) unused.emplace(std::move(name), &tensor);
+  }
+  for (TensorSpec& tensor : initial.manifest) {
+    const auto entry = unused.extract(tensor.name);
+    for (const std::string& alias : tensor.aliases) unused.erase(alias);
+    if (tensor.rule == Rule::kIgnore) continue;
+    if (!entry) return MismatchError(TensorText(tensor.name), " is not in the saved state");
+    const SnapshotTensor& found = *entry.mapped();
+    if (first) tensor.rule = found.spec.rule;
+    if (tensor.rule == Rule::kAverage && !CanAverage(tensor.dtype)) {
+      return MismatchError(TensorText(tensor.name), " has dtype ", tensor.dtype_name(),
+                           ", but was saved as an average");
+    }
+    TensorSpec expected = tensor;
+    if (tensor.rule == Rule::kAverage) expected.dtype = AverageDtype(tensor.dtype, shadow);
+    EMA_RETURN_IF_ERROR(WithContext(CheckSameType(found.spec, expected), "in the saved state"));
+    if (first || tensor.rule != Rule::kOnce) {
+      initial.data.push_back({{found.data, 1}, found.spec.bytes()});
+    }
+  }
+  if (!unused.empty()) {
+    return MismatchError(TensorText(std::min_element(unused.begin(), unused.end())->first),
+                         " is in the saved state, but not in the model");
+  }
+  initial.tracks.push_back(saved.progress);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<InitialState> FromWeights(const TrackedModel& model) {
+  InitialState initial{model.manifest()};
+  std::vector<size_t> sent;
+  for (size_t i = 0; i < initial.manifest.size(); ++i) {
+    if (initial.manifest[i].rule == Rule::kIgnore) continue;
+    sent.push_back(i);
+    initial.data.push_back({model.View(i), initial.manifest[i].elements()});
+  }
+  EMA_RETURN_IF_ERROR(model.UpdateMirrors(sent));
+  return initial;
+}
+
+absl::StatusOr<InitialState> FromSavedState(const TrackerState& state, const Manifest& manifest,
+                                            const TrackerOptions& options, const Notify& notify) {
+  InitialState initial{.manifest = manifest, .step = state.step, .samples = state.samples};
+  for (const TrackSpec& track : options.tracks) {
+    const auto saved = std::find_if(state.tracks.begin(), state.tracks.end(), [&](const auto& one) {
+      return one.snapshot.track == track.name;
+    });
+    if (saved == state.tracks.end() || state.tracks.size() != options.tracks.size()) {
+      const auto name = [](std::string* out, const TrackerState::Track& one) {
+        absl::StrAppend(out, Quoted(one.snapshot.track));
+      };
+      return MismatchError("the saved state has the tracks ",
+                           absl::StrJoin(state.tracks, ", ", name), ", and this tracker has ",
+                           TrackNamesText(options.tracks));
+    }
+    EMA_RETURN_IF_ERROR(AddTrack(saved->snapshot, options.shadow_dtype, initial));
+    if (const std::string now = ScheduleText(track.schedule); now != saved->schedule) {
+      notify(Notice::Kind::kWarning, absl::StrCat("track ", Quoted(track.name), " followed ",
+                                                  saved->schedule, " and goes on with ", now));
+    }
+  }
+  return initial;
+}
+
+}  // namespace ema

@@ -1,0 +1,22 @@
+// What a tracker registers with: its model's present weights, or averages that were saved.
+
+#ifndef EMA_CLIENT_CPP_INITIAL_STATE_H_
+#define EMA_CLIENT_CPP_INITIAL_STATE_H_
+
+#include "absl/status/statusor.h"
+#include "client/cpp/session.h"
+#include "client/cpp/tracked_model.h"
+
+namespace ema {
+
+// Both results point into their arguments.
+absl::StatusOr<InitialState> FromWeights(const TrackedModel& model);
+
+// Each tensor keeps the rule that it was saved under. A track or a tensor that does not match
+// `options` and `manifest` is an error.
+absl::StatusOr<InitialState> FromSavedState(const TrackerState& state, const Manifest& manifest,
+                                            const TrackerOptions& options, const Notify& notify);
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_INITIAL_STATE_H_

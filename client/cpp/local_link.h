@@ -1,0 +1,71 @@
+// The client's end of the fd socket.
+
+#ifndef EMA_CLIENT_CPP_LOCAL_LINK_H_
+#define EMA_CLIENT_CPP_LOCAL_LINK_H_
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/channel.h"
+#include "common/memfd.h"
+
+namespace ema {
+
+namespace v1 {
+class FdResponse;
+}
+
+// Memory that the daemon may be given.
+struct SharedRegion {
+  // `name` shows in /proc.
+  static absl::StatusOr<std::shared_ptr<const SharedRegion>> Create(const char* name, int64_t size,
+                                                                    bool daemon_writes);
+
+  uint64_t id;  // Unique in this process.
+  Fd fd;
+  int64_t size;
+  bool daemon_writes;
+};
+
+// A forked child does not inherit the socket, so it closes when this process dies, and the daemon
+// learns of that at once. For one thread at a time.
+class LocalLink {
+ public:
+  // NOT_FOUND if there is no fd socket to connect to. `channel` outlives the link.
+  static absl::StatusOr<std::unique_ptr<LocalLink>> Connect(const Channel& channel,
+                                                            const Patience& patience);
+  ~LocalLink();
+
+  uint64_t id() const { return id_; }
+
+  // Writes to a small region and has the daemon read that back.
+  absl::Status Probe(const Patience& patience);
+
+  // Makes sure that the daemon has these regions mapped, and none that no longer exists here.
+  absl::Status Offer(const std::vector<std::shared_ptr<const SharedRegion>>& regions,
+                     const Patience& patience);
+
+  // The descriptors that a Snapshot call has sent.
+  absl::StatusOr<std::vector<Fd>> ReceiveBuffers(const Patience& patience);
+
+ private:
+  LocalLink(const Channel& channel, Fd socket) : channel_(channel), socket_(std::move(socket)) {}
+
+  absl::StatusOr<std::vector<Fd>> Receive(v1::FdResponse& response, const Patience& patience);
+  // Returns the region's first word, as the daemon read it.
+  absl::StatusOr<uint64_t> OfferOne(const std::shared_ptr<const SharedRegion>& region,
+                                    const Patience& patience);
+
+  const Channel& channel_;
+  Fd socket_;
+  uint64_t id_ = 0;
+  int unread_answers_ = 0;
+  std::map<uint64_t, std::weak_ptr<const SharedRegion>> offered_;
+};
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_LOCAL_LINK_H_

@@ -1,0 +1,29 @@
+// How long the client waits for the daemon.
+
+#ifndef EMA_CLIENT_CPP_PATIENCE_H_
+#define EMA_CLIENT_CPP_PATIENCE_H_
+
+#include <chrono>
+#include <functional>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+
+namespace ema {
+
+// Every wait is cut into slices of this length, between which it can be interrupted.
+inline constexpr std::chrono::milliseconds kWaitSlice(50);
+
+struct Patience {
+  double timeout;  // Seconds without progress.
+  std::function<absl::Status()> check_interrupt;
+  // Whether the daemon has shown, since the last call, that it is at work.
+  std::function<bool()> made_progress;
+};
+
+// Calls `wait_a_slice` until it returns true. Past the timeout the error is DEADLINE_EXCEEDED.
+absl::Status Await(const Patience& patience, absl::FunctionRef<bool()> wait_a_slice);
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_PATIENCE_H_

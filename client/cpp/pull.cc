@@ -1,0 +1,140 @@
+#include "client/cpp/pull.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "client/cpp/local_link.h"
+#include "common/byte_stream.h"
+#include "common/status.h"
+#include "common/wire.h"
+#include "ema/v1/service.pb.h"
+
+namespace ema {
+namespace {
+
+struct Place {
+  size_t buffer;
+  uint64_t offset;
+};
+
+absl::Status Malformed(absl::string_view what) {
+  return absl::InternalError(absl::StrCat("the daemon's snapshot is malformed: ", what));
+}
+
+absl::Status ReadNext(Call& call, v1::SnapshotResponse& message) {
+  if (call.Read(message)) return absl::OkStatus();
+  EMA_RETURN_IF_ERROR(call.Finish());
+  return Malformed("it ends early");
+}
+
+// Fills in all of `snapshot` but its data, and returns where the daemon says that data is.
+absl::StatusOr<std::vector<Place>> ReadManifest(Call& call, Snapshot& snapshot) {
+  v1::SnapshotResponse message;
+  EMA_RETURN_IF_ERROR(ReadNext(call, message));
+  const v1::SnapshotHeader header = message.header();
+  snapshot.run_id = header.run_id();
+  snapshot.track = header.track();
+  snapshot.progress = FromWire(header.progress());
+  EMA_ASSIGN_OR_RETURN(snapshot.state, FromWire(header.state()));
+
+  Manifest manifest;
+  std::vector<Place> places;
+  while (std::ssize(manifest) < header.tensor_count()) {
+    EMA_RETURN_IF_ERROR(ReadNext(call, message));
+    for (const v1::SnapshotTensor& tensor : message.manifest().tensors()) {
+      EMA_ASSIGN_OR_RETURN(manifest.emplace_back(), FromWire(tensor.spec()));
+      places.push_back({tensor.descriptor_index(), tensor.offset()});
+    }
+  }
+  EMA_RETURN_IF_ERROR(ValidateManifest(manifest));
+  for (TensorSpec& spec : manifest) snapshot.tensors.push_back({std::move(spec)});
+  return places;
+}
+
+absl::Status MapData(const std::vector<Fd>& fds, const std::vector<Place>& places,
+                     Snapshot& snapshot) {
+  std::vector<std::shared_ptr<const Mapping>> buffers;
+  for (const Fd& fd : fds) {
+    EMA_ASSIGN_OR_RETURN(const int64_t size, FileSize(fd));
+    EMA_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd, size, Mapping::Access::kPrivate));
+    buffers.push_back(std::make_shared<const Mapping>(std::move(mapping)));
+  }
+  for (size_t i = 0; i < places.size(); ++i) {
+    SnapshotTensor& tensor = snapshot.tensors[i];
+    if (tensor.spec.rule == Rule::kIgnore) continue;
+    const auto [buffer, offset] = places[i];
+    const uint64_t size = buffer < buffers.size() ? buffers[buffer]->size() : 0;
+    if (size == 0 || offset > size || static_cast<uint64_t>(tensor.spec.bytes()) > size - offset) {
+      return Malformed(TensorText(tensor.spec.name) + " lies outside its buffer");
+    }
+    tensor.memory = buffers[buffer];
+    tensor.data = tensor.memory->data() + offset;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StreamData(Call& call, Snapshot& snapshot) {
+  int64_t bytes = 1;
+  for (const SnapshotTensor& tensor : snapshot.tensors) {
+    if (tensor.spec.rule != Rule::kIgnore) bytes += RoundUp(tensor.spec.bytes(), kTensorAlignment);
+  }
+  EMA_RETURN_IF_ERROR(WithContext(CheckMemoryAvailable(bytes), "cannot take the snapshot"));
+  EMA_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(bytes));
+  const auto memory = std::make_shared<const Mapping>(std::move(mapping));
+  ByteStreamScatter scatter;
+  std::byte* next = memory->data();
+  for (SnapshotTensor& tensor : snapshot.tensors) {
+    if (tensor.spec.rule == Rule::kIgnore) continue;
+    tensor.memory = memory;
+    tensor.data = next;
+    scatter.Expect(tensor.spec.name, next, tensor.spec.bytes());
+    next += RoundUp(tensor.spec.bytes(), kTensorAlignment);
+  }
+  v1::SnapshotResponse message;
+  while (call.Read(message)) EMA_RETURN_IF_ERROR(scatter.Read(message.data()));
+  EMA_RETURN_IF_ERROR(call.Finish());
+  return scatter.CheckComplete();
+}
+
+// Streams if there is no `link`.
+absl::StatusOr<Snapshot> PullThrough(Channel& channel, LocalLink* link, const std::string& name,
+                                     const Selection& selection, const Patience& patience) {
+  v1::SnapshotRequest request;
+  request.set_name(name);
+  request.set_track(selection.track);
+  if (selection.dtype) request.set_dtype(ToWire(*selection.dtype));
+  request.mutable_names()->Add(selection.names.begin(), selection.names.end());
+  if (link != nullptr) request.set_connection_id(link->id());
+  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
+                       channel.Start("Snapshot", channel.WhileHealthy(patience)));
+  call->Write(request, true);
+
+  Snapshot snapshot{.model = name, .filtered = !selection.names.empty()};
+  EMA_ASSIGN_OR_RETURN(const std::vector<Place> places, ReadManifest(*call, snapshot));
+  if (link == nullptr) {
+    EMA_RETURN_IF_ERROR(StreamData(*call, snapshot));
+    return snapshot;
+  }
+  if (v1::SnapshotResponse extra; call->Read(extra)) return Malformed("it has data twice");
+  EMA_RETURN_IF_ERROR(call->Finish());
+  EMA_ASSIGN_OR_RETURN(const std::vector<Fd> fds, link->ReceiveBuffers(patience));
+  EMA_RETURN_IF_ERROR(MapData(fds, places, snapshot));
+  return snapshot;
+}
+
+}  // namespace
+
+absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const Selection& selection,
+                              const Patience& patience) {
+  const absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(channel, patience);
+  if (link.ok()) {
+    absl::StatusOr<Snapshot> snapshot =
+        PullThrough(channel, link->get(), name, selection, patience);
+    if (!absl::IsUnimplemented(snapshot.status())) return snapshot;
+  } else if (!absl::IsNotFound(link.status())) {
+    return link.status();
+  }
+  return PullThrough(channel, nullptr, name, selection, patience);
+}
+
+}  // namespace ema

@@ -1,0 +1,139 @@
+// Snapshot::Save: an 8-byte length, a JSON header, and the tensors' bytes with no holes.
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "common/random_id.h"
+#include "common/status.h"
+#include "ema/snapshot.h"
+
+namespace ema {
+namespace {
+
+constexpr size_t kMaxHeaderBytes = 100'000'000;
+
+struct Entry {
+  std::string name;
+  const SnapshotTensor* tensor;
+};
+
+// Null for a type that the format has no name for.
+const char* FormatDtype(const std::string& name) {
+  static const auto* const names =
+      new std::map<std::string, const char*>{{"float32", "F32"},
+                                             {"float64", "F64"},
+                                             {"float16", "F16"},
+                                             {"bfloat16", "BF16"},
+                                             {"complex64", "C64"},
+                                             {"bool", "BOOL"},
+                                             {"int8", "I8"},
+                                             {"int16", "I16"},
+                                             {"int32", "I32"},
+                                             {"int64", "I64"},
+                                             {"uint8", "U8"},
+                                             {"uint16", "U16"},
+                                             {"uint32", "U32"},
+                                             {"uint64", "U64"},
+                                             {"float8_e4m3fn", "F8_E4M3"},
+                                             {"float8_e5m2", "F8_E5M2"}};
+  const auto found = names->find(name);
+  return found == names->end() ? nullptr : found->second;
+}
+
+// The format has no aliases, so a tied tensor is written under each name. Wide types come first,
+// which keeps every tensor aligned.
+std::vector<Entry> EntriesOf(const Snapshot& snapshot) {
+  std::vector<Entry> entries;
+  for (const SnapshotTensor& tensor : snapshot.tensors) {
+    if (tensor.spec.rule == Rule::kIgnore) continue;
+    for (std::string& name : tensor.spec.names()) entries.push_back({std::move(name), &tensor});
+  }
+  std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+    return DtypeSize(a.tensor->spec.dtype) > DtypeSize(b.tensor->spec.dtype);
+  });
+  return entries;
+}
+
+absl::StatusOr<std::string> HeaderOf(const Snapshot& snapshot, const std::vector<Entry>& entries) {
+  nlohmann::json metadata = {{"format", "pt"},
+                             {"ema.model", snapshot.model},
+                             {"ema.track", snapshot.track},
+                             {"ema.run_id", snapshot.run_id},
+                             {"ema.step", absl::StrCat(snapshot.step())}};
+  nlohmann::json header;
+  int64_t offset = 0;
+  for (const auto& [name, tensor] : entries) {
+    if (name == "__metadata__") return InvalidError("safetensors reserves the name ", name);
+    const TensorSpec& spec = tensor->spec;
+    std::vector<int64_t> shape = spec.shape;
+    const char* dtype = FormatDtype(spec.dtype_name());
+    if (dtype == nullptr) {
+      // An element becomes a last dimension of its parts or bytes, and the metadata says so.
+      const bool complex = spec.dtype == Dtype::kComplex128;
+      dtype = complex ? "F64" : "U8";
+      shape.push_back(complex ? 2 : spec.element_size());
+      metadata["ema.dtype." + name] = spec.dtype_name();
+    }
+    header[name] = {
+        {"dtype", dtype}, {"shape", shape}, {"data_offsets", {offset, offset + spec.bytes()}}};
+    offset += spec.bytes();
+  }
+  header["__metadata__"] = metadata;
+  std::string text = header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  text.resize(RoundUp(std::ssize(text), 8), ' ');
+  if (text.size() > kMaxHeaderBytes) {
+    return InvalidError("the header takes ", text.size(), " bytes; the limit is ", kMaxHeaderBytes);
+  }
+  return text;
+}
+
+bool WriteAll(const Fd& fd, const void* data, size_t size) {
+  for (size_t done = 0; done < size;) {
+    const ssize_t written = write(fd.get(), static_cast<const char*>(data) + done, size - done);
+    if (written < 0 && errno != EINTR) return false;
+    done += std::max<ssize_t>(written, 0);
+  }
+  return true;
+}
+
+bool WriteFile(const Fd& fd, const std::string& header, const std::vector<Entry>& entries) {
+  const uint64_t length = header.size();
+  return WriteAll(fd, &length, sizeof(length)) && WriteAll(fd, header.data(), header.size()) &&
+         std::all_of(entries.begin(), entries.end(),
+                     [&](const Entry& entry) {
+                       return WriteAll(fd, entry.tensor->data, entry.tensor->spec.bytes());
+                     }) &&
+         fsync(fd.get()) == 0;
+}
+
+}  // namespace
+
+absl::Status Snapshot::Save(const std::string& path) const {
+  const std::vector<Entry> entries = EntriesOf(*this);
+  EMA_ASSIGN_OR_RETURN(const std::string header, HeaderOf(*this, entries));
+  if (struct stat info{}; stat(path.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
+    return InvalidError("cannot write ", path, ": it is not a regular file");
+  }
+  const std::filesystem::path folder = std::filesystem::path(path).replace_filename(".");
+  const std::string partial = folder / absl::StrCat(".ema-", absl::Hex(RandomId()), ".partial");
+  const Fd fd(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE));
+  if (!fd.valid() || !WriteFile(fd, header, entries) ||
+      rename(partial.c_str(), path.c_str()) != 0) {
+    absl::Status error = ErrnoError("cannot write " + path);
+    unlink(partial.c_str());
+    return error;
+  }
+  // Some file systems cannot sync a folder. The file is whole either way.
+  const Fd folder_fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (folder_fd.valid()) fsync(folder_fd.get());
+  return absl::OkStatus();
+}
+
+}  // namespace ema

@@ -1,0 +1,124 @@
+#include "client/cpp/sender.h"
+
+#include <utility>
+
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+constexpr std::chrono::milliseconds kRetryInterval(250);
+
+void Revoke(const PushJob& job) {
+  if (job.slot) job.slot->Word(job.number).Revoke();
+}
+
+}  // namespace
+
+Sender::Sender(std::unique_ptr<Session> session, double timeout)
+    : session_(std::move(session)),
+      patience_{timeout,
+                [this] { return stopping_ ? absl::CancelledError("closed") : absl::OkStatus(); }},
+      answered_step_(session_->welcome().step),
+      thread_([this] { Run(); }) {}
+
+Sender::~Sender() {
+  {
+    const MutexLock lock(mutex_);
+    stopping_ = true;
+    for (const PushJob& job : jobs_) Revoke(job);
+  }
+  submitted_.NotifyAll();
+  thread_.join();
+}
+
+void Sender::Submit(PushJob job) {
+  {
+    const MutexLock lock(mutex_);
+    if (!report_.lasting_failure.ok()) return Revoke(job);
+    jobs_.push_back(std::move(job));
+  }
+  submitted_.NotifyAll();
+}
+
+bool Sender::Pending(uint64_t number) const {
+  return !jobs_.empty() && jobs_.front().number <= number;
+}
+
+bool Sender::IsDropping() const {
+  const MutexLock lock(mutex_);
+  return !report_.lasting_failure.ok();
+}
+
+bool Sender::IsPending(uint64_t number) const {
+  const MutexLock lock(mutex_);
+  return Pending(number);
+}
+
+bool Sender::WaitASlice(uint64_t number) const {
+  const MutexLock lock(mutex_);
+  if (Pending(number)) finished_.WaitFor(mutex_, kWaitSlice);
+  return !Pending(number);
+}
+
+Sender::Report Sender::TakeReport() {
+  const MutexLock lock(mutex_);
+  return std::exchange(report_, {.lasting_failure = report_.lasting_failure});
+}
+
+void Sender::Run() {
+  YieldToTrainer();
+  const MutexLock lock(mutex_);
+  while (!stopping_) {
+    if (absl::IsUnavailable(report_.lasting_failure)) {
+      Recover();
+    } else if (jobs_.empty()) {
+      submitted_.Wait(mutex_);
+    } else {
+      const PushJob& job = jobs_.front();  // A deque does not move it when others are added.
+      mutex_.Unlock();
+      const absl::Status status = Send(job);
+      mutex_.Lock();
+      // The failure is on record before the trainer is woken by the revoke.
+      if (!status.ok()) Fail(status);
+      do {
+        Revoke(jobs_.front());
+        jobs_.pop_front();
+      } while (!jobs_.empty() && !report_.lasting_failure.ok());
+      finished_.NotifyAll();
+    }
+  }
+}
+
+absl::Status Sender::Send(const PushJob& job) {
+  // To a daemon that never saw the step, its repeat would be a push without weights.
+  if (!job.plan && job.step != answered_step_) return absl::OkStatus();
+  EMA_ASSIGN_OR_RETURN(const std::vector<std::string> warnings, session_->Push(job, patience_));
+  answered_step_ = job.step;
+  const MutexLock lock(mutex_);
+  report_.warnings.insert(report_.warnings.end(), warnings.begin(), warnings.end());
+  return absl::OkStatus();
+}
+
+void Sender::Fail(const absl::Status& status) {
+  report_.new_failure = status;
+  if (absl::IsUnavailable(status) || absl::IsNotFound(status) || absl::IsPermissionDenied(status)) {
+    report_.lasting_failure = status;
+  }
+}
+
+void Sender::Recover() {
+  submitted_.WaitFor(mutex_, kRetryInterval);
+  if (stopping_) return;
+  mutex_.Unlock();
+  const absl::Status status = session_->CheckRun(patience_);
+  mutex_.Lock();
+  if (status.ok()) {
+    report_.lasting_failure = status;
+    report_.warnings.emplace_back("the daemon answers again; the steps that it missed are a gap");
+  } else if (absl::IsNotFound(status)) {
+    Fail(status);
+  }
+}
+
+}  // namespace ema

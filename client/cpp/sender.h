@@ -1,0 +1,70 @@
+// The thread that talks to the daemon, so that the trainer does not.
+
+#ifndef EMA_CLIENT_CPP_SENDER_H_
+#define EMA_CLIENT_CPP_SENDER_H_
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "client/cpp/session.h"
+#include "common/mutex.h"
+
+namespace ema {
+
+// Sends pushes one at a time, in order. When the daemon has made no progress for `timeout`, an
+// outage begins: every push is revoked and dropped at once, until the daemon answers again. So an
+// outage costs the trainer one timeout, however long it lasts. Thread-safe.
+class Sender {
+ public:
+  // What has happened since the last report.
+  struct Report {
+    std::vector<std::string> warnings;
+    absl::Status new_failure;
+    absl::Status lasting_failure;  // Why pushes are being dropped, if they are.
+  };
+
+  Sender(std::unique_ptr<Session> session, double timeout);
+
+  // Revokes the pushes that are left.
+  ~Sender();
+
+  // Only `welcome`, `shares_memory` and `Finish` may be called from outside.
+  Session& session() const { return *session_; }
+
+  // The job's commit word is open. Whatever happens, it ends up committed or revoked.
+  void Submit(PushJob job);
+
+  bool IsDropping() const;
+  bool IsPending(uint64_t number) const;
+  // Waits for one slice, or until no job up to `number` is pending, and says whether none is.
+  bool WaitASlice(uint64_t number) const;
+
+  Report TakeReport();
+
+ private:
+  void Run();
+  absl::Status Send(const PushJob& job);
+  void Fail(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Recover() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Pending(uint64_t number) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const std::unique_ptr<Session> session_;
+  std::atomic<bool> stopping_ = false;
+  const Patience patience_;
+  int64_t answered_step_;  // Only the thread uses it.
+
+  mutable Mutex mutex_;
+  CondVar submitted_;
+  mutable CondVar finished_;
+  std::deque<PushJob> jobs_ ABSL_GUARDED_BY(mutex_);
+  Report report_ ABSL_GUARDED_BY(mutex_);
+  std::thread thread_;
+};
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_SENDER_H_

@@ -1,0 +1,205 @@
+#include "client/cpp/session.h"
+
+#include <utility>
+
+#include "client/cpp/autostart.h"
+#include "common/status.h"
+#include "common/wire.h"
+#include "ema/v1/service.pb.h"
+
+namespace ema {
+namespace {
+
+// If the daemon ends the call early, its answer says why.
+template <class Request>
+void WriteData(Call& call, std::span<const StreamedTensor> tensors) {
+  Request request;
+  WriteByteStream(tensors, [&](std::string& data) {
+    request.mutable_data()->swap(data);
+    return call.Write(request, false) ? absl::OkStatus() : absl::AbortedError("");
+  }).IgnoreError();
+}
+
+void WriteManifest(Call& call, const Manifest& manifest) {
+  v1::RegisterRequest request;
+  size_t bytes = 0;
+  for (const TensorSpec& tensor : manifest) {
+    bytes += (*request.mutable_manifest()->add_tensors() = ToWire(tensor)).ByteSizeLong();
+    if (bytes < kMessageBytes && &tensor != &manifest.back()) continue;
+    call.Write(request, false);
+    request.Clear();
+    bytes = 0;
+  }
+}
+
+v1::RegisterRequest RegisterHeader(const TrackerOptions& options, const InitialState& initial,
+                                   uint64_t connection_id, uint64_t replaced) {
+  v1::RegisterRequest request;
+  v1::RegisterHeader& header = *request.mutable_header();
+  header.set_name(options.name);
+  for (const TrackSpec& track : options.tracks) *header.add_tracks() = ToWire(track);
+  header.set_tensor_count(std::ssize(initial.manifest));
+  header.set_shadow_dtype(ToWire(options.shadow_dtype));
+  header.set_shadow_device(options.shadow_device);
+  header.set_if_exists(static_cast<v1::IfExists>(options.if_exists));
+  header.set_connection_id(connection_id);
+  if (initial.tracks.empty()) return request;
+  // A tracker that has lost its model to another must not take it back by loading a state.
+  if (replaced != 0) header.set_if_exists(v1::IF_EXISTS_ERROR);
+  v1::SavedState& state = *header.mutable_state();
+  state.set_step(initial.step);
+  state.set_samples(initial.samples);
+  state.set_tracker_id(replaced);
+  for (const TrackProgress& track : initial.tracks) *state.add_tracks() = ToWire(track);
+  return request;
+}
+
+void Locate(const PushJob& job, v1::SharedWeights& shared) {
+  const uint64_t slot_id = job.slot->region->id;
+  shared.mutable_commit()->set_region_id(slot_id);
+  shared.mutable_commit()->set_ticket(static_cast<uint32_t>(job.number));
+  for (const CapturePlan::Place& place : job.plan->places) {
+    v1::TensorLocation& location = *shared.add_tensors();
+    location.set_region_id(place.region_id == 0 ? slot_id : place.region_id);
+    location.set_offset(place.offset);
+    location.mutable_strides()->Add(place.strides.begin(), place.strides.end());
+  }
+}
+
+}  // namespace
+
+Session::Session(std::shared_ptr<Channel> channel, std::string name)
+    : channel_(std::move(channel)), name_(std::move(name)) {}
+
+absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
+                                                       const TrackerOptions& options,
+                                                       const InitialState& initial,
+                                                       uint64_t replaced, const Notify& notify) {
+  std::unique_ptr<Session> session(new Session(client.channel_, options.name));
+  Channel& channel = *session->channel_;
+  const Patience patience{options.client.timeout, options.client.check_interrupt};
+  EMA_ASSIGN_OR_RETURN(const std::optional<std::string> started,
+                       EnsureDaemon(channel, options.daemon_program, patience));
+  if (started) notify(Notice::Kind::kDaemonStarted, *started);
+  EMA_ASSIGN_OR_RETURN(const uint64_t connection_id,
+                       session->Attach(options.transport, patience, notify));
+
+  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
+                       channel.Start("Register", channel.WhileHealthy(patience)));
+  call->Write(RegisterHeader(options, initial, connection_id, replaced), false);
+  WriteManifest(*call, initial.manifest);
+  WriteData<v1::RegisterRequest>(*call, initial.data);
+  v1::RegisterResponse response;
+  EMA_RETURN_IF_ERROR(call->Complete(response));
+
+  session->welcome_ = {response.run_id(), response.tracker_id(), response.resumed(),
+                       response.step(), response.samples()};
+  for (int i = 0; i < response.rules_size(); ++i) {
+    EMA_ASSIGN_OR_RETURN(session->welcome_.rules.emplace_back(), FromWire(response.rules(i)));
+  }
+  notify(Notice::Kind::kInfo,
+         absl::StrCat(response.resumed() ? "resumed" : "registered", " at step ", response.step(),
+                      " with ", channel.address().text, "; its shadow is ",
+                      DtypeName(options.shadow_dtype), " on ", response.device()));
+  for (const std::string& warning : response.warnings()) notify(Notice::Kind::kWarning, warning);
+  return session;
+}
+
+absl::StatusOr<uint64_t> Session::Attach(Transport transport, const Patience& patience,
+                                         const Notify& notify) {
+  absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(*channel_, patience);
+  if (link.ok()) link_ = *std::move(link);
+  absl::Status probe = link.status();
+  if (link_ && transport != Transport::kStream) probe = link_->Probe(patience);
+  if (absl::IsUnavailable(probe) || absl::IsCancelled(probe)) return probe;
+  if (transport == Transport::kShm && !probe.ok()) {
+    return InvalidError("transport shm does not work: ", probe.message());
+  }
+  shares_memory_ = probe.ok() && transport != Transport::kStream;
+  if (transport == Transport::kAuto) {
+    notify(Notice::Kind::kInfo,
+           shares_memory_ ? "transport shm: the daemon read back what was written to shared memory"
+                          : absl::StrCat("transport stream: ", probe.message()));
+  }
+  if (link_) return link_->id();
+
+  EMA_ASSIGN_OR_RETURN(attachment_, channel_->Start("Attach", patience));
+  v1::AttachResponse response;
+  if (!attachment_->Read(response)) EMA_RETURN_IF_ERROR(attachment_->Finish());
+  return response.connection_id();
+}
+
+absl::StatusOr<std::vector<std::string>> Session::Push(const PushJob& job, Patience patience) {
+  v1::PushRequest request;
+  v1::PushHeader& header = *request.mutable_header();
+  header.set_name(name_);
+  header.set_tracker_id(welcome_.tracker_id);
+  header.set_step(job.step);
+  header.set_samples(job.samples);
+  header.set_trainer_wait_seconds(job.trainer_wait_seconds);
+  for (const auto& [track, decay] : job.decays) (*header.mutable_decays())[track] = decay;
+
+  std::vector<StreamedTensor> data;
+  if (job.plan) {
+    for (const auto& [tensor, rule] : job.plan->rule_changes) {
+      v1::RuleChange& change = *header.add_rule_changes();
+      change.set_tensor(static_cast<int64_t>(tensor));
+      change.set_rule(ToWire(rule));
+    }
+  }
+  if (job.plan && shares_memory_) {
+    std::vector<std::shared_ptr<const SharedRegion>> regions = job.plan->lent_regions;
+    regions.push_back(job.slot->region);
+    EMA_RETURN_IF_ERROR(link_->Offer(regions, patience));
+    header.mutable_shared()->set_connection_id(link_->id());
+    Locate(job, *header.mutable_shared());
+    // Once the daemon has read a loan, it is the one that waits.
+    patience.made_progress = [word = job.slot->Word(job.number),
+                              seen = job.slot->Word(job.number).progress()]() mutable {
+      const uint32_t before = std::exchange(seen, word.progress());
+      return seen != before || word.state() == PushState::kRead;
+    };
+  } else if (job.plan) {
+    for (const CapturePlan::Place& place : job.plan->places) {
+      data.push_back({{job.slot->mapping.data() + place.offset, 1}, place.bytes});
+    }
+  }
+  // A change of rules rebuilds the shadow before any weight is read.
+  if (header.rule_changes_size() > 0) {
+    patience.made_progress = [own = patience.made_progress,
+                              healthy = channel_->WhileHealthy(patience).made_progress] {
+      return (own && own()) || healthy();
+    };
+  }
+
+  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, channel_->Start("Push", patience));
+  call->Write(request, data.empty());
+  WriteData<v1::PushRequest>(*call, data);
+  v1::PushResponse response;
+  EMA_RETURN_IF_ERROR(call->Complete(response));
+  return std::vector<std::string>(response.warnings().begin(), response.warnings().end());
+}
+
+absl::Status Session::CheckRun(const Patience& patience) {
+  v1::StatsRequest request;
+  request.set_name(name_);
+  v1::StatsResponse response;
+  absl::Status status = channel_->Unary("Stats", request, response, patience);
+  if (!status.ok() && !absl::IsNotFound(status)) return status;
+  if (response.models_size() == 1 && response.models(0).run_id() == welcome_.run_id) return status;
+  return AboutModel(absl::NotFoundError("the daemon is back, but no longer holds this run; "
+                                        "load_state_dict starts it again from a saved state"),
+                    name_);
+}
+
+absl::Status Session::Finish(bool failed, double trainer_wait_seconds, const Patience& patience) {
+  v1::FinishRequest request;
+  request.set_name(name_);
+  request.set_tracker_id(welcome_.tracker_id);
+  request.set_failed(failed);
+  request.set_trainer_wait_seconds(trainer_wait_seconds);
+  v1::FinishResponse response;
+  return channel_->Unary("Finish", request, response, patience);
+}
+
+}  // namespace ema

@@ -1,0 +1,87 @@
+// One registration of a model with the daemon, and the calls that are made under it.
+
+#ifndef EMA_CLIENT_CPP_SESSION_H_
+#define EMA_CLIENT_CPP_SESSION_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/capture.h"
+#include "client/cpp/channel.h"
+#include "client/cpp/local_link.h"
+#include "common/byte_stream.h"
+#include "ema/tracker.h"
+
+namespace ema {
+
+// What a registration sends.
+struct InitialState {
+  Manifest manifest;
+  std::vector<StreamedTensor> data;
+  // With saved averages: the step and samples that they go on from, and each track's own.
+  int64_t step = 0;
+  int64_t samples = 0;
+  std::vector<TrackProgress> tracks;
+};
+
+struct PushJob {
+  uint64_t number;  // Rises from job to job, and is the ticket of its commit word.
+  int64_t step;
+  int64_t samples = 0;
+  DecayOverrides decays;
+  double trainer_wait_seconds = 0;
+  // Both are null for a repeat of the last step, which is only counted.
+  std::shared_ptr<const CapturePlan> plan;
+  std::shared_ptr<const Slot> slot;
+};
+
+// The daemon counts the trainer as alive for as long as this object is. One push at a time.
+class Session {
+ public:
+  struct Welcome {
+    std::string run_id;
+    uint64_t tracker_id = 0;
+    bool resumed = false;
+    int64_t step = 0;
+    int64_t samples = 0;
+    std::vector<Rule> rules;
+  };
+
+  // Finds or starts the daemon, settles the transport and registers. `replaced` is the tracker id
+  // of the caller's earlier session, or 0.
+  static absl::StatusOr<std::unique_ptr<Session>> Open(const Client& client,
+                                                       const TrackerOptions& options,
+                                                       const InitialState& initial,
+                                                       uint64_t replaced, const Notify& notify);
+
+  const Welcome& welcome() const { return welcome_; }
+  bool shares_memory() const { return shares_memory_; }
+
+  // Returns the daemon's warnings, once it has dealt with the push.
+  absl::StatusOr<std::vector<std::string>> Push(const PushJob& job, Patience patience);
+
+  // UNAVAILABLE while the daemon is away, and NOT_FOUND if it came back without this run.
+  absl::Status CheckRun(const Patience& patience);
+
+  absl::Status Finish(bool failed, double trainer_wait_seconds, const Patience& patience);
+
+ private:
+  Session(std::shared_ptr<Channel> channel, std::string name);
+
+  absl::StatusOr<uint64_t> Attach(Transport transport, const Patience& patience,
+                                  const Notify& notify);
+
+  const std::shared_ptr<Channel> channel_;
+  const std::string name_;
+  std::unique_ptr<LocalLink> link_;
+  std::unique_ptr<Call> attachment_;  // Stands in for `link_` where there is no fd socket.
+  bool shares_memory_ = false;
+  Welcome welcome_;
+};
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_SESSION_H_

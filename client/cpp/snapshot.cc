@@ -1,0 +1,62 @@
+#include "ema/snapshot.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+absl::Status CheckLoadable(const TensorSpec& served, const TensorSpec& target) {
+  if (served.shape != target.shape) {
+    return MismatchError(TensorText(target.name), " has shape ", ShapeText(target.shape),
+                         " here and ", ShapeText(served.shape), " in the snapshot");
+  }
+  if (served.dtype_name() == target.dtype_name() ||
+      (IsFloat(served.dtype) && IsFloat(target.dtype)) ||
+      (IsComplex(served.dtype) && IsComplex(target.dtype))) {
+    return absl::OkStatus();
+  }
+  return MismatchError(TensorText(target.name), " has dtype ", target.dtype_name(), " here and ",
+                       served.dtype_name(), " in the snapshot");
+}
+
+}  // namespace
+
+const SnapshotTensor* Snapshot::Find(const std::string& name) const {
+  const auto found =
+      std::find_if(tensors.begin(), tensors.end(), [&](const SnapshotTensor& tensor) {
+        const std::vector<std::string>& aliases = tensor.spec.aliases;
+        return tensor.spec.name == name || std::count(aliases.begin(), aliases.end(), name) > 0;
+      });
+  return found == tensors.end() ? nullptr : &*found;
+}
+
+absl::StatusOr<std::vector<const SnapshotTensor*>> Snapshot::Match(const Manifest& targets) const {
+  std::unordered_map<std::string, const SnapshotTensor*> unused;
+  for (const SnapshotTensor& tensor : tensors) {
+    for (std::string& name : tensor.spec.names()) unused.emplace(std::move(name), &tensor);
+  }
+  const auto mismatch = [&](const std::string& name, const char* what) {
+    return AboutModel(MismatchError(TensorText(name), what), model);
+  };
+  std::vector<const SnapshotTensor*> matches;
+  for (const TensorSpec& target : targets) {
+    const auto entry = unused.extract(target.name);
+    if (!entry && !filtered) return mismatch(target.name, " is not in the snapshot");
+    const bool served = entry && entry.mapped()->spec.rule != Rule::kIgnore;
+    if (served) EMA_RETURN_IF_ERROR(AboutModel(CheckLoadable(entry.mapped()->spec, target), model));
+    matches.push_back(served ? entry.mapped() : nullptr);
+  }
+  for (const SnapshotTensor& tensor : tensors) {
+    if (tensor.spec.rule == Rule::kIgnore) continue;
+    for (const std::string& name : tensor.spec.names()) {
+      if (unused.contains(name))
+        return mismatch(name, " is in the snapshot, but not in the target");
+    }
+  }
+  return matches;
+}
+
+}  // namespace ema

@@ -1,0 +1,49 @@
+#include <nlohmann/json.hpp>
+
+#include "ema/client.h"
+
+namespace ema {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json ToJson(const TrackStats& track) {
+  return {{"name", track.name},       {"schedule", track.schedule},   {"step", track.step},
+          {"decay", track.decay},     {"half_life", track.half_life}, {"applied", track.applied},
+          {"skipped", track.skipped}, {"distance", track.distance},   {"bytes", track.bytes}};
+}
+
+Json ToJson(const ModelStats& model) {
+  Json tracks = Json::array();
+  for (const TrackStats& track : model.tracks) tracks.push_back(ToJson(track));
+  return {{"name", model.name},
+          {"run_id", model.run_id},
+          {"state", RunStateName(model.state)},
+          {"step", model.step},
+          {"tensors", model.tensors},
+          {"applied", model.applied},
+          {"repeated", model.repeated},
+          {"skipped", model.skipped},
+          {"rejected", model.rejected},
+          {"revoked", model.revoked},
+          {"last_update_seconds", model.last_update_seconds},
+          {"total_update_seconds", model.total_update_seconds},
+          {"trainer_wait_seconds", model.trainer_wait_seconds},
+          {"bytes_held", model.bytes_held},
+          {"reader_bytes", model.reader_bytes},
+          {"transport", model.transport},
+          {"capture", model.capture},
+          {"device", model.device},
+          {"shadow_dtype", std::string(DtypeName(model.shadow_dtype))},
+          {"tracks", tracks}};
+}
+
+}  // namespace
+
+std::string StatsJson(const std::vector<ModelStats>& models) {
+  Json all = Json::array();
+  for (const ModelStats& model : models) all.push_back(ToJson(model));
+  return all.dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace ema

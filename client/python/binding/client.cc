@@ -1,0 +1,106 @@
+// The client and its snapshots, as ema_sidecar/_client.py and _snapshot.py use them.
+
+#include "client/python/binding/tuples.h"
+
+namespace ema::python {
+namespace {
+
+using Names = std::vector<std::string>;
+
+nb::list TensorsOf(const Snapshot& snapshot) {
+  nb::list tensors;
+  for (const auto& [spec, data, memory] : snapshot.tensors) {
+    const bool served = spec.rule != Rule::kIgnore;
+    tensors.append(nb::make_tuple(spec.names(), spec.dtype_name(), spec.shape, spec.rule,
+                                  served ? nb::cast(Memory{memory}) : nb::none(),
+                                  served ? data - memory->data() : 0));
+  }
+  return tensors;
+}
+
+// For each target, the position of the tensor to load into it.
+std::vector<std::optional<size_t>> Match(const Snapshot& snapshot,
+                                         const std::vector<SpecTuple>& targets) {
+  Manifest manifest;
+  for (const SpecTuple& target : targets) manifest.push_back(ToSpec(target));
+  const auto matches = snapshot.Match(manifest);
+  Check(matches.status());
+  std::vector<std::optional<size_t>> positions(matches->size());
+  for (size_t i = 0; i < positions.size(); ++i) {
+    if ((*matches)[i] != nullptr) positions[i] = (*matches)[i] - snapshot.tensors.data();
+  }
+  return positions;
+}
+
+void BindSnapshot(nb::module_& module) {
+  nb::enum_<Rule>(module, "Rule")
+      .value("average", Rule::kAverage)
+      .value("copy", Rule::kCopy)
+      .value("mask", Rule::kMask)
+      .value("once", Rule::kOnce)
+      .value("ignore", Rule::kIgnore);
+  nb::class_<Snapshot>(module, "Snapshot")
+      .def_ro("model", &Snapshot::model)
+      .def_ro("track", &Snapshot::track)
+      .def_ro("run_id", &Snapshot::run_id)
+      .def_prop_ro("state", [](const Snapshot& self) { return RunStateName(self.state); })
+      .def_prop_ro("progress",
+                   [](const Snapshot& self) {
+                     const auto [step, samples, samples_at_start] = self.progress;
+                     return std::tuple(step, samples, samples_at_start);
+                   })
+      .def("tensors", TensorsOf)
+      .def("match", Match)
+      .def("save", [](const Snapshot& self, const nb::bytes& path) {
+        const std::string file(path.c_str(), path.size());
+        WithoutGil([&] { return self.Save(file); });
+      });
+}
+
+}  // namespace
+
+void BindClient(nb::module_& module) {
+  BindSnapshot(module);
+  nb::class_<Selection>(module, "Selection")
+      .def("__init__", [](Selection* self, const std::string& track, const std::string& dtype,
+                          const Names& names) {
+        new (self) Selection{track, {}, names};
+        if (!dtype.empty()) self->dtype = DtypeFromName(dtype);
+      });
+  nb::class_<Watcher>(module, "Watcher").def("next", [](Watcher& self) {
+    return WithoutGil([&] { return self.Next(); });
+  });
+  nb::class_<Client>(module, "Client")
+      .def("__init__",
+           [](Client* self, const std::string& address, double timeout) {
+             new (self) Client(WithoutGil(
+                 [&] { return Client::Create(InterruptibleOptions(address, timeout)); }));
+           })
+      .def_prop_ro("address", &Client::address)
+      .def(
+          "snapshot",
+          [](const Client& self, const std::string& name, const Selection& selection,
+             std::optional<int64_t> min_step, double timeout) {
+            return WithoutGil(
+                [&] { return self.GetSnapshot(name, {selection, min_step, timeout}); });
+          },
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("watch",
+           [](const Client& self, const std::string& name, const Selection& selection,
+              int64_t every, bool ignore_finished, double timeout) {
+             return WithoutGil(
+                 [&] { return self.Watch(name, {selection, every, ignore_finished, timeout}); });
+           })
+      .def("stats",
+           [](const Client& self, const std::string& name) {
+             return StatsJson({WithoutGil([&] { return self.Stats(name); })});
+           })
+      .def("all_stats",
+           [](const Client& self) { return StatsJson(WithoutGil([&] { return self.Stats(); })); })
+      .def("models", [](const Client& self) { return WithoutGil([&] { return self.Models(); }); })
+      .def("delete", [](const Client& self,
+                        const std::string& name) { WithoutGil([&] { return self.Delete(name); }); })
+      .def("health", [](const Client& self) { WithoutGil([&] { return self.Health(); }); });
+}
+
+}  // namespace ema::python

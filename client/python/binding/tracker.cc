@@ -1,0 +1,220 @@
+// The tracker, as ema_sidecar/_tracker.py uses it.
+
+#include "ema/tracker.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+
+#include <cstdlib>
+
+#include "client/python/binding/tuples.h"
+#include "common/status.h"
+
+namespace ema::python {
+namespace {
+
+// Calls the methods of an ema_sidecar._weights.Weights.
+class PythonSource final : public WeightSource {
+ public:
+  explicit PythonSource(nb::object weights) : weights_(std::move(weights)) {}
+
+  ~PythonSource() override {
+    const nb::gil_scoped_acquire acquired;
+    weights_.reset();
+  }
+
+  absl::StatusOr<bool> Refresh(std::vector<Weight>& weights) override {
+    using Row =
+        std::tuple<SpecTuple, Role, uintptr_t, std::vector<int64_t>, bool, bool, std::string>;
+    bool changed = false;
+    EMA_RETURN_IF_ERROR(InPython([&] {
+      const nb::object rows = weights_.attr("refresh")();
+      changed = !rows.is_none();
+      if (!changed) return;
+      weights.clear();
+      for (const nb::handle row : rows) {
+        const auto [spec, role, address, strides, fenced, mirrored, problem] = nb::cast<Row>(row);
+        weights.push_back(
+            {ToSpec(spec), role, ToPointer(address), strides, fenced, mirrored, problem});
+      }
+    }));
+    return changed;
+  }
+
+  absl::StatusOr<std::vector<Stamp>> Stamps(const std::vector<size_t>& indices) override {
+    std::vector<Stamp> stamps;
+    EMA_RETURN_IF_ERROR(InPython([&] {
+      for (const nb::handle pair : weights_.attr("stamps")(indices)) {
+        const auto [address, version] = nb::cast<std::pair<uintptr_t, int64_t>>(pair);
+        stamps.push_back({address, version});
+      }
+    }));
+    return stamps;
+  }
+
+  absl::Status UpdateMirrors(const std::vector<size_t>& indices) override {
+    return InPython([&] { weights_.attr("update_mirrors")(indices); });
+  }
+
+  absl::Status MoveToShared(const std::vector<size_t>& indices, Allocate allocate) override {
+    absl::Status allocated;
+    EMA_RETURN_IF_ERROR(InPython([&] {
+      const nb::object move = weights_.attr("plan_move")(indices);
+      const auto mappings = allocate(nb::cast<std::vector<int64_t>>(move.attr("sizes")));
+      allocated = mappings.status();
+      if (!allocated.ok()) return;
+      nb::list blocks;
+      for (const std::shared_ptr<const Mapping>& mapping : *mappings)
+        blocks.append(Memory{mapping});
+      move.attr("into")(blocks);
+    }));
+    return allocated;
+  }
+
+  absl::Status MoveBack() override {
+    return InPython([&] { weights_.attr("move_back")(); });
+  }
+
+ private:
+  nb::object weights_;
+};
+
+using Notices = std::vector<std::pair<Notice::Kind, std::string>>;
+
+struct BoundTracker {
+  std::shared_ptr<Tracker> tracker;
+};
+
+// What the tracker has to say waits here, until Python can raise or log it in the right place.
+struct Inbox {
+  std::shared_ptr<Notices> notices = std::make_shared<Notices>();
+};
+
+using TensorTuple = std::tuple<SpecTuple, Rule, uintptr_t>;
+using ProgressTuple = std::tuple<int64_t, int64_t, int64_t>;
+using TrackTuple = std::tuple<std::string, std::string, ProgressTuple, std::vector<TensorTuple>>;
+
+// The caller keeps the tensors alive.
+void LoadState(BoundTracker& self, int64_t step, int64_t samples,
+               const std::vector<TrackTuple>& tracks) {
+  TrackerState state{step, samples};
+  for (const auto& [name, schedule, progress, tensors] : tracks) {
+    Snapshot snapshot{.track = name, .progress = std::make_from_tuple<TrackProgress>(progress)};
+    for (const auto& [spec, rule, address] : tensors) {
+      snapshot.tensors.push_back({ToSpec(spec), ToPointer(address)});
+      snapshot.tensors.back().spec.rule = rule;
+    }
+    state.tracks.push_back({std::move(snapshot), schedule});
+  }
+  WithoutGil([&] { return self.tracker->LoadState(state); });
+}
+
+nb::tuple SaveState(BoundTracker& self) {
+  TrackerState state = WithoutGil([&] { return self.tracker->SaveState(); });
+  nb::list tracks;
+  for (TrackerState::Track& track : state.tracks) {
+    tracks.append(nb::make_tuple(std::move(track.snapshot), track.schedule));
+  }
+  return nb::make_tuple(state.step, state.samples, tracks);
+}
+
+// Python's own exit handlers do not learn the exit status, which is what tells a finished run from
+// a failed one. The tracker is never destroyed, since that would call into Python.
+void PrepareForExit(BoundTracker& self) {
+  on_exit(
+      [](int status, void* tracker) {
+        (*static_cast<std::shared_ptr<Tracker>*>(tracker))->EndRunAtExit(status != 0).IgnoreError();
+      },
+      new std::shared_ptr<Tracker>(self.tracker));
+  WithoutGil([&] { return self.tracker->PrepareForExit(); });
+}
+
+template <absl::Status (Tracker::*kMethod)()>
+void Forward(BoundTracker& self) {
+  WithoutGil([&] { return (*self.tracker.*kMethod)(); });
+}
+
+void BindOptions(nb::module_& module) {
+  nb::enum_<Role>(module, "Role")
+      .value("trainable", Role::kTrainable)
+      .value("frozen", Role::kFrozen)
+      .value("buffer", Role::kBuffer)
+      .value("exact_buffer", Role::kExactBuffer);
+  nb::enum_<Transport>(module, "Transport")
+      .value("auto", Transport::kAuto)
+      .value("shm", Transport::kShm)
+      .value("stream", Transport::kStream);
+  nb::enum_<IfExists>(module, "IfExists")
+      .value("error", IfExists::kError)
+      .value("resume", IfExists::kResume)
+      .value("replace", IfExists::kReplace);
+  nb::enum_<Notice::Kind>(module, "NoticeKind")
+      .value("info", Notice::Kind::kInfo)
+      .value("daemon_started", Notice::Kind::kDaemonStarted)
+      .value("warning", Notice::Kind::kWarning);
+  nb::class_<Inbox>(module, "Inbox").def(nb::init<>()).def("take", [](Inbox& self) {
+    return std::exchange(*self.notices, {});
+  });
+
+  using Names = std::vector<std::string>;
+  nb::class_<RuleOptions>(module, "RuleOptions").def(nb::init<Rule, Rule, Names, Names>());
+  nb::class_<TrackSpec>(module, "TrackSpec").def(nb::init<std::string, Schedule>());
+  nb::class_<TrackerOptions>(module, "TrackerOptions")
+      .def("__init__",
+           [](TrackerOptions* self, const std::string& address, double timeout,
+              const std::string& shadow_dtype, bool raise_errors, const Inbox& inbox) {
+             new (self)
+                 TrackerOptions{.client = InterruptibleOptions(address, timeout),
+                                .shadow_dtype = DtypeFromName(shadow_dtype),
+                                .on_error = raise_errors ? OnError::kRaise : OnError::kContinue,
+                                .on_notice = [notices = inbox.notices](const Notice& notice) {
+                                  notices->emplace_back(notice.kind, notice.text);
+                                }};
+           })
+      .def_rw("name", &TrackerOptions::name)
+      .def_rw("tracks", &TrackerOptions::tracks)
+      .def_rw("transport", &TrackerOptions::transport)
+      .def_rw("shadow_device", &TrackerOptions::shadow_device)
+      .def_rw("rules", &TrackerOptions::rules)
+      .def_rw("if_exists", &TrackerOptions::if_exists)
+      .def_rw("threads", &TrackerOptions::threads)
+      .def_rw("daemon_program", &TrackerOptions::daemon_program);
+}
+
+}  // namespace
+
+void BindTracker(nb::module_& module) {
+  BindOptions(module);
+  nb::class_<BoundTracker>(module, "Tracker")
+      .def("__init__",
+           [](BoundTracker* self, nb::object weights, const TrackerOptions& options) {
+             const auto source = std::make_shared<PythonSource>(std::move(weights));
+             new (self) BoundTracker{WithoutGil([&] { return Tracker::Create(source, options); })};
+           })
+      .def_prop_ro("step", [](const BoundTracker& self) { return self.tracker->step(); })
+      .def(
+          "push",
+          [](BoundTracker& self, std::optional<int64_t> step, std::optional<double> decay,
+             const DecayOverrides& decays, std::optional<int64_t> samples) {
+            WithoutGil([&] { return self.tracker->Push({step, decay, decays, samples}); });
+          },
+          nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg().none())
+      .def("fence", Forward<&Tracker::Fence>)
+      .def("end_loan", Forward<&Tracker::EndLoan>)
+      .def("end_idle_loan", Forward<&Tracker::EndIdleLoan>)
+      .def("wait", Forward<&Tracker::Wait>)
+      .def("snapshot",
+           [](BoundTracker& self, const std::string& track) {
+             return WithoutGil([&] { return self.tracker->GetSnapshot(track); });
+           })
+      .def("save_state", SaveState)
+      .def("load_state", LoadState)
+      .def("set_average_in_use",
+           [](BoundTracker& self, bool in_use) { self.tracker->SetAverageInUse(in_use); })
+      .def("close", [](BoundTracker& self,
+                       bool failed) { WithoutGil([&] { return self.tracker->Close(failed); }); })
+      .def_prop_ro("closed", [](const BoundTracker& self) { return self.tracker->closed(); })
+      .def("prepare_for_exit", PrepareForExit);
+}
+
+}  // namespace ema::python

@@ -1,0 +1,55 @@
+"""Exponential moving averages of a model's weights, kept by a daemon beside the trainer."""
+
+from ema_sidecar._client import Client, ModelStats, TrackStats
+from ema_sidecar._errors import (
+    AlreadyExists,
+    AverageWarning,
+    Error,
+    InvalidArgument,
+    Mismatch,
+    NotFound,
+    StepError,
+    TrainerCrashed,
+    Unavailable,
+)
+from ema_sidecar._native import version as __version__
+from ema_sidecar._schedules import (
+    Constant,
+    Cosine,
+    ExponentialWarmup,
+    HalfLife,
+    InversePower,
+    PowerFunction,
+    Ramp,
+    Schedule,
+    Uniform,
+)
+from ema_sidecar._snapshot import Snapshot
+from ema_sidecar._tracker import Tracker
+
+__all__ = [
+    "AlreadyExists",
+    "AverageWarning",
+    "Client",
+    "Constant",
+    "Cosine",
+    "Error",
+    "ExponentialWarmup",
+    "HalfLife",
+    "InvalidArgument",
+    "InversePower",
+    "Mismatch",
+    "ModelStats",
+    "NotFound",
+    "PowerFunction",
+    "Ramp",
+    "Schedule",
+    "Snapshot",
+    "StepError",
+    "TrackStats",
+    "Tracker",
+    "TrainerCrashed",
+    "Unavailable",
+    "Uniform",
+    "__version__",
+]

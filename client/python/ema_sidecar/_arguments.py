@@ -1,0 +1,72 @@
+"""Turns what users pass into what the extension takes, with errors that name the argument."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ema_sidecar._errors import InvalidArgument
+
+
+def text(argument: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{argument} must be a string, not {value!r}")
+    return value
+
+
+def optional_text(argument: str, value: object) -> str:
+    """The extension takes an empty string for the default."""
+    return "" if value is None else text(argument, value)
+
+
+def integer(argument: str, value: Any) -> int:
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{argument} must be an integer, not {value!r}") from None
+    if not -(2**63) <= result < 2**63:
+        raise InvalidArgument(f"{argument} does not fit in 64 bits: {result}")
+    return result
+
+
+def optional_integer(argument: str, value: Any) -> int | None:
+    return None if value is None else integer(argument, value)
+
+
+def number(argument: str, value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{argument} must be a number, not {value!r}")
+    return float(value)
+
+
+def optional_number(argument: str, value: Any) -> float | None:
+    return None if value is None else number(argument, value)
+
+
+def seconds(argument: str, value: Any) -> float:
+    """None means no limit."""
+    return float("inf") if value is None else number(argument, value)
+
+
+def choice(argument: str, value: object, *allowed: str) -> str:
+    if value not in allowed:
+        options = ", ".join(map(repr, allowed))
+        raise InvalidArgument(f"{argument} must be one of {options}, not {value!r}")
+    return str(value)
+
+
+def globs(argument: str, value: str | Iterable[str]) -> list[str]:
+    """One string is one glob, and not a list of its letters."""
+    return [value] if isinstance(value, str) else [text(argument, glob) for glob in value]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_choice(argument: str, value: object, *allowed: torch.dtype) -> str:
+    if not isinstance(value, torch.dtype) or value not in allowed:
+        options = ", ".join(map(str, allowed))
+        raise InvalidArgument(f"{argument} must be one of {options}, not {value!r}")
+    return dtype_name(value)

@@ -1,0 +1,203 @@
+"""Reads averages and stats from a daemon."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, overload
+
+import torch
+
+from ema_sidecar import _arguments, _native
+from ema_sidecar._errors import InvalidArgument, Unavailable
+from ema_sidecar._snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from types import EllipsisType
+
+
+@dataclass(frozen=True)
+class TrackStats:
+    """Where one average stands."""
+
+    name: str
+    schedule: str
+    step: int
+    decay: float
+    """Per step, in the last update."""
+    half_life: float
+    """In steps, at that decay."""
+    applied: int
+    skipped: int
+    """Steps that were due and never applied."""
+    distance: float
+    """The root-mean-square distance between the average and the last weights."""
+    bytes: int
+    """The size of one version of the track."""
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    """What the daemon knows of a model and its run."""
+
+    name: str
+    run_id: str
+    state: str
+    """``"running"``, ``"finished"`` or ``"crashed"``."""
+    step: int
+    tensors: int
+    applied: int
+    repeated: int
+    skipped: int
+    """Steps that were due and never applied, for whatever reason."""
+    rejected: int
+    """Pushes that held NaN or infinity."""
+    revoked: int
+    """Pushes whose loan was disturbed, or that timed out."""
+    last_update_seconds: float
+    total_update_seconds: float
+    trainer_wait_seconds: float
+    """Spent in ``push`` and the fence, in all."""
+    bytes_held: int
+    """All the daemon's memory behind the model, ``reader_bytes`` included."""
+    reader_bytes: int
+    transport: str
+    capture: str
+    """Of the last push: ``"lend"`` or ``"copy"``."""
+    device: str
+    shadow_dtype: str
+    tracks: dict[str, TrackStats]
+
+
+class Client:
+    """Reads from a daemon, which need not be running yet. Safe to share between threads.
+
+    Args:
+        address: ``unix:PATH`` or ``HOST:PORT``. By default ``$EMA_SIDECAR_ADDRESS``, or else the
+            user's private socket.
+        timeout: Seconds without progress, after which the daemon counts as hung.
+    """
+
+    def __init__(self, address: str | None = None, timeout: float | None = 30) -> None:
+        self._timeout = _arguments.seconds("timeout", timeout)
+        self._native = _native.Client(_arguments.optional_text("address", address), self._timeout)
+
+    @property
+    def address(self) -> str:
+        """The address in use."""
+        return self._native.address
+
+    def snapshot(
+        self,
+        name: str,
+        track: str | None = None,
+        *,
+        min_step: int | None = None,
+        dtype: torch.dtype | None = None,
+        names: str | Iterable[str] | None = None,
+        timeout: float | EllipsisType | None = ...,
+    ) -> Snapshot:
+        """Takes the newest version of a model.
+
+        Args:
+            name: The model.
+            track: By default the first.
+            min_step: Waits for the daemon, the model and this step.
+            dtype: Casts real floats to this. An overflow is an error.
+            names: Takes only the tensors that match these globs.
+            timeout: The longest wait for ``min_step``, in seconds. By default it is the client's
+                timeout, and None waits for ever.
+        """
+        return Snapshot(
+            self._native.snapshot(
+                _arguments.text("name", name),
+                _selection(track, dtype, names),
+                _arguments.optional_integer("min_step", min_step),
+                self._timeout if timeout is ... else _arguments.seconds("timeout", timeout),
+            )
+        )
+
+    def watch(
+        self,
+        name: str,
+        every: int = 1,
+        *,
+        track: str | None = None,
+        dtype: torch.dtype | None = None,
+        names: str | Iterable[str] | None = None,
+        ignore_finished: bool = False,
+        timeout: float | None = None,
+    ) -> Iterator[Snapshot]:
+        """Follows a run, and yields its newest version each time, so a slow reader skips steps.
+
+        It waits for the daemon and the model, so it may start first. The run's last version is
+        always yielded. After that the loop ends if the run finished, and raises `TrainerCrashed`
+        if it did not.
+
+        Args:
+            name: The model.
+            every: The least distance between two steps that are yielded.
+            track: As in `snapshot`, and so are ``dtype`` and ``names``.
+            ignore_finished: If the run that is there now is over, waits for the next one.
+            timeout: The longest wait for one snapshot, in seconds.
+        """
+        watcher = self._native.watch(
+            _arguments.text("name", name),
+            _selection(track, dtype, names),
+            _arguments.integer("every", every),
+            bool(ignore_finished),
+            _arguments.seconds("timeout", timeout),
+        )
+        return map(Snapshot, iter(watcher.next, None))
+
+    @overload
+    def stats(self, name: None = None) -> list[ModelStats]: ...
+    @overload
+    def stats(self, name: str) -> ModelStats: ...
+    def stats(self, name: str | None = None) -> ModelStats | list[ModelStats]:
+        """Returns the stats of one model, or a list of every model's."""
+        if name is None:
+            return _parse_stats(self._native.all_stats())
+        return _parse_stats(self._native.stats(_arguments.text("name", name)))[0]
+
+    def models(self) -> list[str]:
+        """Returns the models' names, sorted."""
+        return self._native.models()
+
+    def delete(self, name: str) -> None:
+        """Has the daemon forget a model. Snapshots that are held stay valid."""
+        self._native.delete(_arguments.text("name", name))
+
+    def health(self) -> bool:
+        """Returns whether a daemon is serving at the address."""
+        try:
+            self._native.health()
+        except Unavailable:
+            return False
+        return True
+
+    def __repr__(self) -> str:
+        return f"Client({self.address!r})"
+
+
+def _selection(
+    track: str | None, dtype: torch.dtype | None, names: str | Iterable[str] | None
+) -> _native.Selection:
+    floats = torch.float16, torch.bfloat16, torch.float32, torch.float64
+    cast = "" if dtype is None else _arguments.dtype_choice("dtype", dtype, *floats)
+    globs = [] if names is None else _arguments.globs("names", names)
+    if names is not None and not globs:
+        raise InvalidArgument("names is empty; None takes every tensor")
+    return _native.Selection(_arguments.optional_text("track", track), cast, globs)
+
+
+def _parse_stats(text: str) -> list[ModelStats]:
+    def finite_or_not(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {key: math.inf if value is None else value for key, value in pairs}
+
+    return [
+        ModelStats(**{**model, "tracks": {t["name"]: TrackStats(**t) for t in model["tracks"]}})
+        for model in json.loads(text, object_pairs_hook=finite_or_not)
+    ]

@@ -1,0 +1,149 @@
+"""A model's tensors, under the ``state_dict`` names of the model without its wrappers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+from ema_sidecar import _native
+from ema_sidecar._arguments import dtype_name
+from ema_sidecar._errors import InvalidArgument
+
+Source: TypeAlias = nn.Module | Mapping[str, torch.Tensor]
+
+# Each wrapper's module, class, and the attribute that holds what it wraps.
+_WRAPPERS = (
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+    ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
+    ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    key: str  # In the source's own state_dict.
+    tensor: torch.Tensor
+    role: _native.Role
+    # The mapping that holds the tensor and its key there. None if state_dict() computed it.
+    place: tuple[Mapping[str, Any], str] | None
+
+    @property
+    def spec(self) -> _native.Spec:
+        return spec_of(self.name, self.tensor)
+
+
+def spec_of(name: str, tensor: torch.Tensor) -> _native.Spec:
+    shape = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
+    return name, dtype_name(tensor.dtype), tensor.dtype.itemsize, shape
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Imports nothing: a class that was never imported has no instances."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def entries_of(source: Source) -> list[Entry]:
+    if isinstance(source, nn.Module):
+        return _module_entries(source)
+    if not isinstance(source, Mapping):
+        raise TypeError(
+            f"expected a module or a mapping of name to tensor, not {type(source).__name__}"
+        )
+    entries = []
+    for name, tensor in source.items():
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise TypeError(
+                f"expected names and tensors, but {name!r} maps to {type(tensor).__name__}"
+            )
+        entries.append(Entry(name, name, tensor, _parameter_role(tensor), (source, name)))
+    return entries
+
+
+def _parameter_role(tensor: torch.Tensor) -> _native.Role:
+    # A plain tensor, as from state_dict(), needs no gradient and may still be trained.
+    frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    return _native.Role.frozen if frozen else _native.Role.trainable
+
+
+def _unit_vectors(module: nn.Module) -> set[str]:
+    """The buffers of spectral norm, whose average would not have length 1."""
+    if isinstance(module, _SpectralNorm):
+        return {"_u", "_v"}
+    hooks = (hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm))
+    return {hook.name + suffix for hook in hooks for suffix in ("_u", "_v")}
+
+
+def _module_entries(root: nn.Module) -> list[Entry]:
+    known: dict[int, tuple[_native.Role, tuple[Mapping[str, Any], str]]] = {}
+    wrapped: dict[int, str] = {}
+    for module in root.modules():
+        if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+            raise InvalidArgument("a model that is sharded by FSDP cannot be tracked")
+        for path, kind, inner in _WRAPPERS:
+            if is_instance(module, path, kind):
+                wrapped[id(module)] = inner
+        exact = _unit_vectors(module)
+        for key, buffer in module._buffers.items():
+            role = _native.Role.exact_buffer if key in exact else _native.Role.buffer
+            known[id(buffer)] = role, (module._buffers, key)
+        for key, parameter in module._parameters.items():
+            if parameter is not None:
+                known[id(parameter)] = _parameter_role(parameter), (module._parameters, key)
+
+    entries = []
+    for key, tensor in root.state_dict(keep_vars=True).items():
+        # Extra state, such as a dict of settings, has no average.
+        if isinstance(tensor, torch.Tensor):
+            role, place = known.get(id(tensor), (_native.Role.buffer, None))
+            name = _unwrapped_name(root, key, wrapped) if wrapped else key
+            entries.append(Entry(name, key, tensor, role, place))
+    return entries
+
+
+def _unwrapped_name(root: nn.Module, key: str, wrapped: Mapping[int, str]) -> str:
+    module: nn.Module | None = root
+    parts = []
+    for part in key.split("."):
+        if wrapped.get(id(module)) != part:
+            parts.append(part)
+        if module is not None:
+            module = module._modules[part] if part in module._modules else None  # noqa: SIM401
+    return ".".join(parts)
+
+
+def why_unreadable(tensor: torch.Tensor) -> str:
+    """Says why a tensor's values cannot be read or written as plain memory, or nothing."""
+    if nn.parameter.is_lazy(tensor):
+        return "it is not initialised yet, so run a forward pass first"
+    if is_instance(tensor, "torch.distributed.tensor", "DTensor") or hasattr(tensor, "ds_id"):
+        return "it is sharded"
+    if tensor.is_meta:
+        return "it is on the meta device, and has no values"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return "it is sparse, nested or quantized"
+    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+        return f"it is a {type(tensor).__name__}, whose values are not in plain memory"
+    return ""
+
+
+def write(source: Source, values: list[tuple[Entry, torch.Tensor]]) -> None:
+    """Copies each value into its entry's tensor."""
+    computed = {entry.key: value for entry, value in values if entry.place is None}
+    written = set()
+    # Inference mode lets us write to every kind of tensor, and still counts the writes.
+    with torch.inference_mode():
+        for entry, value in values:
+            if entry.place is not None and id(entry.tensor) not in written:
+                written.add(id(entry.tensor))
+                entry.tensor.copy_(value)
+    if computed and isinstance(source, nn.Module):
+        source.load_state_dict(computed, strict=False)

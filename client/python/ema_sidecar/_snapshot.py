@@ -1,0 +1,129 @@
+"""One step's average of a model."""
+
+from __future__ import annotations
+
+import math
+import os
+
+import torch
+
+from ema_sidecar import _entries, _native, _open_trackers
+from ema_sidecar._errors import Error, InvalidArgument, Mismatch
+
+
+class Snapshot:
+    """One step's average of a model. It never changes, whatever happens later.
+
+    With a local daemon its tensors are the daemon's own memory, mapped privately, so taking one
+    copies nothing. Use it as a context manager, or drop it, to give that memory back.
+
+    Attributes:
+        name: The model's name.
+        track: The track's name.
+        step: The step that it is the average of.
+        run_id: Changes when the model is replaced or a state is loaded.
+        run_state: ``"running"``, ``"finished"`` or ``"crashed"``, when it was taken.
+    """
+
+    def __init__(self, native: _native.Snapshot) -> None:
+        self.name = native.model
+        self.track = native.track
+        self.step = native.progress[0]
+        self.run_id = native.run_id
+        self.run_state = native.state
+        self._native: _native.Snapshot | None = native
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """Returns CPU tensors, which stay valid for as long as they are referenced.
+
+        Averages have the shadow's dtype, unless the snapshot was taken with another. Writing to
+        the tensors affects nobody else.
+        """
+        return tensors_of(self._open())
+
+    def load_into(self, module: _entries.Source) -> None:
+        """Copies the average into a module or a mapping, on any device and of any float dtype.
+
+        Tensors that the tracker ignored, or that ``names`` left out, stay as they are. On an error
+        nothing has been written.
+
+        Raises:
+            Mismatch: Any other name, a shape or a kind of dtype differs.
+            InvalidArgument: A value is too large for the module's dtype.
+        """
+        _entries.write(module, prepare_load(self._open(), module))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file, whole or not at all."""
+        self._open().save(os.fsencode(path))
+
+    def close(self) -> None:
+        """Lets go of the memory, apart from tensors that are still referenced."""
+        self._native = None
+
+    def __enter__(self) -> Snapshot:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Snapshot(name={self.name!r}, track={self.track!r}, step={self.step})"
+
+    def _open(self) -> _native.Snapshot:
+        if self._native is None:
+            raise Error(f"{self!r} is closed")
+        return self._native
+
+
+def _to_tensor(served: _native.Served) -> torch.Tensor:
+    names, dtype_name, shape, _, memory, offset = served
+    dtype = getattr(torch, dtype_name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise Mismatch(f'tensor "{names[0]}" has dtype {dtype_name}, which PyTorch does not know')
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # Each tensor gets a storage of its own, so that saving one does not save them all.
+    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
+
+
+def tensors_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
+    tensors = {}
+    for served in native.tensors():
+        if served[3] != _native.Rule.ignore:
+            tensors.update(dict.fromkeys(served[0], _to_tensor(served)))
+    return tensors
+
+
+def prepare_load(
+    native: _native.Snapshot, target: _entries.Source, *, skip_constants: bool = False
+) -> list[tuple[_entries.Entry, torch.Tensor]]:
+    """Makes every check and ends every loan, and returns what is then safe to write."""
+    entries = _entries.entries_of(target)
+    served = native.tensors()
+    values = []
+    for entry, index in zip(entries, native.match([e.spec for e in entries]), strict=True):
+        if index is None or (skip_constants and served[index][3] == _native.Rule.once):
+            continue
+        subject = f'model "{native.model}": tensor "{entry.name}"'
+        if problem := _entries.why_unreadable(entry.tensor):
+            raise InvalidArgument(f"{subject} cannot be loaded into: {problem}")
+        value = _to_tensor(served[index])
+        if overflows(value, entry.tensor.dtype):
+            raise InvalidArgument(f"{subject}: a value overflows {entry.tensor.dtype}")
+        values.append((entry, value))
+    _open_trackers.end_loans([entry.tensor for entry, _ in values])
+    return values
+
+
+def overflows(value: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether a cast would make a finite element infinite."""
+    if value.dtype == dtype or value.numel() == 0:
+        return False
+    largest = torch.finfo(dtype).max
+    if torch.finfo(value.dtype).max <= largest:
+        return False
+    low, high = torch.aminmax(torch.view_as_real(value) if value.is_complex() else value)
+    if -largest <= low.item() and high.item() <= largest:
+        return False
+    return bool((value.to(dtype).isinf() & value.isfinite()).any())

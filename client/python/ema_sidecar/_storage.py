@@ -1,0 +1,58 @@
+"""Moves tensors' storages into the memory that the daemon can read, and back."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from ema_sidecar import _native
+
+
+def _users(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def sole_users(known: Iterable[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
+    """Groups CPU tensors by their storage's address, for storages that no other tensor uses.
+
+    Any other user, such as a view that a script or a framework keeps, would stay behind in a
+    move and stop following the weights.
+    """
+    groups: dict[int, dict[int, torch.Tensor]] = {}
+    for tensor in known:
+        if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu:
+            groups.setdefault(tensor.untyped_storage().data_ptr(), {})[id(tensor)] = tensor
+    alone = _users(torch.empty(1, device="cpu"))
+    result = {}
+    for address, group in groups.items():
+        tensors = list(group.values())
+        one_storage = len({tensor.untyped_storage()._cdata for tensor in tensors}) == 1
+        plain = not any(t.is_conj() or t.is_neg() or t.is_inference() for t in tensors)
+        if one_storage and plain and _users(tensors[0]) == alone - 1 + len(tensors):
+            result[address] = tensors
+    return result
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its memory is PyTorch's own, and not a file's, NumPy's or another process's."""
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
+
+
+def move(tensors: list[torch.Tensor], block: _native.Memory | None) -> int:
+    """Moves the storage of `tensors` into `block`, or else to ordinary memory.
+
+    Returns the new storage's address.
+    """
+    old = tensors[0].untyped_storage()
+    with torch.inference_mode(False), torch.no_grad():
+        if block is None:
+            new = torch.empty(old.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
+        else:
+            new = torch.frombuffer(block, dtype=torch.uint8, count=old.nbytes()).untyped_storage()
+        new.copy_(old)
+        for tensor in tensors:
+            view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            tensor.data = view.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return new.data_ptr()

@@ -1,0 +1,348 @@
+"""Pushes a model's weights to the daemon as it trains."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+
+from ema_sidecar import _arguments, _entries, _fence, _native, _open_trackers, _state
+from ema_sidecar._client import Client
+from ema_sidecar._errors import AverageWarning, Error
+from ema_sidecar._schedules import Schedule, to_native
+from ema_sidecar._snapshot import Snapshot, prepare_load
+from ema_sidecar._weights import Weights
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
+
+_Result = TypeVar("_Result")
+_logger = logging.getLogger("ema_sidecar")
+_IDLE_LOAN_POLL_SECONDS = 0.2
+
+
+class Tracker:
+    """Registers a model with the daemon, with its present weights as step 0.
+
+    With no address set and nobody listening, it starts a daemon itself. It stays open until
+    `close`, the end of a ``with`` block, or the end of the process.
+
+    Args:
+        source: A module, or a mapping of name to tensor.
+        name: What evaluators ask for.
+        schedule: One schedule, whose track is ``"default"``, or a mapping of track name to
+            schedule.
+        optimizer: The optimizer or optimizers that write the weights, or ``"manual"``. Given one,
+            the tracker lends the weights instead of copying them. See `attach`.
+        address: ``unix:PATH`` or ``HOST:PORT``. By default ``$EMA_SIDECAR_ADDRESS``, or else the
+            user's private socket.
+        transport: ``"auto"`` takes shared memory if the daemon can read it.
+        shadow_device: By default the daemon's ``--device``.
+        shadow_dtype: ``torch.float32`` or ``torch.float64``, whatever the weights are.
+        buffers: What happens to float buffers.
+        frozen: What happens to parameters that need no gradient. ``"once"`` stores them at
+            registration, and averages them if they thaw.
+        copy_names: Globs of tensors that are copied instead of averaged.
+        ignore_names: Globs of tensors that are left out.
+        if_exists: What happens when the daemon has a model of this name. After ``"resume"``, the
+            first push must name its step.
+        on_error: With ``"continue"``, a daemon that fails during training brings a warning
+            instead of an exception.
+        timeout: Seconds without progress, after which the daemon counts as hung.
+    """
+
+    def __init__(
+        self,
+        source: _entries.Source,
+        *,
+        name: str,
+        schedule: Schedule | Mapping[str, Schedule],
+        optimizer: _fence.Optimizers | None = None,
+        address: str | None = None,
+        transport: Literal["auto", "shm", "stream"] = "auto",
+        shadow_device: str | torch.device | None = None,
+        shadow_dtype: torch.dtype = torch.float32,
+        buffers: Literal["average", "copy"] = "average",
+        frozen: Literal["once", "copy", "average", "ignore"] = "once",
+        copy_names: str | Iterable[str] = (),
+        ignore_names: str | Iterable[str] = (),
+        if_exists: Literal["error", "resume", "replace"] = "error",
+        on_error: Literal["raise", "continue"] = "raise",
+        timeout: float | None = 30,
+    ) -> None:
+        choice = _arguments.choice
+        self._inbox = _native.Inbox()
+        options = _native.TrackerOptions(
+            _arguments.optional_text("address", address),
+            _arguments.seconds("timeout", timeout),
+            _arguments.dtype_choice("shadow_dtype", shadow_dtype, torch.float32, torch.float64),
+            choice("on_error", on_error, "raise", "continue") == "raise",
+            self._inbox,
+        )
+        options.name = _arguments.text("name", name)
+        options.tracks = _tracks(schedule)
+        options.transport = _native.Transport[
+            choice("transport", transport, "auto", "shm", "stream")
+        ]
+        options.shadow_device = "" if shadow_device is None else str(shadow_device)
+        options.rules = _native.RuleOptions(
+            _native.Rule[choice("buffers", buffers, "average", "copy")],
+            _native.Rule[choice("frozen", frozen, "once", "copy", "average", "ignore")],
+            _arguments.globs("copy_names", copy_names),
+            _arguments.globs("ignore_names", ignore_names),
+        )
+        options.if_exists = _native.IfExists[
+            choice("if_exists", if_exists, "error", "resume", "replace")
+        ]
+        options.threads = torch.get_num_threads()
+        options.daemon_program = str(Path(__file__).parent / "bin" / "emad")
+        if optimizer is not None and optimizer != "manual":
+            optimizer = _fence.innermost(optimizer)
+
+        self._key = (Client(address, timeout).address, name)
+        self._shadow_dtype = shadow_dtype
+        self._weights = Weights(source)
+        self._lock = threading.RLock()
+        self._hooks: list[RemovableHandle] = []
+        self._closed = threading.Event()
+        self._loan_thread: threading.Thread | None = None
+
+        old = _open_trackers.by_name.get(self._key)
+        if old is not None and if_exists != "resume":
+            options.if_exists = _native.IfExists.replace
+        if old is not None:
+            with contextlib.suppress(Error):
+                old.wait()
+        # The old one is closed only now, so that a mistake in the arguments costs nothing.
+        self._native = self._call(_native.Tracker, self._weights, options)
+        if old is not None:
+            with contextlib.suppress(Error):
+                old.close()
+        _open_trackers.by_name[self._key] = self
+        if optimizer is not None:
+            self.attach(optimizer)
+        if old is not None:
+            fate = "taken over" if if_exists == "resume" else "replaced"
+            message = f'model "{name}": its tracker in this process was closed and {fate}'
+            warnings.warn(message, AverageWarning, stacklevel=2)
+
+    @property
+    def name(self) -> str:
+        """The model's name."""
+        return self._key[1]
+
+    @property
+    def address(self) -> str:
+        """The daemon's address."""
+        return self._key[0]
+
+    @property
+    def step(self) -> int:
+        """The last step that was pushed."""
+        with self._lock:
+            return self._native.step
+
+    def push(
+        self,
+        step: int | None = None,
+        *,
+        decay: float | Mapping[str, float] | None = None,
+        samples: int | None = None,
+    ) -> None:
+        """Hands the weights over, and returns without waiting for the daemon.
+
+        Args:
+            step: By default the last one plus 1. The last one again is ignored. After a gap, the
+                decay is the product of the decays of all the steps covered.
+            decay: Overrides the schedule for each step covered. A mapping, for several tracks.
+            samples: How many there were since the last push.
+
+        Raises:
+            StepError: The step is behind the last one.
+            Mismatch: A tensor's name, shape or dtype is not as registered.
+            Unavailable: The daemon is gone or hung, and ``on_error`` is ``"raise"``.
+        """
+        decays: dict[str, float] = {}
+        if decay is not None and isinstance(decay, Mapping):
+            decays = {
+                _arguments.text("a track's name", track): _arguments.number("decay", value)
+                for track, value in decay.items()
+            }
+            decay = None
+        self._call(
+            self._native.push,
+            _arguments.optional_integer("step", step),
+            _arguments.optional_number("decay", decay),
+            decays,
+            _arguments.optional_integer("samples", samples),
+        )
+
+    def attach(self, optimizer: _fence.Optimizers) -> None:
+        """Turns lending on for the parameters of one more optimizer, or of several.
+
+        A hook on each calls `fence` before it steps. A loop that no hook can guard passes
+        ``"manual"``, and calls `fence` itself before it writes to any parameter.
+        """
+        with self._lock:
+            if self._closed.is_set():
+                raise Error(f'model "{self.name}": its tracker is closed')
+            if optimizer == "manual":
+                self._weights.manual = True
+            else:
+                for one in _fence.innermost(optimizer):
+                    if one not in self._weights.optimizers:
+                        self._hooks.append(_fence.install(one, self.fence))
+                        self._weights.optimizers.append(one)
+            if self._loan_thread is None:
+                self._loan_thread = threading.Thread(
+                    target=self._end_idle_loans, name="ema-sidecar-loans", daemon=True
+                )
+                self._loan_thread.start()
+
+    def fence(self) -> None:
+        """Ends the current loan, after which the weights may be written."""
+        self._call(self._native.fence)
+
+    def wait(self) -> None:
+        """Returns once every push has been applied."""
+        self._call(self._native.wait)
+
+    def snapshot(self, track: str | None = None) -> Snapshot:
+        """Returns a track's average, by default the first's, with every earlier push in it."""
+        return Snapshot(self._call(self._native.snapshot, _arguments.optional_text("track", track)))
+
+    @contextlib.contextmanager
+    def use_average(self, track: str | None = None) -> Iterator[None]:
+        """Swaps the average into the model, and the training weights back even on an exception.
+
+        It holds a copy of the training weights meanwhile. A push inside it raises.
+        """
+        native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
+        source = self._weights.source
+        averages = prepare_load(native, source, skip_constants=True)
+        del native
+        self._call(self._native.end_loan)
+        kept = {entry.name: entry.tensor.detach().clone() for entry, _ in averages}
+        self._native.set_average_in_use(True)
+        try:
+            _entries.write(source, averages)
+            del averages
+            yield
+        finally:
+            # By name, since the block may have moved the model or replaced a buffer.
+            entries = _entries.entries_of(source)
+            _entries.write(source, [(e, kept[e.name]) for e in entries if e.name in kept])
+            self._native.set_average_in_use(False)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns every track and the step, with every earlier push in them.
+
+        The state needs no daemon, and loads with ``torch.load(..., weights_only=True)``.
+        """
+        return self._call(_state.save, self._native)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replaces the averages and the step with saved ones, also with earlier ones.
+
+        The tracker keeps its own schedules. On an error nothing has changed.
+
+        Raises:
+            Mismatch: The state has other tracks or tensors.
+        """
+        self._call(_state.load, self._native, state, self._shadow_dtype)
+
+    def close(self) -> None:
+        """Waits for the pushes, ends the run, and moves lent weights back to ordinary memory.
+
+        The daemon goes on serving the averages. Harmless to repeat.
+        """
+        self._close(failed=False)
+
+    def __enter__(self) -> Tracker:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Closes it. After an exception, watchers see the run as crashed."""
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+            return
+        try:
+            self._close(failed=True)
+        except Error as second:
+            _logger.error("%s", second)
+
+    def __repr__(self) -> str:
+        return f"Tracker(name={self.name!r}, address={self.address!r}, step={self.step})"
+
+    def _call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Makes a native call, and then passes on what the tracker had to say."""
+        with self._lock:
+            try:
+                return function(*arguments)
+            finally:
+                for kind, text in self._inbox.take():
+                    if kind == _native.NoticeKind.warning:
+                        warnings.warn(text, AverageWarning, stacklevel=3)
+                    else:
+                        quiet = kind == _native.NoticeKind.info
+                        _logger.log(logging.INFO if quiet else logging.WARNING, "%s", text)
+
+    def _close(self, *, failed: bool) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                return
+            try:
+                self._call(self._native.close, failed)
+            finally:
+                # It is still open if a signal handler called this from within another call.
+                if self._native.closed:
+                    self._detach()
+
+    def _detach(self) -> None:
+        self._closed.set()
+        while self._hooks:
+            self._hooks.pop().remove()
+        if _open_trackers.by_name.get(self._key) is self:
+            del _open_trackers.by_name[self._key]
+
+    def _end_idle_loans(self) -> None:
+        """Lets readers see the last step of a trainer that has paused, and so runs no fence."""
+        while not self._closed.wait(_IDLE_LOAN_POLL_SECONDS):
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._native.end_idle_loan()
+                finally:
+                    self._lock.release()
+
+    def _end_loan_of(self, tensors: list[torch.Tensor]) -> None:
+        if self._weights.overlaps(tensors):
+            self._call(self._native.end_loan)
+
+    def _prepare_for_exit(self) -> None:
+        self._closed.set()
+        if self._loan_thread is not None:
+            self._loan_thread.join()
+        self._call(self._native.prepare_for_exit)
+
+    def _disown(self) -> None:
+        """In a forked child, where the thread that held a lock may not exist."""
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._detach()
+
+
+def _tracks(schedule: Schedule | Mapping[str, Schedule]) -> list[_native.TrackSpec]:
+    schedules = schedule if isinstance(schedule, Mapping) else {"default": schedule}
+    for one in schedules.values():
+        if not isinstance(one, Schedule):
+            raise TypeError(f"schedule must be a schedule, such as Constant(0.999), not {one!r}")
+    return [
+        _native.TrackSpec(_arguments.text("a track's name", name), to_native(one))
+        for name, one in schedules.items()
+    ]
