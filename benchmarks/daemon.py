@@ -1,0 +1,46 @@
+"""An emad of the benchmark's own, and what the kernel says of its memory."""
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import ema_sidecar as es
+
+
+@dataclass(frozen=True)
+class Daemon:
+    pid: int
+    client: es.Client
+
+    def memory(self) -> int:
+        """The bytes that it has resident, less the trainer's own memory that it maps."""
+        total, counted = 0, True
+        for line in Path(f"/proc/{self.pid}/smaps").read_text().splitlines():
+            field, rest = line.split(maxsplit=1)
+            if not field.endswith(":"):
+                counted = "memfd:ema-lent" not in rest and "memfd:ema-staging" not in rest
+            elif field == "Rss:" and counted:
+                total += int(rest.split()[0]) * 1024
+        return total
+
+
+@contextlib.contextmanager
+def start_daemon(threads: int) -> Iterator[Daemon]:
+    with tempfile.TemporaryDirectory() as folder:
+        client = es.Client(f"unix:{folder}/emad.sock")
+        program = Path(sys.executable).with_name("emad")
+        options = ["--listen", client.address, "--threads", str(threads), "--log-level", "warning"]
+        with subprocess.Popen([program, *options]) as process:
+            try:
+                while not client.health():
+                    if process.poll() is not None:
+                        sys.exit("emad did not start")
+                    time.sleep(0.05)
+                yield Daemon(process.pid, client)
+            finally:
+                process.terminate()

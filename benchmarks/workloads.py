@@ -1,0 +1,96 @@
+"""Real networks with the tensor shapes of GPT-2 124M and ResNet-50, and random weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Gpt2(nn.Module):
+    def __init__(self, width: int = 768, layers: int = 12, words: int = 50257) -> None:
+        super().__init__()
+        self.words = nn.Embedding(words, width)
+        self.positions = nn.Embedding(1024, width)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(
+                width, 12, 4 * width, 0.0, "gelu", batch_first=True, norm_first=True
+            )
+            for _ in range(layers)
+        )
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, words, bias=False)
+        self.head.weight = self.words.weight
+        nn.init.normal_(self.words.weight, std=0.02)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        length = tokens.shape[1]
+        mask = nn.Transformer.generate_square_subsequent_mask(length)
+        hidden = self.words(tokens) + self.positions(torch.arange(length))
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        logits: Tensor = self.head(self.norm(hidden))
+        return logits.flatten(0, 1)
+
+
+def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+    ]
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.path = nn.Sequential(
+            *convolution(inputs, width, 1),
+            nn.ReLU(),
+            *convolution(width, width, 3, stride),
+            nn.ReLU(),
+            *convolution(width, 4 * width, 1),
+        )
+        same = inputs == 4 * width
+        self.shortcut = nn.Sequential(*([] if same else convolution(inputs, 4 * width, 1, stride)))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.relu(self.path(images) + self.shortcut(images))
+
+
+def resnet50() -> nn.Module:
+    layers = [*convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    inputs = 64
+    for width, count in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        for index in range(count):
+            layers.append(Bottleneck(inputs, width, 2 if index == 0 and width > 64 else 1))
+            inputs = 4 * width
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    build: Callable[[], nn.Module]
+    batch: Callable[[], tuple[Tensor, Tensor]]
+    parameters: int
+    # The most that the trainer may wait when lending, as a share of an update in its own process.
+    lending_target: float
+
+
+WORKLOADS = {
+    "gpt2": Workload(
+        "GPT-2 124M",
+        Gpt2,
+        lambda: (torch.randint(50257, (1, 32)), torch.randint(50257, (32,))),
+        124_439_808,
+        1 / 50,
+    ),
+    "resnet50": Workload(
+        "ResNet-50",
+        resnet50,
+        lambda: (torch.randn(2, 3, 128, 128), torch.randint(1000, (2,))),
+        25_557_032,
+        1 / 10,
+    ),
+}

@@ -1,0 +1,26 @@
+find_package(GTest CONFIG REQUIRED)
+
+# Each program is one CTest test: starting one loads LibTorch, which takes longer than most cases.
+function(ema_add_test name label)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock_main)
+  target_compile_definitions(${name} PRIVATE EMAD_PROGRAM="./bin/emad")
+  add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
+  set_tests_properties(${name} PROPERTIES LABELS ${label})
+endfunction()
+
+ema_add_test(core_test core
+  SOURCES
+    common/byte_stream_test.cc common/commit_word_test.cc common/strided_test.cc
+    common/thread_pool_test.cc server/compute/host_buffer_test.cc server/compute/kernel_test.cc
+    server/core/decay_test.cc server/core/registry_test.cc
+  LIBRARIES ema_core ema_libtorch PkgConfig::HWY)
+
+ema_add_test(client_test client SOURCES client/cpp/tracker_test.cc LIBRARIES ema_client)
+add_dependencies(client_test emad)
+
+ema_add_test(libtorch_test libtorch
+  SOURCES client/cpp/torch_test.cc server/compute/kernel_libtorch_test.cc
+  LIBRARIES ema_client ema_compute LibTorch PkgConfig::HWY)
+add_dependencies(libtorch_test emad)

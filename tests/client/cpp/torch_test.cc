@@ -1,0 +1,80 @@
+#include "ema/torch.h"
+
+#include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/optim/sgd.h>
+
+#include "tests/client/cpp/with_daemon.h"
+
+namespace ema {
+namespace {
+
+torch::nn::Sequential MakeNetwork(int64_t width = 128) {
+  torch::manual_seed(0);
+  return torch::nn::Sequential(torch::nn::Linear(64, width), torch::nn::BatchNorm1d(width));
+}
+
+class TorchModule : public WithDaemon {
+ protected:
+  void Step(Tracker* tracker) {
+    optimizer_.zero_grad();
+    network_->forward(torch::randn({8, 64})).sin().mean().backward();
+    if (tracker != nullptr) {
+      ASSERT_TRUE(IsOk(tracker->Fence()));
+    }
+    optimizer_.step();
+    if (tracker != nullptr) {
+      ASSERT_TRUE(IsOk(tracker->Push()));
+    }
+  }
+
+  torch::nn::Sequential network_ = MakeNetwork();
+  torch::optim::SGD optimizer_{network_->parameters(), 0.5};
+  torch::Tensor weight_ = network_->parameters().front();
+};
+
+TEST_F(TorchModule, IsLentAndAveragedAsInFloat64WithItsViewsKept) {
+  const torch::Tensor view = weight_.detach().t();
+  const std::unique_ptr<Tracker> tracker = Track(*network_, Options(), {&optimizer_}).value();
+  torch::Tensor expected = weight_.detach().to(torch::kDouble);
+  for (int step = 0; step < 12; ++step) {
+    Step(tracker.get());
+    expected = (expected + weight_.detach().to(torch::kDouble)) / 2;
+  }
+  torch::nn::Sequential average = MakeNetwork();
+  ASSERT_TRUE(IsOk(LoadInto(tracker->GetSnapshot("").value(), *average)));
+  EXPECT_EQ(MakeClient().Stats("model").value().capture, "lend");
+  EXPECT_TRUE(torch::allclose(average->parameters().front().to(torch::kDouble), expected, 0, 1e-7));
+  EXPECT_EQ(average->named_buffers()["1.num_batches_tracked"].item<int64_t>(), 12);
+
+  const void* lent = weight_.data_ptr();
+  ASSERT_TRUE(IsOk(tracker->Close()));
+  EXPECT_NE(weight_.data_ptr(), lent);
+  Step(nullptr);
+  EXPECT_TRUE(torch::equal(view.t(), weight_));
+}
+
+TEST_F(TorchModule, GetsItsTrainingWeightsBackAfterItsAverageWasInUse) {
+  const std::unique_ptr<Tracker> tracker = Track(*network_, Options(), {&optimizer_}).value();
+  for (int step = 0; step < 6; ++step) Step(tracker.get());
+  const torch::Tensor trained = weight_.detach().clone();
+  {
+    const auto in_use = AverageInUse::Create(*tracker, *network_).value();
+    EXPECT_FALSE(torch::equal(weight_, trained));
+    EXPECT_TRUE(Fails(tracker->Push(), absl::StatusCode::kAborted, "holds its average"));
+  }
+  EXPECT_TRUE(torch::equal(weight_, trained));
+  Step(tracker.get());
+  EXPECT_TRUE(warnings_.empty());
+}
+
+TEST_F(TorchModule, OfAnotherShapeIsRefusedByName) {
+  const std::unique_ptr<Tracker> tracker = Track(*network_, Options()).value();
+  torch::nn::Sequential other = MakeNetwork(32);
+  EXPECT_TRUE(Fails(LoadInto(tracker->GetSnapshot("").value(), *other),
+                    absl::StatusCode::kFailedPrecondition, "\"0.weight\" has shape [32,64]"));
+}
+
+}  // namespace
+}  // namespace ema

@@ -1,0 +1,168 @@
+// The C++ client over plain arrays, against a real daemon.
+
+#include <algorithm>
+#include <cmath>
+#include <thread>
+
+#include "common/status.h"
+#include "tests/client/cpp/with_daemon.h"
+
+namespace ema {
+namespace {
+
+constexpr int64_t kElements = 400'000;
+
+// One tensor, "w", of equal floats.
+class ArraySource final : public WeightSource {
+ public:
+  void Fill(float value) {
+    std::fill_n(data_, kElements, value);
+    ++writes_;
+  }
+
+  bool is_shared() const { return block_ != nullptr; }
+
+  absl::StatusOr<bool> Refresh(std::vector<Weight>& weights) override {
+    const auto* bytes = reinterpret_cast<const std::byte*>(data_);
+    if (!weights.empty() && weights[0].data == bytes) return false;
+    weights = {{.spec = {.name = "w", .shape = {kElements}}, .data = bytes, .fenced = true}};
+    return true;
+  }
+
+  absl::StatusOr<std::vector<Stamp>> Stamps(const std::vector<size_t>& indices) override {
+    return std::vector<Stamp>(indices.size(), {reinterpret_cast<uintptr_t>(data_), writes_});
+  }
+
+  absl::Status MoveToShared(const std::vector<size_t>& /*indices*/, Allocate allocate) override {
+    EMA_ASSIGN_OR_RETURN(const auto blocks, allocate({kElements * sizeof(float)}));
+    MoveTo(reinterpret_cast<float*>(blocks[0]->data()));
+    block_ = blocks[0];
+    return absl::OkStatus();
+  }
+
+  absl::Status MoveBack() override {
+    MoveTo(own_.data());
+    block_.reset();
+    return absl::OkStatus();
+  }
+
+ private:
+  void MoveTo(float* place) { std::copy_n(std::exchange(data_, place), kElements, place); }
+
+  std::vector<float> own_ = std::vector<float>(kElements);
+  float* data_ = own_.data();
+  std::shared_ptr<const Mapping> block_;
+  int64_t writes_ = 0;
+};
+
+// The value that all of a snapshot's elements have, or NaN if they differ.
+float ValueOf(const Snapshot& snapshot) {
+  const auto* values = reinterpret_cast<const float*>(snapshot.Find("w")->data);
+  return std::count(values, values + kElements, values[0]) == kElements ? values[0] : std::nanf("");
+}
+
+// After pushing w = n at each step n, from 0, at decay 0.5.
+double RampAverage(int64_t step) { return static_cast<double>(step) - 1 + std::pow(0.5, step); }
+
+class CppClient : public WithDaemon {
+ protected:
+  void Train(Tracker& tracker, int steps) {
+    for (int i = 0; i < steps; ++i) {
+      ASSERT_TRUE(IsOk(tracker.Fence()));
+      source_->Fill(static_cast<float>(tracker.step() + 1));
+      ASSERT_TRUE(IsOk(tracker.Push()));
+    }
+  }
+
+  std::shared_ptr<ArraySource> source_ = std::make_shared<ArraySource>();
+};
+
+TEST_F(CppClient, AveragesOverEachTransportAndLendsOverSharedMemory) {
+  for (const Transport transport : {Transport::kShm, Transport::kStream}) {
+    source_->Fill(0);
+    TrackerOptions options = Options();
+    options.transport = transport;
+    options.if_exists = IfExists::kReplace;
+    options.threads = 2;
+    const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, options).value();
+    Train(*tracker, 10);
+    EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(10));
+    const ModelStats stats = MakeClient().Stats("model").value();
+    EXPECT_EQ(stats.applied, 10);
+    EXPECT_EQ(stats.capture, transport == Transport::kShm ? "lend" : "copy");
+    EXPECT_EQ(source_->is_shared(), transport == Transport::kShm);
+    EXPECT_TRUE(IsOk(tracker->Close()));
+    EXPECT_FALSE(source_->is_shared());
+  }
+}
+
+TEST_F(CppClient, AWatcherThatStartsFirstGetsOnlyRightAveragesAndTheLastOne) {
+  int64_t last_seen = 0;
+  std::jthread evaluator([&] {
+    Watcher watcher = MakeClient().Watch("model", {.timeout = 60}).value();
+    while (const std::optional<Snapshot> snapshot = watcher.Next().value()) {
+      EXPECT_GT(snapshot->step(), last_seen);
+      last_seen = snapshot->step();
+      EXPECT_FLOAT_EQ(ValueOf(*snapshot), RampAverage(snapshot->step()));
+    }
+  });
+  Train(*Tracker::Create(source_, Options()).value(), 50);
+  evaluator.join();
+  EXPECT_EQ(last_seen, 50);
+}
+
+TEST_F(CppClient, AWriteDuringALoanMakesAGap) {
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, Options()).value();
+  Train(*tracker, 6);
+  source_->Fill(1000);
+  ASSERT_TRUE(IsOk(tracker->Wait()));
+  ASSERT_EQ(warnings_.size(), 1);
+  EXPECT_TRUE(absl::StrContains(warnings_[0], "step 6 is left out of the average: tensor \"w\""));
+  EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(5));
+}
+
+TEST_F(CppClient, AHungDaemonIsAnErrorAndPublishesNothingWhenItWakes) {
+  TrackerOptions options = Options();
+  options.client.timeout = 2;
+  ASSERT_TRUE(IsOk(Tracker::Create(source_, Options("waits for the daemon to start"))));
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, options).value();
+  Train(*tracker, 6);
+  ASSERT_TRUE(IsOk(tracker->Wait()));
+  kill(daemon_, SIGSTOP);
+  waitpid(daemon_, nullptr, WUNTRACED);
+  Train(*tracker, 1);
+  EXPECT_TRUE(Fails(tracker->Wait(), absl::StatusCode::kUnavailable, "no progress in 2 s"));
+  source_->Fill(1000);
+  kill(daemon_, SIGCONT);
+  while (!tracker->Wait().ok()) std::this_thread::yield();
+  EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(6));
+}
+
+TEST_F(CppClient, ASavedStateTakesTheAverageBack) {
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, Options()).value();
+  Train(*tracker, 5);
+  const TrackerState state = tracker->SaveState().value();
+  Train(*tracker, 5);
+  EXPECT_TRUE(Fails(tracker->Push({.step = 6}), absl::StatusCode::kOutOfRange,
+                    "step 6 is not ahead of step 10"));
+  ASSERT_TRUE(IsOk(tracker->LoadState(state)));
+  Train(*tracker, 2);
+  EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(7));
+}
+
+TEST_F(CppClient, CastsSavesAndDeletes) {
+  source_->Fill(1e6);
+  ASSERT_TRUE(IsOk(Tracker::Create(source_, Options())));
+  const Client client = MakeClient();
+  EXPECT_TRUE(Fails(client.GetSnapshot("model", {{.dtype = Dtype::kFloat16}}),
+                    absl::StatusCode::kInvalidArgument, "tensor \"w\": a value overflows float16"));
+  const Snapshot wide = client.GetSnapshot("model", {{.dtype = Dtype::kFloat64}}).value();
+  ASSERT_TRUE(IsOk(client.Delete("model")));
+  EXPECT_TRUE(client.Models().value().empty());
+  EXPECT_EQ(reinterpret_cast<const double*>(wide.Find("w")->data)[kElements - 1], 1e6);
+  ASSERT_TRUE(IsOk(wide.Save(folder_ + "/w.safetensors")));
+  EXPECT_GT(std::filesystem::file_size(folder_ + "/w.safetensors"), kElements * sizeof(double));
+}
+
+}  // namespace
+}  // namespace ema

@@ -1,0 +1,81 @@
+"""With no address set and nobody listening, a tracker starts a daemon."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import stat
+
+import pytest
+import torch
+
+import ema_sidecar as es
+from harness import short_folder, wait_until
+
+TRAINER = """
+    print("ready")
+    input()
+    tracker = es.Tracker({"w": torch.ones(1)}, name=os.environ["MODEL"], schedule=es.Uniform())
+    tracker.push()
+    tracker.wait()
+    print("pushed")
+    input()
+"""
+
+
+@pytest.fixture
+def home(monkeypatch):
+    """Moves the default socket and the state folder, and stops the daemons that start there."""
+    folder = short_folder()
+    monkeypatch.delenv("EMA_SIDECAR_ADDRESS")
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setenv("EMA_SIDECAR_STATE_DIR", str(folder / "state"))
+    yield folder
+    with contextlib.suppress(FileNotFoundError):
+        for pid in re.findall(r"pid=(\d+)", (folder / "state" / "emad.log").read_text()):
+            os.kill(int(pid), signal.SIGKILL)
+    shutil.rmtree(folder)
+
+
+def test_two_trainers_start_one_private_daemon_that_outlives_their_ctrl_c(home, script):
+    trainers = [script(TRAINER, MODEL=model) for model in "ab"]
+    for trainer in trainers:
+        trainer.expect("ready")
+    for trainer in trainers:
+        trainer.proceed()
+    for trainer in trainers:
+        trainer.expect("pushed")
+        os.killpg(trainer.pid, signal.SIGINT)
+    # This returns only if the daemon kept none of the trainers' pipes open.
+    errors = "".join(trainer.communicate()[1] for trainer in trainers)
+
+    client = es.Client()
+    assert errors.count(f"started emad at {client.address}") == 1
+    assert f"the log {home}/state/emad.log" in errors
+    wait_until(lambda: [(s.step, s.state) for s in client.stats()] == [(1, "crashed")] * 2)
+    for folder in home.glob("[es][mt]a*"):
+        assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_a_client_alone_starts_nothing_and_each_slurm_job_has_its_own_socket(home, monkeypatch):
+    assert not es.Client().health()
+    assert es.Client().address == f"unix:{home}/ema-sidecar-{os.geteuid()}/emad.sock"
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    assert es.Client().address == f"unix:{home}/ema-sidecar-{os.geteuid()}-job42/emad.sock"
+
+
+def test_a_default_folder_that_others_can_enter_is_refused(home):
+    folder = home / f"ema-sidecar-{os.geteuid()}"
+    folder.mkdir()
+    folder.chmod(0o777)
+    with pytest.raises(es.Error, match="not a folder that is private"):
+        es.Client()
+
+
+def test_a_daemon_that_cannot_start_is_reported_with_its_log(home, track):
+    open(es.Client().address.removeprefix("unix:"), "w").close()
+    with pytest.raises(es.Unavailable, match=f"did not start.*{home}/state/emad.log"):
+        track({"w": torch.ones(1)})
+    assert "is not a socket" in (home / "state" / "emad.log").read_text()

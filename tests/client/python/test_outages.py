@@ -1,0 +1,171 @@
+"""A daemon that is gone or hung costs at most the timeout, once for each outage."""
+
+import signal
+import threading
+import warnings
+
+import pytest
+import torch
+
+import ema_sidecar as es
+from harness import process_state, wait_until
+from oracle import Oracle
+from training import Training, assert_same_bits
+
+CAPTURES = {"lend": {}, "copy": {"optimizer": None}, "stream": {"transport": "stream"}}
+
+
+@pytest.fixture(params=CAPTURES.values(), ids=CAPTURES)
+def start(request, track, new_daemon):
+    """Gives a run at step 6, with a daemon of its own."""
+
+    def make(**options):
+        daemon = new_daemon().start()
+        training = Training()
+        # Larger than a socket's buffers, so that a streamed push blocks in the middle.
+        training.model.register_buffer("table", torch.ones(4_000_000))
+        oracle = Oracle(training.model)
+        options = {"optimizer": training.optimizer, **request.param, **options}
+        tracker = track(training.model, address=daemon.address, **options)
+        training.run(6, tracker, oracle)
+        tracker.wait()
+        return daemon, training, tracker, oracle
+
+    return make
+
+
+def test_training_continues_unchanged_through_a_hang_and_the_average_picks_up(start):
+    daemon, training, tracker, oracle = start(on_error="continue", timeout=2)
+    daemon.pause()
+    # Were each of these steps to wait for the timeout, the test would exceed its own.
+    with pytest.warns(es.AverageWarning, match="no progress in 2 s; training goes on") as caught:
+        training.run(200, tracker)
+    assert len(caught) == 1
+    daemon.resume()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        wait_until(lambda: tracker.wait() or caught)
+    assert "answers again" in str(caught[0].message)
+    oracle.check(tracker.snapshot())
+    training.run(3, tracker, oracle)
+    oracle.check(tracker.snapshot())
+
+    plain = Training()
+    plain.run(209)
+    assert_same_bits(training.model[0].state_dict(), plain.model[0].state_dict())
+
+
+def test_a_hang_raises_from_push_and_never_from_the_optimizer(start):
+    daemon, training, tracker, _ = start(timeout=2)
+    daemon.pause()
+    failures = []
+    for _ in range(200):
+        training.step()
+        try:
+            tracker.push()
+        except es.Unavailable as error:
+            failures.append(str(error))
+    assert len(failures) >= 198
+    assert f"the daemon at {daemon.address} made no progress in 2 s" in failures[0]
+    tracker.close()
+
+
+def test_a_dead_daemon_is_noticed_without_a_timeout_and_a_saved_state_goes_on(start):
+    daemon, training, tracker, oracle = start(timeout=None)
+    state = tracker.state_dict()
+    daemon.kill()
+    with pytest.raises(es.Unavailable):  # noqa: PT012
+        training.run(2, tracker)
+        tracker.wait()
+
+    def told_of_the_loss():
+        with pytest.raises(es.Error) as caught:
+            tracker.wait()
+        return isinstance(caught.value, es.NotFound) and str(caught.value)
+
+    daemon.start()
+    assert "no longer holds this run" in wait_until(told_of_the_loss)
+    tracker.load_state_dict(state)
+    training.run(3, tracker, oracle)
+    oracle.check(tracker.snapshot())
+
+
+def test_with_no_daemon_each_call_says_where_it_looked(track, new_daemon):
+    address = new_daemon().address
+    client = es.Client(address)
+    assert not client.health()
+    for call in (client.models, client.stats, lambda: client.snapshot("any")):
+        with pytest.raises(es.Unavailable, match=f"cannot reach a daemon at {address}"):
+            call()
+    with pytest.raises(es.Unavailable, match=f"emad --listen {address}"):
+        track({"w": torch.ones(1)}, address=address, timeout=0.2)
+
+
+def test_a_reader_of_a_hung_daemon_times_out(new_daemon):
+    daemon = new_daemon().start()
+    daemon.pause()
+    client = es.Client(daemon.address, timeout=0.3)
+    assert not client.health()
+    for call in (client.models, lambda: client.snapshot("any")):
+        with pytest.raises(es.Unavailable, match=r"no progress in 0\.3 s"):
+            call()
+    with pytest.raises(es.Unavailable, match="does not answer"):
+        client.snapshot("any", min_step=1)
+
+
+def test_other_threads_run_while_one_waits(track, client, name):
+    taken = []
+    reader = threading.Thread(target=lambda: taken.append(client.snapshot(name, min_step=3)))
+    reader.start()
+    tracker = track({"w": torch.ones(1)})
+    for _ in range(3):
+        tracker.push()
+    reader.join()
+    assert taken[0].step == 3
+
+
+def test_ctrl_c_ends_every_kind_of_wait(script, new_daemon):
+    daemon = new_daemon().start()
+    waiter = script(
+        """
+        weights = {"w": torch.zeros(100_000)}
+        options = dict(schedule=es.Constant(0.9), timeout=None)
+        tracker = es.Tracker(weights, name=NAME, optimizer="manual", **options)
+        client = es.Client(timeout=None)
+        for _ in range(6):
+            tracker.push()
+            tracker.fence()
+        tracker.wait()
+        print("ready")
+        input()
+        tracker.push()
+        for wait in (
+            tracker.fence,
+            tracker.wait,
+            client.stats,
+            lambda: client.snapshot(NAME),
+            lambda: client.snapshot("absent", min_step=1),
+            lambda: next(client.watch("absent")),
+            lambda: es.Tracker(weights, name="other", **options),
+        ):
+            try:
+                print("waiting")
+                wait()
+            except KeyboardInterrupt:
+                print("interrupted")
+        input()
+        print(tracker.snapshot().step)
+        """,
+        EMA_SIDECAR_ADDRESS=daemon.address,
+    )
+    waiter.expect("ready")
+    daemon.pause()
+    waiter.proceed()
+    for _ in range(7):
+        waiter.expect("waiting")
+        wait_until(lambda: process_state(waiter.pid) == "S")
+        waiter.send_signal(signal.SIGINT)
+        waiter.expect("interrupted")
+    daemon.resume()
+    waiter.proceed()
+    waiter.expect("7")
+    waiter.succeed()

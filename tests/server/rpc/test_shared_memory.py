@@ -1,0 +1,132 @@
+"""The fd socket, and pushes that point into shared memory."""
+
+import fcntl
+import os
+import queue
+import socket
+import struct
+import tempfile
+
+import grpc
+import pytest
+
+INVALID = "INVALID_ARGUMENT"
+CONFIRMED, COMMITTED, REVOKED = 3, 4, 5
+
+
+class Link:
+    def __init__(self, api, daemon):
+        self.api = api
+        self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.socket.connect(daemon.address.removeprefix("unix:") + ".fd")
+        self.id = self.receive().hello.connection_id
+
+    def receive(self):
+        return self.api.FdResponse.FromString(self.socket.recv(4096))
+
+    def offer(self, files, **offer):
+        request = self.api.FdRequest(offer={"region_id": 1, "size": 64, **offer})
+        socket.send_fds(self.socket, [request.SerializeToString()], [f.fileno() for f in files])
+        return self.receive()
+
+
+@pytest.fixture
+def link(api, daemon):
+    link = Link(api, daemon)
+    with link.socket:
+        yield link
+
+
+def memfd(content=bytes(64), seals=fcntl.F_SEAL_SHRINK):
+    file = os.fdopen(os.memfd_create("test", os.MFD_ALLOW_SEALING), "r+b", buffering=0)
+    file.write(content)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+    return file
+
+
+def shared(link, first=None, **fields):
+    tensors = [{"region_id": 1, "offset": 8, **(first or {})}, {"region_id": 1, "offset": 16}]
+    return {"connection_id": link.id, "tensors": tensors, **fields}
+
+
+@pytest.mark.parametrize(
+    ("files", "offer", "words"),
+    [
+        (lambda: [memfd(seals=0)], {}, "not sealed"),
+        (lambda: [memfd(bytes(63))], {}, "short: it holds 63 bytes, not 64"),
+        (lambda: [memfd()], {"size": 2**64 - 1}, "short"),
+        (lambda: [memfd()], {"size": 0}, "8 bytes or more"),
+        (lambda: [tempfile.TemporaryFile(dir="/var/tmp")], {}, "memfd"),  # noqa: SIM115
+        (lambda: [], {}, "one descriptor, not 0"),
+        (lambda: [memfd(), memfd()], {}, "one descriptor, not 2"),
+        (lambda: [memfd(seals=fcntl.F_SEAL_SHRINK | 8)], {"writable": True}, "cannot map"),
+    ],
+)
+def test_a_bad_offer_is_refused_and_the_connection_goes_on(link, files, offer, words):
+    refused = link.offer(files(), **offer).refused
+    assert refused.code == grpc.StatusCode.INVALID_ARGUMENT.value[0]
+    assert words in refused.message
+    assert link.offer([memfd(b"\x07" + bytes(63))]).offered.first_word == 7
+
+
+def test_a_packet_that_is_no_request_is_refused(link):
+    for packet in (b"\xff\xff\xff", bytes(5000)):
+        link.socket.send(packet)
+        assert link.receive().refused.code == grpc.StatusCode.INVALID_ARGUMENT.value[0]
+
+
+@pytest.mark.parametrize(
+    ("first", "fields", "words"),
+    [
+        ({"offset": 60}, {}, 'tensor "a": 8 bytes at offset 60 run past the region\'s 64'),
+        ({"offset": 2**64 - 4}, {}, "run past"),
+        ({"offset": 2}, {}, "not a multiple of 4"),
+        ({"region_id": 2}, {}, "region 2 has not been offered"),
+        ({"strides": [14]}, {}, "run past"),
+        ({"strides": [-1]}, {}, "negative or overflow"),
+        ({"strides": [2**62]}, {}, "negative or overflow"),
+        ({"strides": [1, 1]}, {}, "2 strides for the shape [2]"),
+        ({}, {"tensors": []}, "locates 0 tensors, but must carry 2"),
+        ({}, {"connection_id": 3}, "not open on the fd socket"),
+        ({}, {"commit": {"region_id": 1}}, "not writable"),
+    ],
+)
+def test_a_push_that_points_outside_its_memory_changes_nothing(raw, link, first, fields, words):
+    link.offer([memfd(raw.floats(*[9] * 16))])
+    raw.refused(lambda: raw.push(shared=shared(link, first, **fields)), INVALID, words)
+    raw.check_untouched()
+
+
+def test_a_region_is_read_with_its_strides_until_it_is_withdrawn(raw, link, api):
+    link.offer([memfd(raw.floats(*range(16)))])
+    raw.push(shared=shared(link, {"strides": [13]}))
+    assert raw.pull() == (1, (1, 7.5, 2, 2.5))
+    link.socket.send(api.FdRequest(withdraw={"region_id": 1}).SerializeToString())
+    link.offer([memfd()], region_id=2)
+    raw.refused(lambda: raw.push(step=2, shared=shared(link)), INVALID, "has not been offered")
+
+
+@pytest.mark.parametrize(
+    ("ticket", "state", "commits"),
+    [(7, CONFIRMED, True), (7, REVOKED, False), (8, CONFIRMED, False)],
+)
+def test_the_commit_word_decides_whether_a_step_is_published(raw, link, ticket, state, commits):
+    file = memfd(struct.pack("<II", ticket << 4 | state, 0) + raw.floats(*[2] * 14))
+    link.offer([file], writable=True)
+    past_the_end = shared(link, commit={"region_id": 1, "offset": 64})
+    raw.refused(lambda: raw.push(shared=past_the_end), INVALID, "the commit word")
+    raw.push(shared=shared(link, commit={"region_id": 1, "ticket": 7}))
+    assert raw.pull() == ((1, (1, 1, 1, 1)) if commits else (0, (0, 0, 0, 0)))
+    (word,) = struct.unpack("<I", os.pread(file.fileno(), 4, 0))
+    assert word == ticket << 4 | (COMMITTED if commits else state)
+
+
+def test_shared_memory_is_refused_over_tcp(connect, tcp_daemon):
+    raw = connect(tcp_daemon)
+    raw.register()
+    requests = queue.Queue()
+    attached = raw.stub.Attach(iter(requests.get, None))
+    weights = {"connection_id": next(attached).connection_id}
+    raw.refused(lambda: raw.push(shared=weights), INVALID, "refused over TCP")
+    requests.put(None)
+    raw.check_untouched()
