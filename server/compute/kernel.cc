@@ -27,16 +27,15 @@ enum class Brain : uint16_t {};
 // One 512-bit vector of floats. It bounds the arrays below on every target.
 constexpr size_t kMaxLanes = 16;
 // Hardware prefetchers stop at the end of each 4 KiB page, so the loop reaches across.
-constexpr size_t kPrefetchBytes = 2048;
+constexpr size_t kPrefetchBytes = 1024;
 
 template <class T>
 using Tag = hn::CappedTag<T, kMaxLanes>;
 
 // The address may lie past the array, so it is not computed as a pointer. A prefetch never faults.
 HWY_INLINE void PrefetchAhead(const void* address) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  hwy::Prefetch(
-      reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(address) + kPrefetchBytes));
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(address) + kPrefetchBytes;
+  hwy::Prefetch(reinterpret_cast<const char*>(ahead));  // NOLINT(performance-no-int-to-ptr)
 }
 
 // Not PromoteTo, which turns fp16 NaN and infinity into finite numbers where it is emulated.

@@ -31,7 +31,11 @@ absl::StatusOr<std::shared_ptr<Buffer>> BufferPool::Acquire() {
 
 std::shared_ptr<Buffer> BufferPool::Lease(Entry& entry) {
   entry.acquired = true;
-  return {entry.buffer.get(), [self = shared_from_this(), &entry](Buffer* /*buffer*/) {
+  // A lease keeps its own buffer alive, and not the pool with all the others.
+  return {entry.buffer.get(),
+          [pool = weak_from_this(), &entry, owner = entry.buffer](Buffer* /*buffer*/) {
+            const std::shared_ptr<BufferPool> self = pool.lock();
+            if (!self) return;
             const MutexLock lock(self->mutex_);
             entry.acquired = false;
           }};
@@ -47,10 +51,13 @@ absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Hold(
     ++entry->holds;
     surplus_since_.reset();
   }
-  std::shared_ptr<const Buffer> held(buffer.get(), [this, entry, buffer](const Buffer* /*same*/) {
-    const MutexLock lock(mutex_);  // `buffer` keeps the pool and the entry alive.
-    --entry->holds;
-  });
+  std::shared_ptr<const Buffer> held(
+      buffer.get(), [pool = weak_from_this(), entry, lease = buffer](const Buffer* /*same*/) {
+        const std::shared_ptr<BufferPool> self = pool.lock();
+        if (!self) return;
+        const MutexLock lock(self->mutex_);
+        --entry->holds;
+      });
   EMA_RETURN_IF_ERROR(WithContext(Replenish(), "there is no room for a snapshot"));
   return held;
 }

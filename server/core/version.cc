@@ -17,7 +17,7 @@ absl::Status MoveTensor(Device& device, const Version& from, size_t from_track, 
   if (old_type == new_type) {
     return device.Convert(source, Dtype::kUInt8, target, Dtype::kUInt8, bytes);
   }
-  const absl::Status status =
+  absl::Status status =
       device.Convert(source, old_type, target, new_type, bytes / DtypeSize(new_type));
   if (!absl::IsInvalidArgument(status)) return status;
   return InvalidError(TensorText(to.layout->manifest[tensor].name), ": ", status.message(),
