@@ -40,7 +40,7 @@ absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& addr
 
   int status = 0;  // It stays 0 in a process that ignores SIGCHLD, where waitpid fails.
   patience.timeout = std::max(patience.timeout, kLeastStartSeconds);
-  const absl::Status waited = Await(patience, [&] {
+  absl::Status waited = Await(patience, [&] {
     std::this_thread::sleep_for(kWaitSlice / 5);
     return waitpid(pid, &status, WNOHANG) != 0;
   });
@@ -70,7 +70,7 @@ absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
   // The daemon may be starting beside the trainer.
   const Stopwatch waited;
   while (true) {
-    const absl::Status health = channel.CheckHealth(
+    absl::Status health = channel.CheckHealth(
         {std::max(patience.timeout - waited.Seconds(), 0.1), patience.check_interrupt});
     if (health.ok()) return announcement;
     if (!absl::IsUnavailable(health)) return health;

@@ -173,7 +173,6 @@ absl::Status Lending::JudgeTrial() {
 absl::Status Lending::Close() {
   trial_slot_.reset();
   plan_.reset();
-  if (blocks_.empty()) return absl::OkStatus();
   // The source moves a block back by letting go of it, and its memory is freed only if the block
   // is not held here meanwhile.
   std::vector<std::weak_ptr<LentBlock>> blocks;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 #include <set>
@@ -42,8 +43,10 @@ struct LentBlock::All {
       Mapping& mapping = block->mapping_;
       if (block->copy_.data() != nullptr && mapping.TakePagesOf(block->copy_)) continue;
       // With no memory for a copy, at least keep the child's writes from the parent.
-      static_cast<void>(mmap(mapping.data(), mapping.size(), PROT_READ | PROT_WRITE,
-                             MAP_PRIVATE | MAP_FIXED, block->region_->fd.get(), block->offset_));
+      if (mmap(mapping.data(), mapping.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED,
+               block->region_->fd.get(), block->offset_) == MAP_FAILED) {
+        std::abort();  // Going on could corrupt the parent's training.
+      }
     }
     Get().blocks.clear();
     Get().mutex.unlock();

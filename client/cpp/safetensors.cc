@@ -55,8 +55,9 @@ std::vector<Entry> EntriesOf(const Snapshot& snapshot) {
     if (tensor.spec.rule == Rule::kIgnore) continue;
     for (std::string& name : tensor.spec.names()) entries.push_back({std::move(name), &tensor});
   }
-  std::stable_sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
-    return DtypeSize(a.tensor->spec.dtype) > DtypeSize(b.tensor->spec.dtype);
+  std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+    const int64_t wider = DtypeSize(a.tensor->spec.dtype) - DtypeSize(b.tensor->spec.dtype);
+    return wider != 0 ? wider > 0 : a.name < b.name;
   });
   return entries;
 }

@@ -45,6 +45,14 @@ bool Sender::Pending(uint64_t number) const {
   return !jobs_.empty() && jobs_.front().number <= number;
 }
 
+void Sender::NoteOutage(const absl::Status& failure) {
+  {
+    const MutexLock lock(mutex_);
+    Fail(failure);
+  }
+  submitted_.NotifyAll();
+}
+
 bool Sender::IsDropping() const {
   const MutexLock lock(mutex_);
   return !report_.lasting_failure.ok();

@@ -38,6 +38,9 @@ class Sender {
   // The job's commit word is open. Whatever happens, it ends up committed or revoked.
   void Submit(PushJob job);
 
+  // Begins an outage that a call on another thread has met, while no push is pending.
+  void NoteOutage(const absl::Status& failure);
+
   bool IsDropping() const;
   bool IsPending(uint64_t number) const;
   // Waits for one slice, or until no job up to `number` is pending, and says whether none is.

@@ -108,8 +108,8 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
 absl::StatusOr<uint64_t> Session::Attach(Transport transport, const Patience& patience,
                                          const Notify& notify) {
   absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(*channel_, patience);
-  if (link.ok()) link_ = *std::move(link);
   absl::Status probe = link.status();
+  if (link.ok()) link_ = *std::move(link);
   if (link_ && transport != Transport::kStream) probe = link_->Probe(patience);
   if (absl::IsUnavailable(probe) || absl::IsCancelled(probe)) return probe;
   if (transport == Transport::kShm && !probe.ok()) {

@@ -181,7 +181,7 @@ absl::Status TrackedModel::Refresh() {
   EMA_ASSIGN_OR_RETURN(const bool changed, source_->Refresh(weights_));
   matched_ = was_matched && !changed;
   if (matched_) return absl::OkStatus();
-  if (const absl::Status status = MatchManifest(); !status.ok()) {
+  if (absl::Status status = MatchManifest(); !status.ok()) {
     if (!absl::IsFailedPrecondition(status)) return status;
     return MismatchError(status.message(),
                          "; a new Tracker with if_exists=\"replace\" starts again");

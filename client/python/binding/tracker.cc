@@ -7,6 +7,7 @@
 
 #include <cstdlib>
 
+#include "client/python/binding/census.h"
 #include "client/python/binding/tuples.h"
 #include "common/status.h"
 
@@ -20,6 +21,7 @@ class PythonSource final : public WeightSource {
 
   ~PythonSource() override {
     const nb::gil_scoped_acquire acquired;
+    census_.reset();
     weights_.reset();
   }
 
@@ -28,26 +30,26 @@ class PythonSource final : public WeightSource {
         std::tuple<SpecTuple, Role, uintptr_t, std::vector<int64_t>, bool, bool, std::string>;
     bool changed = false;
     EMA_RETURN_IF_ERROR(InPython([&] {
-      const nb::object rows = weights_.attr("refresh")();
-      changed = !rows.is_none();
+      changed = !census_ || !census_->IsCurrent();
       if (!changed) return;
+      census_.reset();
+      const nb::object scan = weights_.attr("scan")();
       weights.clear();
-      for (const nb::handle row : rows) {
+      for (const nb::handle row : scan.attr("rows")) {
         const auto [spec, role, address, strides, fenced, mirrored, problem] = nb::cast<Row>(row);
         weights.push_back(
             {ToSpec(spec), role, ToPointer(address), strides, fenced, mirrored, problem});
       }
+      census_.emplace(scan);
     }));
     return changed;
   }
 
   absl::StatusOr<std::vector<Stamp>> Stamps(const std::vector<size_t>& indices) override {
-    std::vector<Stamp> stamps;
+    std::vector<Stamp> stamps(indices.size());
     EMA_RETURN_IF_ERROR(InPython([&] {
-      for (const nb::handle pair : weights_.attr("stamps")(indices)) {
-        const auto [address, version] = nb::cast<std::pair<uintptr_t, int64_t>>(pair);
-        stamps.push_back({address, version});
-      }
+      for (size_t i = 0; census_ && i < indices.size(); ++i)
+        stamps[i] = census_->StampOf(indices[i]);
     }));
     return stamps;
   }
@@ -77,6 +79,7 @@ class PythonSource final : public WeightSource {
 
  private:
   nb::object weights_;
+  std::optional<Census> census_;
 };
 
 using Notices = std::vector<std::pair<Notice::Kind, std::string>>;

@@ -132,6 +132,8 @@ def why_unreadable(tensor: torch.Tensor) -> str:
         return "it is sparse, nested or quantized"
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
         return f"it is a {type(tensor).__name__}, whose values are not in plain memory"
+    if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
+        return "its storage has been freed"
     return ""
 
 

@@ -10,22 +10,24 @@ from torch.utils.hooks import RemovableHandle
 Optimizers: TypeAlias = Optimizer | Iterable[Optimizer] | str
 
 
-def innermost(optimizers: object) -> list[Optimizer]:
-    """The optimizers that do the stepping. Wrappers, such as accelerate's, run no hooks."""
+def guards(optimizers: object) -> list[Optimizer | str]:
+    """The innermost optimizers, since wrappers such as accelerate's run no hooks, or "manual"."""
+    if isinstance(optimizers, str) and optimizers == "manual":
+        return [optimizers]
     inner = getattr(optimizers, "optimizer", None)
     if inner is not None and inner is not optimizers and hasattr(inner, "param_groups"):
-        return innermost(inner)
+        return guards(inner)
     if isinstance(optimizers, Optimizer):
         return [optimizers]
     if isinstance(optimizers, Iterable) and not isinstance(optimizers, str | torch.Tensor):
-        return [found for one in optimizers for found in innermost(one)]
+        return [found for one in optimizers for found in guards(one)]
     raise TypeError(
         f'optimizer must be an optimizer, a list of them or "manual", not {optimizers!r:.80}'
     )
 
 
 def install(optimizer: Optimizer, fence: Callable[[], None]) -> RemovableHandle:
-    fence = torch.compiler.disable(fence)
+    untraced_fence = torch.compiler.disable(fence)
 
     def after_first_call(closure: Callable[[], Any]) -> Callable[[], Any]:
         called = False
@@ -35,7 +37,7 @@ def install(optimizer: Optimizer, fence: Callable[[], None]) -> RemovableHandle:
             loss = closure()
             if not called:
                 called = True
-                fence()
+                untraced_fence()
             return loss
 
         return fenced_closure

@@ -7,6 +7,9 @@ from torch import nn
 
 from ema_sidecar import _native
 
+# Marks a storage whose memory a tracker allocated, and which no tracker is lending any more.
+_RELEASED = "_ema_sidecar_released"
+
 
 def _users(tensor: torch.Tensor) -> int:
     storage = tensor.untyped_storage()
@@ -37,7 +40,13 @@ def sole_users(known: Iterable[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether its memory is PyTorch's own, and not a file's, NumPy's or another process's."""
     storage = tensor.untyped_storage()
-    return storage.resizable() and not storage.is_shared() and not tensor.is_pinned()
+    owned = storage.resizable() or hasattr(storage, _RELEASED)
+    return owned and not storage.is_shared() and not tensor.is_pinned()
+
+
+def release(tensor: torch.Tensor) -> None:
+    """Lets a later tracker move a storage that could not be moved back."""
+    setattr(tensor.untyped_storage(), _RELEASED, True)
 
 
 def move(tensors: list[torch.Tensor], block: _native.Memory | None) -> int:

@@ -102,8 +102,7 @@ class Tracker:
         ]
         options.threads = torch.get_num_threads()
         options.daemon_program = str(Path(__file__).parent / "bin" / "emad")
-        if optimizer is not None and optimizer != "manual":
-            optimizer = _fence.innermost(optimizer)
+        guards = [] if optimizer is None else _fence.guards(optimizer)
 
         self._key = (Client(address, timeout).address, name)
         self._shadow_dtype = shadow_dtype
@@ -125,8 +124,8 @@ class Tracker:
             with contextlib.suppress(Error):
                 old.close()
         _open_trackers.by_name[self._key] = self
-        if optimizer is not None:
-            self.attach(optimizer)
+        for guard in guards:
+            self.attach(guard)
         if old is not None:
             fate = "taken over" if if_exists == "resume" else "replaced"
             message = f'model "{name}": its tracker in this process was closed and {fate}'
@@ -192,13 +191,12 @@ class Tracker:
         with self._lock:
             if self._closed.is_set():
                 raise Error(f'model "{self.name}": its tracker is closed')
-            if optimizer == "manual":
-                self._weights.manual = True
-            else:
-                for one in _fence.innermost(optimizer):
-                    if one not in self._weights.optimizers:
-                        self._hooks.append(_fence.install(one, self.fence))
-                        self._weights.optimizers.append(one)
+            for one in _fence.guards(optimizer):
+                if one in self._weights.fences:
+                    continue
+                if not isinstance(one, str):
+                    self._hooks.append(_fence.install(one, self.fence))
+                self._weights.fences.append(one)
             if self._loan_thread is None:
                 self._loan_thread = threading.Thread(
                     target=self._end_idle_loans, name="ema-sidecar-loans", daemon=True
@@ -228,7 +226,9 @@ class Tracker:
         averages = prepare_load(native, source, skip_constants=True)
         del native
         self._call(self._native.end_loan)
-        kept = {entry.name: entry.tensor.detach().clone() for entry, _ in averages}
+        distinct = {id(entry.tensor): entry.tensor for entry, _ in averages}
+        copies = {key: tensor.detach().clone() for key, tensor in distinct.items()}
+        kept = {entry.name: copies[id(entry.tensor)] for entry, _ in averages}
         self._native.set_average_in_use(True)
         try:
             _entries.write(source, averages)

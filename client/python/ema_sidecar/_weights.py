@@ -1,10 +1,9 @@
-"""Shows a PyTorch model to the C++ tracker. The methods are those of ``ema::WeightSource``."""
+"""Shows a PyTorch model to the C++ tracker. It is the Python half of an ``ema::WeightSource``."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
@@ -14,13 +13,21 @@ from torch import nn
 from ema_sidecar import _native, _storage
 from ema_sidecar._entries import Entry, Source, entries_of, why_unreadable
 
-_data_ptr = torch.Tensor.data_ptr
-_stride = torch.Tensor.stride
-_shape = operator.attrgetter("shape")
-_dtype = operator.attrgetter("dtype")
-_requires_grad = operator.attrgetter("requires_grad")
-_version = operator.attrgetter("_version")
-_values = operator.methodcaller("values")
+
+@dataclass
+class Scan:
+    """A model's weights, and what the extension watches to know when to scan it again."""
+
+    rows: list[_native.Weight] = field(default_factory=list)
+    # For each row, a mapping and the key under which it holds that tensor.
+    places: list[tuple[Mapping[str, Any], str]] = field(default_factory=list)
+    containers: list[Mapping[str, Any]] = field(default_factory=list)
+    # Objects and the attributes whose length is watched.
+    lists: list[tuple[object, str]] = field(default_factory=list)
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    frozen: list[torch.Tensor] = field(default_factory=list)
+    # False if state_dict() computes a tensor, which is then new at every push.
+    repeatable: bool = True
 
 
 @dataclass
@@ -39,85 +46,55 @@ class Move:
 
 
 class Weights:
-    """What runs at every step here is written as ``map`` over lists, to stay out of bytecode."""
-
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.optimizers: list[torch.optim.Optimizer] = []
-        self.manual = False
+        # What guards the weights: optimizers, or "manual".
+        self.fences: list[torch.optim.Optimizer | str] = []
         self._entries: list[Entry] = []
         self._readable: list[torch.Tensor] = []
-        self._containers: list[Mapping[str, Any]] = []
-        self._members: list[object] = []
-        self._known: tuple[object, ...] | None = None
         self._mirrors: dict[object, torch.Tensor] = {}
         self._mirrored: dict[int, torch.Tensor] = {}
         self._shared_addresses: set[int] = set()
 
-    def refresh(self) -> list[_native.Weight] | None:
-        """Returns every weight, or None if nothing but values has changed."""
-        if self._known is not None:
-            members = self._list_members()
-            if (
-                len(members) == len(self._members)
-                and all(map(operator.is_, members, self._members))
-                and self._fingerprint() == self._known
-            ):
-                return None
-        return self._scan()
-
-    def _list_members(self) -> list[object]:
-        """Every submodule, parameter and buffer, so that one added or replaced is noticed."""
-        if isinstance(self.source, nn.Module):
-            return list(chain.from_iterable(map(_values, filter(None, self._containers))))
-        return [*self.source, *self.source.values()]
-
-    def _fingerprint(self) -> tuple[object, ...]:
-        tensors = self._readable
-        return (
-            list(map(_data_ptr, tensors)),
-            list(map(_shape, tensors)),
-            list(map(_stride, tensors)),
-            list(map(_dtype, tensors)),
-            list(map(_requires_grad, tensors)),
-            [len(group["params"]) for one in self.optimizers for group in one.param_groups],
-            self.manual,
-        )
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [fence for fence in self.fences if not isinstance(fence, str)]
 
     def _optimized(self) -> list[torch.Tensor]:
-        groups = (group["params"] for one in self.optimizers for group in one.param_groups)
+        groups = (group["params"] for one in self._optimizers() for group in one.param_groups)
         return [tensor for tensor in chain.from_iterable(groups) if not why_unreadable(tensor)]
 
-    def _scan(self) -> list[_native.Weight]:
-        self._known = None
+    def scan(self) -> Scan:
         self._entries = entries_of(self.source)
-        self._readable, self._mirrored = [], {}
+        scan = Scan(lists=[(self, "fences"), *((o, "param_groups") for o in self._optimizers())])
+        if isinstance(self.source, nn.Module):
+            for module in self.source.modules():
+                scan.containers += (module._modules, module._parameters, module._buffers)
+        else:
+            scan.containers.append(self.source)
+
+        self._readable, self._mirrored = scan.tensors, {}
         old_mirrors, self._mirrors = self._mirrors, {}
-        optimized = set(map(_data_ptr, self._optimized()))
-        rows: list[_native.Weight] = []
+        manual = "manual" in self.fences
+        optimized = {tensor.data_ptr() for tensor in self._optimized()}
         for index, entry in enumerate(self._entries):
             tensor = entry.tensor
+            scan.places.append(entry.place or ({entry.key: tensor}, entry.key))
+            scan.repeatable &= entry.place is not None
             if problem := why_unreadable(tensor):
-                rows.append((entry.spec, entry.role, 0, (), False, False, problem))
+                scan.rows.append((entry.spec, entry.role, 0, (), False, False, problem))
                 continue
-            self._readable.append(tensor)
+            scan.tensors.append(tensor)
+            if entry.role == _native.Role.frozen:
+                scan.frozen.append(tensor)
             is_parameter = entry.role in (_native.Role.trainable, _native.Role.frozen)
-            fenced = is_parameter and (self.manual or tensor.data_ptr() in optimized)
+            fenced = is_parameter and (manual or tensor.data_ptr() in optimized)
             mirrored = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
             if mirrored:
                 tensor = self._mirrored[index] = self._mirror(tensor, old_mirrors)
-            rows.append(
+            scan.rows.append(
                 (entry.spec, entry.role, tensor.data_ptr(), tensor.stride(), fenced, mirrored, "")
             )
-
-        if isinstance(self.source, nn.Module):
-            holders = ((m._modules, m._parameters, m._buffers) for m in self.source.modules())
-            self._containers = list(chain.from_iterable(holders))
-        self._members = self._list_members()
-        # What state_dict() computes is new each time, so such a model is scanned at every push.
-        if all(entry.place is not None for entry in self._entries):
-            self._known = self._fingerprint()
-        return rows
+        return scan
 
     def _mirror(self, tensor: torch.Tensor, old: dict[object, torch.Tensor]) -> torch.Tensor:
         """Host memory for a tensor that cannot be read in place. Tied tensors get the same."""
@@ -134,22 +111,20 @@ class Weights:
             for index in self._mirrored.keys() & indices:
                 self._mirrored[index].copy_(self._entries[index].tensor)
 
-    def stamps(self, indices: list[int]) -> list[tuple[int, int]]:
-        entries = list(map(self._entries.__getitem__, indices))
-        try:
-            tensors = [e.place[0][e.place[1]] if e.place else e.tensor for e in entries]
-            return list(zip(map(_data_ptr, tensors), map(_version, tensors), strict=True))
-        except (KeyError, TypeError, RuntimeError):
-            return list(map(_careful_stamp, entries))
-
     def plan_move(self, indices: list[int]) -> Move:
         wanted = (self._entries[index].tensor.untyped_storage().data_ptr() for index in indices)
         groups = self._sole_users(dict.fromkeys(wanted))
         return Move([g for g in groups if _storage.is_ordinary(g[0])], self._shared_addresses)
 
     def move_back(self) -> None:
+        if not self._shared_addresses:
+            return
         for group in self._sole_users(self._shared_addresses):
             _storage.move(group, None)
+        for tensor in self._readable:
+            if self.overlaps([tensor]):
+                _storage.release(tensor)
+        self._shared_addresses.clear()
 
     def _sole_users(self, addresses: Iterable[int]) -> list[list[torch.Tensor]]:
         groups = _storage.sole_users([*self._readable, *self._optimized()])
@@ -158,11 +133,3 @@ class Weights:
     def overlaps(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Whether any of `tensors` lives in memory that may be lent."""
         return any(t.untyped_storage().data_ptr() in self._shared_addresses for t in tensors)
-
-
-def _careful_stamp(entry: Entry) -> tuple[int, int]:
-    """For a tensor that may have been removed, or that does not count its writes."""
-    tensor = entry.place[0].get(entry.place[1]) if entry.place else entry.tensor
-    if not isinstance(tensor, torch.Tensor) or why_unreadable(tensor):
-        return 0, 0
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version

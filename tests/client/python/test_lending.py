@@ -296,6 +296,18 @@ def test_views_that_the_script_keeps_go_on_following_the_weights(track, alias):
     assert torch.equal(torch.as_tensor(late).flatten(), model[3].weight.flatten())
 
 
+def test_weights_that_could_not_be_moved_back_are_lent_again_later(lent, track, name):
+    training, tracker, _ = lent
+    checkpoint = training.model.state_dict()
+    tracker.close()
+    del checkpoint
+    oracle = Oracle(training.model)
+    later = track(training.model, optimizer=training.optimizer, name=f"{name}-later")
+    training.run(8, later, oracle)
+    assert is_lent(training.model[0].weight)
+    oracle.check(later.snapshot())
+
+
 def test_two_trackers_of_one_model_are_both_right(track, name):
     training = Training()
     oracle = Oracle(training.model)

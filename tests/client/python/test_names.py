@@ -138,6 +138,14 @@ def test_a_source_that_cannot_be_tracked_is_refused_with_the_cause(track, make, 
         track(make())
 
 
+def test_a_tensor_whose_storage_was_freed_is_an_error_and_not_a_crash(track):
+    weights = {"w": torch.ones(100)}
+    tracker = track(weights)
+    weights["w"].untyped_storage().resize_(0)
+    with pytest.raises(es.InvalidArgument, match=r'"w" .* storage has been freed'):
+        tracker.push()
+
+
 def test_a_manifest_larger_than_one_message_travels_both_ways(track):
     weights = {f"{'long name ' * 30}{i}": torch.full((2,), float(i)) for i in range(20_000)}
     tracker = track(weights)

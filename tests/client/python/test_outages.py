@@ -69,6 +69,16 @@ def test_a_hang_raises_from_push_and_never_from_the_optimizer(start):
     tracker.close()
 
 
+def test_a_hang_that_a_snapshot_meets_is_not_waited_for_again(start):
+    daemon, _, tracker, _ = start(timeout=2)
+    daemon.pause()
+    with pytest.raises(es.Unavailable):
+        tracker.state_dict()
+    # A push that was sent would not fail until a later call.
+    with pytest.raises(es.Unavailable):
+        tracker.push()
+
+
 def test_a_dead_daemon_is_noticed_without_a_timeout_and_a_saved_state_goes_on(start):
     daemon, training, tracker, oracle = start(timeout=None)
     state = tracker.state_dict()

@@ -125,7 +125,10 @@ def test_a_live_trainer_elsewhere_keeps_its_name_unless_it_is_taken(track, scrip
         state = tracker.state_dict()
         print("ready")
         input()
-        for call in (lambda: (tracker.push(), tracker.wait()), lambda: tracker.load_state_dict(state)):
+        def push():
+            tracker.push()
+            tracker.wait()
+        for call in (push, lambda: tracker.load_state_dict(state)):
             try:
                 call()
             except es.Error as error:

@@ -67,7 +67,8 @@ def test_every_snapshot_equals_the_oracle_under_pushes_and_pulls_from_other_proc
         common
         + """
         weights = {"w": weights_at(0), "step": torch.tensor(0)}
-        with es.Tracker(weights, name=NAME, schedule=es.Constant(0.9), optimizer="manual") as tracker:
+        schedule = es.Constant(0.9)
+        with es.Tracker(weights, name=NAME, schedule=schedule, optimizer="manual") as tracker:
             for step in range(1, 201):
                 tracker.fence()
                 weights["w"].copy_(weights_at(step))

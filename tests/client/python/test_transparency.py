@@ -84,7 +84,7 @@ def test_a_forked_child_trains_its_own_copy_and_is_told_why_it_cannot_push(track
             torch.set_num_threads(1)
             training.run(2)
             for use in (tracker.push, client.models, es.Client):
-                with pytest.raises(es.Error, match='forked.*"spawn"'):
+                with pytest.raises(es.Error, match=r'forked.*"spawn"'):
                     use()
             tracker.close()
             code = 0

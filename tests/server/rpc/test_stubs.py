@@ -10,6 +10,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import ema_sidecar as es
+from harness import wait_until
 
 
 @pytest.mark.parametrize("server", ["daemon", "tcp_daemon"])
@@ -64,9 +65,12 @@ def test_reflection_describes_both_services(raw):
         assert database.FindFileContainingSymbol(service).service[0].method
 
 
-def test_a_reader_that_stalls_in_mid_stream_holds_up_no_push(connect, daemon, api, track):
+def test_a_reader_that_stalls_in_mid_stream_holds_one_buffer_and_no_push(
+    connect, new_daemon, api, track
+):
+    daemon = new_daemon().start()
     weights = {"w": torch.ones(20_000_000)}
-    tracker = track(weights, es.Constant(0))
+    tracker = track(weights, es.Constant(0), address=daemon.address)
     stream = connect(daemon).stub.Snapshot(api.SnapshotRequest(name=tracker.name))
     assert next(stream).header.progress.step == 0
     weights["w"].fill_(2)
@@ -74,6 +78,8 @@ def test_a_reader_that_stalls_in_mid_stream_holds_up_no_push(connect, daemon, ap
         tracker.push()
     tracker.wait()
     assert daemon.client.stats(tracker.name).reader_bytes == 80_000_000
+    tracker.close()
+    daemon.client.delete(tracker.name)
+    wait_until(lambda: daemon.mappings.count("ema-shadow") == 1)
     data = bytearray().join(part.data for part in stream)
     assert torch.equal(torch.frombuffer(data, dtype=torch.float32), torch.ones(20_000_000))
-    daemon.client.delete(tracker.name)

@@ -1,0 +1,272 @@
+#include "client/cpp/live_tracker.h"
+
+#include <algorithm>
+#include <iostream>
+#include <limits>
+#include <utility>
+
+#include "client/cpp/initial_state.h"
+#include "common/status.h"
+
+namespace ema {
+namespace {
+
+// With two, the trainer can copy one step while the daemon still reads the one before.
+constexpr size_t kSlots = 2;
+constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+
+// PyTorch counts a write to a tensor when the write ends. So a loan is confirmed from another
+// thread only after any write that overlapped the daemon's read has had ample time to end.
+double IdleLoanSeconds(int64_t lent_bytes) { return 0.2 + static_cast<double>(lent_bytes) / 0.5e9; }
+
+}  // namespace
+
+Notify NotifyFor(const TrackerOptions& options) {
+  return [prefix = absl::StrCat("model ", Quoted(options.name), ": "), sink = options.on_notice](
+             Notice::Kind kind, const std::string& text) {
+    const bool bare = kind == Notice::Kind::kDaemonStarted || text.starts_with(prefix);
+    const Notice notice{kind, bare ? text : prefix + text};
+    if (sink) return sink(notice);
+    if (kind != Notice::Kind::kInfo) std::cerr << "ema-sidecar: " << notice.text << '\n';
+  };
+}
+
+LiveTracker::LiveTracker(TrackerOptions options, Client client, TrackedModel model)
+    : options_(std::move(options)),
+      notify_(NotifyFor(options_)),
+      client_(std::move(client)),
+      model_(std::move(model)),
+      pool_(options_.threads),
+      lending_(model_, pool_, notify_) {}
+
+absl::Status LiveTracker::Register() {
+  EMA_ASSIGN_OR_RETURN(const InitialState initial, FromWeights(model_));
+  absl::Status status = Open(initial);
+  if (!absl::IsAlreadyExists(status)) return status;
+  // What an earlier run left is in the way only if no saved state is loaded over it.
+  const absl::StatusOr<ModelStats> earlier = client_.Stats(options_.name);
+  if (!earlier.ok() || earlier->state == RunState::kRunning) return status;
+  name_taken_ = status;
+  return absl::OkStatus();
+}
+
+absl::Status LiveTracker::Push(const PushOptions& push) {
+  EMA_RETURN_IF_ERROR(name_taken_);
+  EMA_ASSIGN_OR_RETURN(PushJob job, JobFor(push));
+  if (job.step == last_step_) {
+    sender_->Submit(std::move(job));
+    return Collect();
+  }
+  const int64_t step = job.step;
+  const int64_t samples = job.samples;
+  const bool due = std::any_of(options_.tracks.begin(), options_.tracks.end(),
+                               [&](const auto& t) { return t.schedule.IsDue(last_step_, step); });
+  if (due) EMA_RETURN_IF_ERROR(Capture(std::move(job)));
+  last_step_ = step;
+  last_samples_ = samples;
+  needs_step_ = false;
+  return Collect();
+}
+
+absl::Status LiveTracker::Fence() {
+  EMA_RETURN_IF_ERROR(SettleLoan());
+  return lending_.JudgeTrial();
+}
+
+absl::Status LiveTracker::EndLoan() {
+  lending_.CancelTrial();
+  return SettleLoan();
+}
+
+absl::Status LiveTracker::EndIdleLoan() {
+  if (!loan_ || loan_->word.state() != PushState::kRead) return absl::OkStatus();
+  if (!loan_->read_since) loan_->read_since.emplace();
+  if (loan_->read_since->Seconds() < IdleLoanSeconds(loan_->bytes)) return absl::OkStatus();
+  return SettleLoan();
+}
+
+absl::Status LiveTracker::Wait() {
+  EMA_RETURN_IF_ERROR(name_taken_);
+  EMA_RETURN_IF_ERROR(Drain());
+  return Collect();
+}
+
+absl::StatusOr<Snapshot> LiveTracker::GetSnapshot(const std::string& track) {
+  EMA_RETURN_IF_ERROR(Wait());
+  EMA_RETURN_IF_ERROR(lasting_failure_);
+  absl::StatusOr<Snapshot> snapshot = client_.GetSnapshot(options_.name, {{track}});
+  if (absl::IsUnavailable(snapshot.status())) sender_->NoteOutage(snapshot.status());
+  if (!snapshot.ok() || snapshot->run_id == sender_->session().welcome().run_id) return snapshot;
+  return absl::PermissionDeniedError("another trainer has replaced it");
+}
+
+absl::StatusOr<TrackerState> LiveTracker::SaveState() {
+  TrackerState state{last_step_, last_samples_};
+  for (const TrackSpec& track : options_.tracks) {
+    EMA_ASSIGN_OR_RETURN(Snapshot snapshot, GetSnapshot(track.name));
+    state.tracks.push_back({std::move(snapshot), ScheduleText(track.schedule)});
+  }
+  return state;
+}
+
+absl::Status LiveTracker::LoadState(const TrackerState& state) {
+  EMA_RETURN_IF_ERROR(Drain());
+  lending_.CancelTrial();
+  EMA_RETURN_IF_ERROR(model_.Refresh());
+  EMA_ASSIGN_OR_RETURN(const InitialState initial,
+                       FromSavedState(state, model_.manifest(), options_, notify_));
+  return Open(initial);
+}
+
+absl::Status LiveTracker::WaitAtEnd() {
+  if (!sender_) return absl::OkStatus();
+  EMA_RETURN_IF_ERROR(Drain());
+  const bool known = !lasting_failure_.ok();
+  const absl::Status status = Collect();
+  return known ? absl::OkStatus() : status;
+}
+
+absl::Status LiveTracker::EndRun(bool failed) {
+  if (!sender_ || sender_->IsDropping()) return absl::OkStatus();
+  const absl::Status status = sender_->session().Finish(
+      failed, waited_seconds_, {options_.client.timeout, options_.client.check_interrupt});
+  // Every push was applied. If the model has since been deleted or taken, there is no run to end.
+  if (absl::IsNotFound(status) || absl::IsPermissionDenied(status)) return absl::OkStatus();
+  return absl::IsCancelled(status) ? status : Judge(status);
+}
+
+absl::Status LiveTracker::Close(bool failed) {
+  absl::Status status = WaitAtEnd();
+  if (!absl::IsCancelled(status)) status.Update(EndRun(failed));
+  loan_.reset();
+  sender_.reset();
+  slots_.clear();
+  status.Update(lending_.Close());
+  return status;
+}
+
+absl::Status LiveTracker::Open(const InitialState& initial) {
+  const uint64_t replaced = sender_ ? sender_->session().welcome().tracker_id : 0;
+  EMA_ASSIGN_OR_RETURN(std::unique_ptr<Session> session,
+                       Session::Open(client_, options_, initial, replaced, notify_));
+  const Session::Welcome& welcome = session->welcome();
+  last_step_ = welcome.step;
+  last_samples_ = welcome.samples;
+  needs_step_ = welcome.resumed;
+  name_taken_ = lasting_failure_ = absl::OkStatus();
+  sender_ = std::make_unique<Sender>(std::move(session), options_.client.timeout);
+  return model_.AdoptRules(welcome.rules);
+}
+
+absl::StatusOr<PushJob> LiveTracker::JobFor(const PushOptions& push) {
+  if (needs_step_ && !push.step) {
+    return StepError("it was resumed at step ", last_step_,
+                     ", so the first push must name its step");
+  }
+  PushJob job{++last_job_, push.step.value_or(last_step_ + (last_step_ < kLargest ? 1 : 0))};
+  if (job.step < last_step_ || (job.step == last_step_ && needs_step_)) {
+    return StepError("step ", job.step, " is not ahead of step ", last_step_,
+                     "; load_state_dict takes the average back to an earlier step");
+  }
+  const int64_t samples = push.samples.value_or(0);
+  if (push.samples && (samples < 1 || samples > kLargest - last_samples_)) {
+    return InvalidError("samples must be above 0 and keep the total in 63 bits, not ", samples);
+  }
+  job.samples = last_samples_ + samples;
+  job.decays = push.decays;
+  if (push.decay) {
+    if (options_.tracks.size() > 1) {
+      return InvalidError("give a decay by track name; the tracks are ",
+                          TrackNamesText(options_.tracks));
+    }
+    job.decays[options_.tracks.front().name] = *push.decay;
+  }
+  if (job.step == last_step_) return job;
+  EMA_RETURN_IF_ERROR(
+      ValidatePush(options_.tracks, job.decays, last_step_, last_samples_, job.samples));
+  return job;
+}
+
+absl::Status LiveTracker::Capture(PushJob job) {
+  EMA_RETURN_IF_ERROR(SettleLoan());
+  EMA_RETURN_IF_ERROR(model_.Refresh());
+  EMA_RETURN_IF_ERROR(model_.CheckConstants());
+  EMA_ASSIGN_OR_RETURN(job.plan, lending_.Plan(sender_->session().shares_memory()));
+  EMA_ASSIGN_OR_RETURN(job.slot, TakeSlot(job.plan->slot_bytes, job.number));
+  if (sender_->IsDropping()) return absl::OkStatus();
+  EMA_RETURN_IF_ERROR(model_.UpdateMirrors(job.plan->staged));
+  const CommitWord word = job.slot->Word(job.number);
+  const bool lends = !job.plan->lent.empty();
+  word.Open(lends ? PushState::kLent : PushState::kConfirmed);
+  job.plan->Stage(model_, *job.slot, pool_);
+  EMA_RETURN_IF_ERROR(lending_.Begin(job.slot));
+  if (lends) loan_.emplace(Loan{job.slot, word, job.step, job.plan->lent_bytes});
+  job.trainer_wait_seconds = waited_seconds_;
+  sender_->Submit(std::move(job));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<const Slot>> LiveTracker::TakeSlot(int64_t bytes, uint64_t job) {
+  std::erase_if(slots_, [&](const UsedSlot& used) { return used.slot->mapping.size() != bytes; });
+  auto oldest =
+      std::min_element(slots_.begin(), slots_.end(),
+                       [](const UsedSlot& a, const UsedSlot& b) { return a.job < b.job; });
+  if (slots_.empty() || (slots_.size() < kSlots && sender_->IsPending(oldest->job))) {
+    const absl::StatusOr<std::shared_ptr<Slot>> added = Slot::Create(bytes);
+    if (added.ok()) oldest = slots_.insert(slots_.end(), {*added});
+    if (slots_.empty()) return WithContext(added.status(), "cannot stage the weights");
+  }
+  EMA_RETURN_IF_ERROR(AwaitSender([&] { return sender_->WaitASlice(oldest->job); }));
+  oldest->job = job;
+  return oldest->slot;
+}
+
+absl::Status LiveTracker::AwaitSender(absl::FunctionRef<bool()> wait_a_slice) const {
+  return Await({kForever, options_.client.check_interrupt}, wait_a_slice);
+}
+
+absl::Status LiveTracker::SettleLoan() {
+  if (!loan_) return absl::OkStatus();
+  const CommitWord word = loan_->word;
+  EMA_RETURN_IF_ERROR(AwaitSender([&] {
+    if (word.state() == PushState::kLent) word.WaitWhile(PushState::kLent, kWaitSlice);
+    return word.state() != PushState::kLent;
+  }));
+  EMA_ASSIGN_OR_RETURN(const std::vector<size_t> disturbed, lending_.Disturbed());
+  if (disturbed.empty()) {
+    word.Advance(PushState::kRead, PushState::kConfirmed);
+  } else {
+    word.Revoke();
+    notify_(Notice::Kind::kWarning,
+            absl::StrCat("step ", loan_->step,
+                         " is left out of the average: ", TensorsText(model_.manifest(), disturbed),
+                         " changed while lent to the daemon; call fence() before writing to "
+                         "weights outside the optimizer's step"));
+  }
+  loan_.reset();
+  return absl::OkStatus();
+}
+
+absl::Status LiveTracker::Drain() {
+  if (!sender_) return absl::OkStatus();
+  EMA_RETURN_IF_ERROR(SettleLoan());
+  return AwaitSender([&] { return sender_->WaitASlice(last_job_); });
+}
+
+absl::Status LiveTracker::Collect() {
+  Sender::Report report = sender_->TakeReport();
+  lasting_failure_ = report.lasting_failure;
+  absl::Status status = Judge(report.new_failure);
+  for (const std::string& warning : report.warnings) notify_(Notice::Kind::kWarning, warning);
+  if (options_.on_error == OnError::kRaise) status.Update(lasting_failure_);
+  return status;
+}
+
+absl::Status LiveTracker::Judge(const absl::Status& failure) const {
+  if (failure.ok() || options_.on_error == OnError::kRaise) return failure;
+  notify_(Notice::Kind::kWarning,
+          absl::StrCat(failure.message(), "; training goes on, and the average does not move"));
+  return absl::OkStatus();
+}
+
+}  // namespace ema

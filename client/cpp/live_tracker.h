@@ -1,0 +1,101 @@
+#ifndef EMA_CLIENT_CPP_LIVE_TRACKER_H_
+#define EMA_CLIENT_CPP_LIVE_TRACKER_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/cpp/lending.h"
+#include "client/cpp/sender.h"
+#include "common/stopwatch.h"
+#include "ema/tracker.h"
+
+namespace ema {
+
+// Sends notices where `options` says, with the model's name before them.
+Notify NotifyFor(const TrackerOptions& options);
+
+// A tracker's steps, slots and loans. The methods are those of Tracker, for one thread, and none
+// may be called after Close.
+class LiveTracker {
+ public:
+  LiveTracker(TrackerOptions options, Client client, TrackedModel model);
+
+  int64_t step() const { return last_step_; }
+
+  // Call it first.
+  absl::Status Register();
+
+  absl::Status Push(const PushOptions& push);
+  absl::Status Fence();
+  absl::Status EndLoan();
+  absl::Status EndIdleLoan();
+  absl::Status Wait();
+  absl::StatusOr<Snapshot> GetSnapshot(const std::string& track);
+  absl::StatusOr<TrackerState> SaveState();
+  absl::Status LoadState(const TrackerState& state);
+
+  // As Wait, but a failure that the trainer has been told of is not raised again.
+  absl::Status WaitAtEnd();
+  absl::Status EndRun(bool failed);
+  absl::Status Close(bool failed);
+
+  void AddWait(double seconds) { waited_seconds_ += seconds; }
+
+ private:
+  struct Loan {
+    std::shared_ptr<const Slot> slot;  // It holds the word.
+    CommitWord word;
+    int64_t step;
+    int64_t bytes;
+    std::optional<Stopwatch> read_since;
+  };
+
+  struct UsedSlot {
+    std::shared_ptr<const Slot> slot;
+    uint64_t job = 0;
+  };
+
+  absl::Status Open(const InitialState& initial);
+  absl::StatusOr<PushJob> JobFor(const PushOptions& push);
+  absl::Status Capture(PushJob job);
+
+  // A slot that no pending job uses.
+  absl::StatusOr<std::shared_ptr<const Slot>> TakeSlot(int64_t bytes, uint64_t job);
+
+  // The sender enforces the timeout, and ends every wait on it when that passes.
+  absl::Status AwaitSender(absl::FunctionRef<bool()> wait_a_slice) const;
+
+  // Waits until the daemon has read the loan, and then confirms or revokes it.
+  absl::Status SettleLoan();
+  absl::Status Drain();
+
+  // Passes on what the sender has to say.
+  absl::Status Collect();
+
+  // What a failure of the daemon means for the trainer.
+  absl::Status Judge(const absl::Status& failure) const;
+
+  const TrackerOptions options_;
+  const Notify notify_;
+  const Client client_;
+  TrackedModel model_;
+  ThreadPool pool_;
+  Lending lending_;
+  std::vector<UsedSlot> slots_;
+  std::unique_ptr<Sender> sender_;  // Null while `name_taken_` holds an error.
+  std::optional<Loan> loan_;
+  absl::Status name_taken_;
+  absl::Status lasting_failure_;
+  int64_t last_step_ = 0;
+  int64_t last_samples_ = 0;
+  uint64_t last_job_ = 0;
+  bool needs_step_ = false;
+  double waited_seconds_ = 0;
+};
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_LIVE_TRACKER_H_

@@ -1,0 +1,55 @@
+// Tells, at every step, that a PyTorch model is still as it was when Python last scanned it.
+
+#ifndef EMA_CLIENT_PYTHON_BINDING_CENSUS_H_
+#define EMA_CLIENT_PYTHON_BINDING_CENSUS_H_
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "client/python/binding/boundary.h"
+#include "ema/weight_source.h"
+
+struct DLPackExchangeAPI;
+
+namespace ema::python {
+
+// After a training step the caches are cold, and asking Python for each tensor's address, shape,
+// strides and dtype costs microseconds apiece. DLPack's C interface gives all four in one call,
+// without linking LibTorch. Every method, and destruction, needs the GIL.
+class Census {
+ public:
+  // `scan` is an ema_sidecar._weights.Scan.
+  explicit Census(nb::handle scan);
+
+  // Whether every container has the same members, every tensor lies where and how it did, and no
+  // frozen parameter has thawed.
+  bool IsCurrent();
+
+  // Of the tensor that now stands in the place of the scan's `index`th weight.
+  Stamp StampOf(size_t index) const;
+
+ private:
+  using Pairs = std::vector<std::pair<nb::object, nb::object>>;
+
+  // Writes all of that down as numbers. False if something cannot be read this way.
+  bool Take(std::vector<int64_t>& record, std::vector<nb::object>* members) const;
+
+  const DLPackExchangeAPI* dlpack_;
+  nb::object tensor_type_;
+  nb::object requires_grad_;
+  nb::object version_;
+  std::vector<nb::object> containers_;
+  Pairs lists_;
+  std::vector<nb::object> tensors_;
+  std::vector<nb::object> frozen_;
+  Pairs places_;
+  std::vector<nb::object> members_;  // Held so that no other object can take one's address.
+  std::vector<int64_t> record_;
+  std::vector<int64_t> scratch_;
+  bool comparable_;
+};
+
+}  // namespace ema::python
+
+#endif  // EMA_CLIENT_PYTHON_BINDING_CENSUS_H_
