@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(ema_sidecar VERSION 0.1.0 LANGUAGES C CXX)
 
-option(EMA_BUILD_PYTHON "Build the Python package" ON)
-option(EMA_BUILD_TESTS "Build the tests and the C++ example" ON)
+option(EMA_BUILD_PYTHON "Build the Python package" ${PROJECT_IS_TOP_LEVEL})
+option(EMA_BUILD_TESTS "Build the tests and the C++ example" ${PROJECT_IS_TOP_LEVEL})
 set(EMA_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 set(CMAKE_CXX_STANDARD 20)

@@ -32,7 +32,8 @@ endfunction()
 # Not find_package(Torch), which asks for a CUDA toolkit whenever the wheel was built with one.
 # Link this privately: torch/include has its own fmt, which must not meet spdlog's.
 ema_find_wheel(torch TORCH_DIR)
-add_library(LibTorch INTERFACE IMPORTED)
-target_include_directories(LibTorch INTERFACE
+add_library(LibTorch INTERFACE)
+add_library(ema_sidecar::torch ALIAS LibTorch)
+target_include_directories(LibTorch SYSTEM INTERFACE
   ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
 target_link_libraries(LibTorch INTERFACE ${TORCH_DIR}/lib/libtorch_cpu.so ${TORCH_DIR}/lib/libc10.so)
