@@ -1,5 +1,7 @@
 // The Register RPC.
 
+#include <malloc.h>
+
 #include <utility>
 
 #include "common/wire.h"
@@ -90,6 +92,7 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   }
   EMA_ASSIGN_OR_RETURN(registration.manifest, ReadManifest(read, first.header().tensor_count()));
   EMA_ASSIGN_OR_RETURN(const Registered registered, Register(call, registration, read));
+  malloc_trim(0);  // The heap would keep the upload's messages, though pushes may never need it.
   // A trainer that died during the upload had no run yet when its connection closed.
   if (connection != 0 && !call.connections.IsOpen(connection)) call.connections.Close(connection);
 
