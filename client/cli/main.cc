@@ -125,9 +125,13 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   app.add_option("--timeout", options.client.timeout, "Seconds without progress before giving up")
       ->capture_default_str();
   app.add_flag("--json", options.json, "Print JSON for programs");
-  app.require_subcommand(1)->fallthrough();
+  app.require_subcommand(0, 1)->fallthrough();
   ema::AddCommands(app, options, command);
   CLI11_PARSE(app, argc, argv);
+  if (command == nullptr) {
+    std::cerr << app.help();
+    return 2;
+  }
 
   std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error like any other.
   const absl::StatusOr<ema::Client> client = ema::Client::Create(options.client);

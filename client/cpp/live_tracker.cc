@@ -54,6 +54,10 @@ absl::Status LiveTracker::Push(const PushOptions& push) {
   EMA_RETURN_IF_ERROR(name_taken_);
   EMA_ASSIGN_OR_RETURN(PushJob job, JobFor(push));
   if (job.step == last_step_) {
+    if (job.step == 0 && !std::exchange(warned_of_step_zero_, true)) {
+      notify_(Notice::Kind::kWarning,
+              "a push of step 0 is ignored, since that step is the registration; count from 1");
+    }
     sender_->Submit(std::move(job));
     return Collect();
   }

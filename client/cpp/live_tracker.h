@@ -93,6 +93,7 @@ class LiveTracker {
   int64_t last_samples_ = 0;
   uint64_t last_job_ = 0;
   bool needs_step_ = false;
+  bool warned_of_step_zero_ = false;
   double waited_seconds_ = 0;
 };
 

@@ -1,5 +1,6 @@
 #include "client/cpp/sender.h"
 
+#include <bit>
 #include <utility>
 
 #include "common/status.h"
@@ -8,6 +9,8 @@ namespace ema {
 namespace {
 
 constexpr std::chrono::milliseconds kRetryInterval(250);
+// A run that has diverged is rejected at every step. Past this, only each doubling is warned of.
+constexpr uint64_t kRejectionsAllWarnedOf = 8;
 
 void Revoke(const PushJob& job) {
   if (job.slot) job.slot->Word(job.number).Revoke();
@@ -101,10 +104,17 @@ void Sender::Run() {
 absl::Status Sender::Send(const PushJob& job) {
   // To a daemon that never saw the step, its repeat would be a push without weights.
   if (!job.plan && job.step != answered_step_) return absl::OkStatus();
-  EMA_ASSIGN_OR_RETURN(const std::vector<std::string> warnings, session_->Push(job, patience_));
+  EMA_ASSIGN_OR_RETURN(Session::Answer answer, session_->Push(job, patience_));
   answered_step_ = job.step;
+  if (answer.applied) rejected_in_a_row_ = 0;
+  if (answer.rejected && ++rejected_in_a_row_ > kRejectionsAllWarnedOf) {
+    if (!std::has_single_bit(rejected_in_a_row_)) return absl::OkStatus();
+    for (std::string& warning : answer.warnings) {
+      absl::StrAppend(&warning, "; that makes ", rejected_in_a_row_, " pushes in a row");
+    }
+  }
   const MutexLock lock(mutex_);
-  report_.warnings.insert(report_.warnings.end(), warnings.begin(), warnings.end());
+  report_.warnings.insert(report_.warnings.end(), answer.warnings.begin(), answer.warnings.end());
   return absl::OkStatus();
 }
 

@@ -58,7 +58,9 @@ class Sender {
   const std::unique_ptr<Session> session_;
   std::atomic<bool> stopping_ = false;
   const Patience patience_;
-  int64_t answered_step_;  // Only the thread uses it.
+  // Only the thread uses these two.
+  int64_t answered_step_;
+  uint64_t rejected_in_a_row_ = 0;
 
   mutable Mutex mutex_;
   CondVar submitted_;

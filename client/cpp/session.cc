@@ -129,7 +129,7 @@ absl::StatusOr<uint64_t> Session::Attach(Transport transport, const Patience& pa
   return response.connection_id();
 }
 
-absl::StatusOr<std::vector<std::string>> Session::Push(const PushJob& job, Patience patience) {
+absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patience) {
   v1::PushRequest request;
   v1::PushHeader& header = *request.mutable_header();
   header.set_name(name_);
@@ -176,8 +176,14 @@ absl::StatusOr<std::vector<std::string>> Session::Push(const PushJob& job, Patie
   call->Write(request, data.empty());
   WriteData<v1::PushRequest>(*call, data);
   v1::PushResponse response;
-  EMA_RETURN_IF_ERROR(call->Complete(response));
-  return std::vector<std::string>(response.warnings().begin(), response.warnings().end());
+  const absl::Status status = call->Complete(response);
+  if (absl::IsNotFound(status)) {
+    return AboutModel(absl::NotFoundError("it was deleted, or its daemon was restarted"), name_);
+  }
+  EMA_RETURN_IF_ERROR(status);
+  return Answer{response.outcome() == v1::PUSH_OUTCOME_APPLIED,
+                response.outcome() == v1::PUSH_OUTCOME_REJECTED,
+                {response.warnings().begin(), response.warnings().end()}};
 }
 
 absl::Status Session::CheckRun(const Patience& patience) {

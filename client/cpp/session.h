@@ -50,6 +50,12 @@ class Session {
     std::vector<Rule> rules;
   };
 
+  struct Answer {
+    bool applied;
+    bool rejected;
+    std::vector<std::string> warnings;
+  };
+
   // Finds or starts the daemon, settles the transport and registers. `replaced` is the tracker id
   // of the caller's earlier session, or 0.
   static absl::StatusOr<std::unique_ptr<Session>> Open(const Client& client,
@@ -60,8 +66,8 @@ class Session {
   const Welcome& welcome() const { return welcome_; }
   bool shares_memory() const { return shares_memory_; }
 
-  // Returns the daemon's warnings, once it has dealt with the push.
-  absl::StatusOr<std::vector<std::string>> Push(const PushJob& job, Patience patience);
+  // Returns once the daemon has dealt with the push.
+  absl::StatusOr<Answer> Push(const PushJob& job, Patience patience);
 
   // UNAVAILABLE while the daemon is away, and NOT_FOUND if it came back without this run.
   absl::Status CheckRun(const Patience& patience);

@@ -167,9 +167,20 @@ absl::Status TrackedModel::AdoptRules(const std::vector<Rule>& rules) {
   if (rules.size() != manifest_.size()) return absl::InternalError("the daemon sent no rules");
   rule_changes_.clear();
   constants_.clear();
+  std::vector<size_t> trained_masks;
   for (size_t i = 0; i < rules.size(); ++i) {
+    if (manifest_[i].rule == Rule::kAverage && rules[i] == Rule::kMask &&
+        weight(i).role == Role::kTrainable) {
+      trained_masks.push_back(i);
+    }
     manifest_[i].rule = rules[i];
     if (rules[i] == Rule::kOnce) constants_.push_back(i);
+  }
+  if (!trained_masks.empty()) {
+    notify_(Notice::Kind::kWarning,
+            absl::StrCat("the trainable ", TensorsText(manifest_, trained_masks),
+                         " held NaN or infinity at registration, and will be copied and never "
+                         "averaged; create the tracker after the weights are initialised"));
   }
   UpdateRules();
   EMA_ASSIGN_OR_RETURN(constant_stamps_, Stamps(constants_));

@@ -99,7 +99,9 @@ class GuardedTracker final : public Tracker {
                                       "thread or signal handler has interrupted"),
                    name_);
     }
-    const absl::Status status = live_ ? call() : absl::AbortedError("its tracker is closed");
+    const absl::Status status =
+        live_ ? call()
+              : absl::AbortedError("its tracker is closed; a Client can still take its snapshots");
     busy_ = false;
     return Named(status, name_);
   }

@@ -21,6 +21,7 @@ namespace ema {
 // What a tensor is to its model. With the tracker's options, this gives its rule.
 enum class Role : uint8_t {
   kTrainable,
+  kPlain,  // Not a parameter or a buffer of a module. It is treated as trainable.
   kFrozen,
   kBuffer,
   kExactBuffer,  // A buffer whose average would be wrong, such as a unit vector.

@@ -140,6 +140,7 @@ void Forward(BoundTracker& self) {
 void BindOptions(nb::module_& module) {
   nb::enum_<Role>(module, "Role")
       .value("trainable", Role::kTrainable)
+      .value("plain", Role::kPlain)
       .value("frozen", Role::kFrozen)
       .value("buffer", Role::kBuffer)
       .value("exact_buffer", Role::kExactBuffer);

@@ -11,7 +11,7 @@ from ema_sidecar._errors import InvalidArgument
 
 def text(argument: str, value: object) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"{argument} must be a string, not {value!r}")
+        raise TypeError(f"{argument} must be a string, not {type(value).__name__}")
     return value
 
 
@@ -24,7 +24,7 @@ def integer(argument: str, value: Any) -> int:
     try:
         result = operator.index(value)
     except TypeError:
-        raise TypeError(f"{argument} must be an integer, not {value!r}") from None
+        raise TypeError(f"{argument} must be an integer, not {type(value).__name__}") from None
     if not -(2**63) <= result < 2**63:
         raise InvalidArgument(f"{argument} does not fit in 64 bits: {result}")
     return result
@@ -36,7 +36,7 @@ def optional_integer(argument: str, value: Any) -> int | None:
 
 def number(argument: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
-        raise TypeError(f"{argument} must be a number, not {value!r}")
+        raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
     return float(value)
 
 

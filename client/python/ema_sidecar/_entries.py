@@ -56,7 +56,8 @@ def entries_of(source: Source) -> list[Entry]:
         return _module_entries(source)
     if not isinstance(source, Mapping):
         raise TypeError(
-            f"expected a module or a mapping of name to tensor, not {type(source).__name__}"
+            f"expected a module or a mapping of name to tensor, not {type(source).__name__}; "
+            "pass the model itself, or dict(model.named_parameters())"
         )
     entries = []
     for name, tensor in source.items():
@@ -69,9 +70,10 @@ def entries_of(source: Source) -> list[Entry]:
 
 
 def _parameter_role(tensor: torch.Tensor) -> _native.Role:
+    if tensor.requires_grad:
+        return _native.Role.trainable
     # A plain tensor, as from state_dict(), needs no gradient and may still be trained.
-    frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
-    return _native.Role.frozen if frozen else _native.Role.trainable
+    return _native.Role.frozen if isinstance(tensor, nn.Parameter) else _native.Role.plain
 
 
 def _unit_vectors(module: nn.Module) -> set[str]:

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-Optimizers: TypeAlias = Optimizer | Iterable[Optimizer] | str
+Optimizers: TypeAlias = Optimizer | Iterable[Optimizer | str] | str
 
 
 def guards(optimizers: object) -> list[Optimizer | str]:

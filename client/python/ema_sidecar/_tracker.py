@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import torch
 
@@ -124,8 +124,8 @@ class Tracker:
             with contextlib.suppress(Error):
                 old.close()
         _open_trackers.by_name[self._key] = self
-        for guard in guards:
-            self.attach(guard)
+        if guards:
+            self.attach(guards)
         if old is not None:
             fate = "taken over" if if_exists == "resume" else "replaced"
             message = f'model "{name}": its tracker in this process was closed and {fate}'
@@ -157,8 +157,8 @@ class Tracker:
         """Hands the weights over, and returns without waiting for the daemon.
 
         Args:
-            step: By default the last one plus 1. The last one again is ignored. After a gap, the
-                decay is the product of the decays of all the steps covered.
+            step: From 1, and by default the last one plus 1. The last one again is ignored. After
+                a gap, the decay is the product of the decays of all the steps covered.
             decay: Overrides the schedule for each step covered. A mapping, for several tracks.
             samples: How many there were since the last push.
 
@@ -197,6 +197,11 @@ class Tracker:
                 if not isinstance(one, str):
                     self._hooks.append(_fence.install(one, self.fence))
                 self._weights.fences.append(one)
+            if not self._weights.is_guarded():
+                _logger.warning(
+                    'model "%s": the optimizer has none of its parameters, so all are copied',
+                    self.name,
+                )
             if self._loan_thread is None:
                 self._loan_thread = threading.Thread(
                     target=self._end_idle_loans, name="ema-sidecar-loans", daemon=True
@@ -243,7 +248,10 @@ class Tracker:
     def state_dict(self) -> dict[str, Any]:
         """Returns every track and the step, with every earlier push in them.
 
-        The state needs no daemon, and loads with ``torch.load(..., weights_only=True)``.
+        The result is self-contained, and loads with ``torch.load(..., weights_only=True)``.
+
+        Raises:
+            Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
         """
         return self._call(_state.save, self._native)
 
@@ -276,6 +284,9 @@ class Tracker:
             self._close(failed=True)
         except Error as second:
             _logger.error("%s", second)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Tracker cannot be pickled or copied; save its state_dict() instead")
 
     def __repr__(self) -> str:
         return f"Tracker(name={self.name!r}, address={self.address!r}, step={self.step})"

@@ -63,6 +63,11 @@ class Weights:
         groups = (group["params"] for one in self._optimizers() for group in one.param_groups)
         return [tensor for tensor in chain.from_iterable(groups) if not why_unreadable(tensor)]
 
+    def is_guarded(self) -> bool:
+        """Whether any fence guards any of the weights."""
+        optimized = {tensor.data_ptr() for tensor in self._optimized()}
+        return "manual" in self.fences or any(t.data_ptr() in optimized for t in self._readable)
+
     def scan(self) -> Scan:
         self._entries = entries_of(self.source)
         scan = Scan(lists=[(self, "fences"), *((o, "param_groups") for o in self._optimizers())])
@@ -86,8 +91,8 @@ class Weights:
             scan.tensors.append(tensor)
             if entry.role == _native.Role.frozen:
                 scan.frozen.append(tensor)
-            is_parameter = entry.role in (_native.Role.trainable, _native.Role.frozen)
-            fenced = is_parameter and (manual or tensor.data_ptr() in optimized)
+            is_buffer = entry.role in (_native.Role.buffer, _native.Role.exact_buffer)
+            fenced = not is_buffer and (manual or tensor.data_ptr() in optimized)
             mirrored = not tensor.is_cpu or tensor.is_conj() or tensor.is_neg()
             if mirrored:
                 tensor = self._mirrored[index] = self._mirror(tensor, old_mirrors)

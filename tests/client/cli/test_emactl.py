@@ -86,6 +86,13 @@ def test_delete_forgets_the_model_and_its_trainer_is_told(tracker, client):
     assert emactl("delete", tracker.name).returncode == 0
     assert tracker.name not in client.models()
     assert emactl("delete", tracker.name).returncode == 1
-    with pytest.raises(es.NotFound, match=tracker.name):  # noqa: PT012
+    with pytest.raises(es.NotFound, match="was deleted"):  # noqa: PT012
         tracker.push()
         tracker.wait()
+
+
+@pytest.mark.parametrize(("words", "said"), [(["frob"], "frob"), ([], "Subcommands")])
+def test_a_command_that_is_unknown_or_missing_fails(words, said):
+    result = emactl(*words)
+    assert result.returncode != 0
+    assert said in result.stderr

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -32,3 +34,17 @@ def test_shared_memory_is_refused_over_tcp_and_auto_says_why_it_streams(track, t
         track({"w": torch.ones(1)}, address=tcp_daemon.address, transport="shm")
     track({"w": torch.ones(1)}, address=tcp_daemon.address)
     assert "transport stream: the daemon is reached over TCP" in caplog.text
+
+
+def test_an_optimizer_of_another_model_is_logged(track, name, caplog):
+    model, other = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    own, foreign = (torch.optim.SGD(one.parameters()) for one in (model, other))
+    track(model, optimizer=[foreign, own], name=f"{name}-both")
+    assert not caplog.text
+    track(model, optimizer=foreign)
+    assert "the optimizer has none of its parameters" in caplog.text
+
+
+def test_pickling_a_tracker_points_to_its_state_dict(track):
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(track({"w": torch.ones(1)}))

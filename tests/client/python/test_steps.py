@@ -96,3 +96,36 @@ def test_a_mask_is_copied_and_never_checked(track, transport):
     weights["mask"].copy_(torch.tensor([-math.inf, 3]))
     tracker.push()
     assert_same_bits(tracker.snapshot().state_dict(), weights)
+
+
+def test_a_loop_that_counts_from_zero_is_told_that_its_first_push_is_ignored(track, transport):
+    tracker = track({"w": torch.zeros(4)}, transport=transport)
+    with pytest.warns(es.AverageWarning, match=r"step 0 is ignored.*count from 1"):
+        tracker.push(0)
+    tracker.push(0)
+    assert tracker.snapshot().step == 0
+
+
+def test_a_trainable_weight_that_is_not_finite_at_registration_is_warned_of(track, transport):
+    model = torch.nn.Linear(2, 2)
+    torch.nn.init.constant_(model.bias, math.nan)
+    with pytest.warns(es.AverageWarning, match='trainable tensor "bias" held NaN'):
+        track(model, transport=transport)
+
+
+def test_a_run_that_has_diverged_is_warned_of_less_and_less(track, client, transport):
+    weights = {"w": torch.zeros(4)}
+    tracker = track(weights, transport=transport)
+
+    def diverge():
+        for value in (1, *[math.nan] * 100):
+            weights["w"].fill_(value)
+            tracker.push()
+        tracker.wait()
+
+    for _ in range(2):
+        with pytest.warns(es.AverageWarning, match='tensor "w"') as caught:
+            diverge()
+        assert len(caught) == 8 + 3
+        assert "64 pushes in a row" in str(caught[-1].message)
+    assert client.stats(tracker.name).rejected == 200
