@@ -1,0 +1,1 @@
+"""Classes that stand in for those of other libraries, with the averaging done by the daemon."""

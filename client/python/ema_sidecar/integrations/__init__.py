@@ -1,0 +1,1 @@
+"""Callbacks for training frameworks, and exports that load without this package."""
