@@ -1,5 +1,6 @@
 #include "ema/torch.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/StreamGuard.h>
 #include <dlfcn.h>
 #include <torch/cuda.h>
@@ -12,6 +13,9 @@
 
 namespace ema {
 namespace {
+
+// Before any other use of LibTorch, which looks for its CUDA half once and remembers the answer.
+const bool kCudaIsLoaded = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_GLOBAL) != nullptr;
 
 torch::nn::Sequential MakeNetwork(int64_t width = 128) {
   torch::manual_seed(0);
@@ -38,10 +42,8 @@ class TorchModule : public WithDaemon {
 };
 
 TEST_F(TorchModule, IsLentOnAGpuInTheOrderOfItsStream) {
-  if (dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_GLOBAL) == nullptr ||
-      !torch::cuda::is_available()) {
-    GTEST_SKIP() << "LibTorch finds no GPU";
-  }
+  ASSERT_EQ(at::detail::getCUDAHooks().isBuilt(), kCudaIsLoaded) << "a GPU would go unnoticed";
+  if (!torch::cuda::is_available()) GTEST_SKIP() << "LibTorch finds no GPU";
   const c10::Device gpu(c10::kCUDA, 0);
   const c10::StreamGuard side(c10::impl::VirtualGuardImpl(c10::kCUDA).getNewStream(gpu));
   torch::nn::Linear layer(2048, 2048);
