@@ -53,6 +53,22 @@ absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& addr
 
 }  // namespace
 
+absl::Status AwaitDaemon(Channel& channel, const Patience& patience) {
+  // The daemon may be starting beside this process.
+  const Stopwatch waited;
+  while (true) {
+    absl::Status health = channel.CheckHealth(
+        {std::max(patience.timeout - waited.Seconds(), 0.1), patience.check_interrupt});
+    if (!absl::IsUnavailable(health)) return health;
+    if (waited.Seconds() >= patience.timeout) {
+      return absl::UnavailableError(absl::StrCat(health.message(), "; waited ", patience.timeout,
+                                                 " s for: emad --listen ", channel.address().text));
+    }
+    if (patience.check_interrupt) EMA_RETURN_IF_ERROR(patience.check_interrupt());
+    std::this_thread::sleep_for(kWaitSlice);
+  }
+}
+
 absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
                                                         const std::string& program,
                                                         const Patience& patience) {
@@ -66,21 +82,8 @@ absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
                                   state_dir, " and the log ", LogFileIn(state_dir));
     }
   }
-
-  // The daemon may be starting beside the trainer.
-  const Stopwatch waited;
-  while (true) {
-    absl::Status health = channel.CheckHealth(
-        {std::max(patience.timeout - waited.Seconds(), 0.1), patience.check_interrupt});
-    if (health.ok()) return announcement;
-    if (!absl::IsUnavailable(health)) return health;
-    if (waited.Seconds() >= patience.timeout) {
-      return absl::UnavailableError(absl::StrCat(health.message(), "; waited ", patience.timeout,
-                                                 " s for: emad --listen ", address.text));
-    }
-    if (patience.check_interrupt) EMA_RETURN_IF_ERROR(patience.check_interrupt());
-    std::this_thread::sleep_for(kWaitSlice);
-  }
+  EMA_RETURN_IF_ERROR(AwaitDaemon(channel, patience));
+  return announcement;
 }
 
 }  // namespace ema

@@ -9,7 +9,10 @@
 
 namespace ema {
 
-// Waits for the daemon to serve. At the default address, if nobody listens, it first starts
+// Waits for the daemon to serve.
+absl::Status AwaitDaemon(Channel& channel, const Patience& patience);
+
+// As AwaitDaemon. At the default address, if nobody listens, it first starts
 // `program` there, detached, and returns a line that says where that daemon can be found.
 absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
                                                         const std::string& program,

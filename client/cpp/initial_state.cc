@@ -90,7 +90,8 @@ absl::StatusOr<InitialState> FromSavedState(const TrackerState& state, const Man
                            TrackNamesText(options.tracks));
     }
     EMA_RETURN_IF_ERROR(AddTrack(saved->snapshot, options.shadow_dtype, initial));
-    if (const std::string now = ScheduleText(track.schedule); now != saved->schedule) {
+    const std::string now = ScheduleText(track.schedule);
+    if (!saved->schedule.empty() && now != saved->schedule) {
       notify(Notice::Kind::kWarning, absl::StrCat("track ", Quoted(track.name), " followed ",
                                                   saved->schedule, " and goes on with ", now));
     }

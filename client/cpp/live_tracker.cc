@@ -50,18 +50,23 @@ LiveTracker::LiveTracker(TrackerOptions options, Client client, TrackedModel mod
       lending_(model_, pool_, copier_, notify_) {}
 
 absl::Status LiveTracker::Register() {
+  if (options_.await_state) {
+    unregistered_ = absl::AbortedError(
+        "its tracker awaits a saved state and has no average yet; call load_state_dict first");
+    return NameShadowDevice(options_, model_).status();
+  }
   EMA_ASSIGN_OR_RETURN(const InitialState initial, FromWeights(model_, copier_));
   absl::Status status = Open(initial);
   if (!absl::IsAlreadyExists(status)) return status;
   // What an earlier run left is in the way only if no saved state is loaded over it.
   const absl::StatusOr<ModelStats> earlier = client_.Stats(options_.name);
   if (!earlier.ok() || earlier->state == RunState::kRunning) return status;
-  name_taken_ = status;
+  unregistered_ = status;
   return absl::OkStatus();
 }
 
 absl::Status LiveTracker::Push(const PushOptions& push) {
-  EMA_RETURN_IF_ERROR(name_taken_);
+  EMA_RETURN_IF_ERROR(unregistered_);
   EMA_ASSIGN_OR_RETURN(PushJob job, JobFor(push));
   if (job.step == last_step_) {
     if (job.step == 0 && !std::exchange(warned_of_step_zero_, true)) {
@@ -104,7 +109,7 @@ absl::Status LiveTracker::EndIdleLoan() {
 }
 
 absl::Status LiveTracker::Wait() {
-  EMA_RETURN_IF_ERROR(name_taken_);
+  EMA_RETURN_IF_ERROR(unregistered_);
   EMA_RETURN_IF_ERROR(Drain());
   return Collect();
 }
@@ -171,7 +176,7 @@ absl::Status LiveTracker::Open(const InitialState& initial) {
   last_step_ = welcome.step;
   last_samples_ = welcome.samples;
   needs_step_ = welcome.resumed;
-  name_taken_ = lasting_failure_ = absl::OkStatus();
+  unregistered_ = lasting_failure_ = absl::OkStatus();
   sender_ = std::make_unique<Sender>(std::move(session), options_.client.timeout);
   return model_.AdoptRules(welcome.rules);
 }

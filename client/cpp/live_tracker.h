@@ -89,9 +89,9 @@ class LiveTracker {
   GpuCopier copier_;
   Lending lending_;
   std::vector<UsedSlot> slots_;
-  std::unique_ptr<Sender> sender_;  // Null while `name_taken_` holds an error.
+  std::unique_ptr<Sender> sender_;  // Null while `unregistered_` holds an error.
   std::optional<Loan> loan_;
-  absl::Status name_taken_;
+  absl::Status unregistered_;  // Why a LoadState has to come first, if one has.
   absl::Status lasting_failure_;
   int64_t last_step_ = 0;
   int64_t last_samples_ = 0;

@@ -219,6 +219,15 @@ absl::Status LocalLink::Offer(const std::vector<std::shared_ptr<const SharedRegi
   return absl::OkStatus();
 }
 
+absl::Status LocalLink::Hold(const std::string& name, const Patience& patience) {
+  v1::FdRequest request;
+  request.mutable_hold()->set_name(name);
+  EMA_ASSIGN_OR_RETURN(const v1::FdResponse response, Exchange(request, {}, patience));
+  if (response.has_held()) return absl::OkStatus();
+  return {static_cast<absl::StatusCode>(response.refused().code()),
+          "the daemon refused the hold: " + response.refused().message()};
+}
+
 absl::StatusOr<std::vector<Fd>> LocalLink::ReceiveBuffers(const Patience& patience) {
   v1::FdResponse response;
   return Receive(response, patience);

@@ -66,6 +66,9 @@ class LocalLink {
   absl::Status Offer(const std::vector<std::shared_ptr<const SharedRegion>>& regions,
                      const std::string& shadow_device, const Patience& patience);
 
+  // Holds a model's name for as long as the link lasts.
+  absl::Status Hold(const std::string& name, const Patience& patience);
+
   // The descriptors that a Snapshot call has sent.
   absl::StatusOr<std::vector<Fd>> ReceiveBuffers(const Patience& patience);
 

@@ -44,6 +44,7 @@ v1::RegisterRequest RegisterHeader(const TrackerOptions& options, const InitialS
   header.set_shadow_device(device);
   header.set_if_exists(static_cast<v1::IfExists>(options.if_exists));
   header.set_connection_id(connection_id);
+  header.set_transient(options.transient);
   if (initial.tracks.empty()) return request;
   // A tracker that has lost its model to another must not take it back by loading a state.
   if (replaced != 0) header.set_if_exists(v1::IF_EXISTS_ERROR);

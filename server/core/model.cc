@@ -58,7 +58,8 @@ Model::Model(const Placement& placement, const Registration& registration, Versi
              .device = placement.shadow().name(),
              .shadow_dtype = registration.shadow},
       tracker_id_(RandomId()),
-      connection_id_(registration.connection_id) {
+      connection_id_(registration.connection_id),
+      transient_(registration.transient) {
   if (registration.saved) {
     last_step_ = registration.saved->step;
     last_samples_ = registration.saved->samples;
@@ -110,6 +111,7 @@ absl::StatusOr<Registered> Model::Resume(const Registration& registration) {
   {
     const ShadowGate::Turn after_last_update(gate_, ShadowGate::Caller::kTrainer);
     const MutexLock lock(mutex_);
+    EMA_RETURN_IF_ERROR(retired_);
     if (const absl::Status status = CheckResumable(registration); !status.ok()) {
       return MismatchError(status.message(), "; pass if_exists=\"replace\" to start again");
     }
@@ -129,6 +131,7 @@ absl::StatusOr<Registered> Model::Resume(const Registration& registration) {
     warned_of_precision_.assign(tracks_.size(), false);
     tracker_id_ = RandomId();
     connection_id_ = registration.connection_id;
+    transient_ = registration.transient;
     last_step_is_trainers_ = false;
     stats_.trainer_wait_seconds = 0;
     SetState(RunState::kRunning);
@@ -321,6 +324,13 @@ void Model::SetState(RunState state) {
 void Model::Retire(absl::Status reason) {
   const MutexLock lock(mutex_);
   retired_ = std::move(reason);
+}
+
+bool Model::RetireIfSpent(absl::Status reason) {
+  const MutexLock lock(mutex_);
+  if (!transient_ || stats_.state == RunState::kRunning) return false;
+  retired_ = std::move(reason);
+  return true;
 }
 
 int64_t Model::BytesOn(const GpuDevice& gpu) const {

@@ -62,6 +62,7 @@ class Model {
   Registered Welcome(bool resumed);
 
   // Makes the sender of `registration` the trainer, if its tensors and tracks are the model's.
+  // NOT_FOUND if the model has been deleted.
   absl::StatusOr<Registered> Resume(const Registration& registration);
 
   // An update to fill and pass to FinishPush, or the outcome of a push that needs no weights.
@@ -88,6 +89,9 @@ class Model {
 
   // From now on pushes fail with `reason`.
   void Retire(absl::Status reason);
+
+  // Retires it if it is transient and its run is over. Returns whether that is so.
+  bool RetireIfSpent(absl::Status reason);
 
   int64_t BytesOn(const GpuDevice& gpu) const;
 
@@ -138,6 +142,7 @@ class Model {
   bool handed_over_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t tracker_id_ ABSL_GUARDED_BY(mutex_);
   uint64_t connection_id_ ABSL_GUARDED_BY(mutex_);
+  bool transient_ ABSL_GUARDED_BY(mutex_);
   // The last step that was answered, whether or not it was applied, and the samples up to it.
   int64_t last_step_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t last_samples_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -1,5 +1,6 @@
 #include "server/core/registry.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/shadow_device.h"
@@ -11,8 +12,11 @@ namespace {
 // The kernel does not announce that a reader has let go, so buffers that are out are looked at
 // this often. With none out, the thread sleeps.
 constexpr std::chrono::milliseconds kTendingInterval(500);
+// Far more than the models that one process reads.
+constexpr size_t kMaxHolds = 4096;
 
 absl::Status NoSuchModel() { return absl::NotFoundError("no model of this name is registered"); }
+absl::Status Deleted() { return absl::NotFoundError("it was deleted"); }
 absl::Status Replaced() { return absl::PermissionDeniedError("another trainer has replaced it"); }
 
 }  // namespace
@@ -52,8 +56,10 @@ absl::StatusOr<std::variant<Registered, Placement>> Registry::Admit(
   EMA_RETURN_IF_ERROR(ValidateRegistration(registration));
   const absl::StatusOr<std::shared_ptr<Model>> earlier = Find(registration.name);
   if (earlier.ok() && registration.if_exists == IfExists::kResume && !registration.saved) {
-    EMA_ASSIGN_OR_RETURN(Registered resumed, (*earlier)->Resume(registration));
-    return resumed;
+    absl::StatusOr<Registered> resumed = (*earlier)->Resume(registration);
+    if (resumed.ok()) return *std::move(resumed);
+    // If it has just been deleted, the name is free.
+    if (!absl::IsNotFound(resumed.status())) return resumed.status();
   }
   const absl::StatusOr<Placement> placement = devices_.Find(registration.device);
   if (!placement.ok()) {
@@ -126,18 +132,53 @@ absl::Status Registry::Delete(const std::string& name) {
     if (entry.empty()) return NoSuchModel();
     model = entry.mapped();
   }
-  model->Retire(absl::NotFoundError("it was deleted"));
+  model->Retire(Deleted());
   NoteChange();
   return absl::OkStatus();
 }
 
+absl::Status Registry::Hold(const std::string& name, uint64_t connection_id) {
+  EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  const MutexLock lock(mutex_);
+  std::set<std::string>& names = holds_[connection_id];
+  if (names.size() >= kMaxHolds && !names.contains(name)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a connection holds at most ", kMaxHolds, " names"));
+  }
+  names.insert(name);
+  return absl::OkStatus();
+}
+
 std::vector<std::string> Registry::Disconnect(uint64_t connection_id) {
+  {
+    const MutexLock lock(mutex_);
+    holds_.erase(connection_id);
+  }
   std::vector<std::string> crashed;
   for (const auto& [name, model] : All()) {
     if (model->Disconnect(connection_id)) crashed.push_back(name);
   }
   if (!crashed.empty()) RequestTending();
   return crashed;
+}
+
+std::vector<std::string> Registry::DeleteSpent() {
+  std::vector<std::string> names;
+  std::vector<std::shared_ptr<Model>> spent;  // Their memory is freed outside the lock.
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& entry : models_) {
+      const auto holds_it = [&](const auto& held) { return held.second.contains(entry.first); };
+      if (std::none_of(holds_.begin(), holds_.end(), holds_it) &&
+          entry.second->RetireIfSpent(Deleted())) {
+        names.push_back(entry.first);
+        spent.push_back(entry.second);
+      }
+    }
+    for (const std::string& name : names) models_.erase(name);
+  }
+  if (!names.empty()) NoteChange();
+  return names;
 }
 
 uint64_t Registry::changes() const {

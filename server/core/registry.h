@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <thread>
 #include <variant>
@@ -38,8 +39,15 @@ class Registry {
   std::map<std::string, std::shared_ptr<Model>> All() const;
   absl::Status Delete(const std::string& name);
 
-  // Marks the runs behind this connection as crashed, and returns their models' names.
+  // Keeps a transient model of this name, present or to come, until the connection ends.
+  absl::Status Hold(const std::string& name, uint64_t connection_id);
+
+  // Ends this connection's holds, marks its runs as crashed, and returns those models' names.
   std::vector<std::string> Disconnect(uint64_t connection_id);
+
+  // Deletes the transient models whose run is over and that nobody holds, and returns their names.
+  // Call it after a run or a connection has ended.
+  std::vector<std::string> DeleteSpent();
 
   // A number that rises whenever a model comes, goes, takes a step or changes state.
   uint64_t changes() const;
@@ -63,6 +71,7 @@ class Registry {
   mutable CondVar changed_;
   CondVar tending_requested_;
   std::map<std::string, std::shared_ptr<Model>> models_ ABSL_GUARDED_BY(mutex_);
+  std::map<uint64_t, std::set<std::string>> holds_ ABSL_GUARDED_BY(mutex_);  // By connection.
   uint64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool tend_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

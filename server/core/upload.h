@@ -34,6 +34,7 @@ struct Registration {
   IfExists if_exists = IfExists::kError;
   uint64_t connection_id = 0;
   std::optional<SavedProgress> saved;
+  bool transient = false;
 };
 
 absl::Status ValidateRegistration(const Registration& registration);

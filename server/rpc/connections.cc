@@ -88,6 +88,13 @@ void Connections::Close(uint64_t id) {
   for (const std::string& name : registry_.Disconnect(id)) {
     Log(LogLevel::kWarning, "trainer_lost", {{"model", name}});
   }
+  DeleteSpent();
+}
+
+void Connections::DeleteSpent() {
+  for (const std::string& name : registry_.DeleteSpent()) {
+    Log(LogLevel::kInfo, "deleted", {{"model", name}, {"reason", "transient"}});
+  }
 }
 
 bool Connections::IsOpen(uint64_t id) const {

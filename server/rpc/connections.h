@@ -59,8 +59,15 @@ class Connections {
 
   std::shared_ptr<Connection> Open(Fd socket);
 
-  // The runs behind it that have not finished count as crashed. Harmless to repeat.
+  // Its holds end, and the runs behind it that have not finished count as crashed. Harmless to
+  // repeat.
   void Close(uint64_t id);
+
+  // As Registry::Hold. For the thread that will close the connection.
+  absl::Status Hold(uint64_t id, const std::string& name) { return registry_.Hold(name, id); }
+
+  // As Registry::DeleteSpent, and logs each.
+  void DeleteSpent();
 
   bool IsOpen(uint64_t id) const;
   bool empty() const;

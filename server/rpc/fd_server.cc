@@ -60,25 +60,29 @@ absl::Status HandleWithdraw(Connection& connection, const v1::FdRequest::Withdra
 }
 
 // Carries out one request, and fills in `response` if there is to be one.
-absl::Status Handle(Connection& connection, Devices& devices, const Packet& packet,
+absl::Status Handle(Connection& connection, Connections& connections, const Packet& packet,
                     v1::FdResponse& response) {
   v1::FdRequest request;
   if (!request.ParseFromString(packet.bytes)) request.Clear();
   if (request.has_offer()) return HandleOffer(connection, request.offer(), packet.fds, response);
   if (request.has_offer_gpu()) {
-    return HandleOfferGpu(connection, request.offer_gpu(), devices, response);
+    return HandleOfferGpu(connection, request.offer_gpu(), connections.devices(), response);
   }
   if (request.has_withdraw()) return HandleWithdraw(connection, request.withdraw(), response);
+  if (request.has_hold()) {
+    response.mutable_held();
+    return connections.Hold(connection.id(), request.hold().name());
+  }
   return InvalidError("the packet is not an ema.v1.FdRequest");
 }
 
 // False when the client is gone, or does not read its answers.
-bool Answer(Connection& connection, Devices& devices) {
+bool Answer(Connection& connection, Connections& connections) {
   const absl::StatusOr<Packet> packet = ReceivePacket(connection.socket());
   if (absl::IsUnavailable(packet.status())) return false;
   v1::FdResponse response;
   const absl::Status status =
-      packet.ok() ? Handle(connection, devices, *packet, response) : packet.status();
+      packet.ok() ? Handle(connection, connections, *packet, response) : packet.status();
   if (!status.ok()) {
     Log(LogLevel::kWarning, "offer_refused", {{"error", status.message()}});
     response.mutable_refused()->set_code(status.raw_code());
@@ -120,7 +124,7 @@ void FdServer::Serve() {
     if (polled[0].revents != 0) return;
 
     for (size_t i = 0; i < clients.size(); ++i) {
-      if (polled[i + 2].revents == 0 || Answer(*clients[i], connections_.devices())) continue;
+      if (polled[i + 2].revents == 0 || Answer(*clients[i], connections_)) continue;
       connections_.Close(clients[i]->id());
       clients[i].reset();
     }

@@ -18,7 +18,8 @@ static_assert(static_cast<int>(IfExists::kReplace) == v1::IfExists_MAX);
 absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
   Registration registration{.name = header.name(),
                             .device = header.shadow_device(),
-                            .connection_id = header.connection_id()};
+                            .connection_id = header.connection_id(),
+                            .transient = header.transient()};
   for (const v1::TrackSpec& message : header.tracks()) {
     EMA_ASSIGN_OR_RETURN(TrackSpec track, FromWire(message));
     registration.tracks.push_back(std::move(track));

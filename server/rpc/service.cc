@@ -44,10 +44,16 @@ class Service final : public v1::EmaService::Service {
     return Run(context, "Attach", [&](CallContext& /*call*/) {
       v1::AttachResponse response;
       response.set_connection_id(connections_.Open(Fd())->id());
+      absl::Status status;
       v1::AttachRequest request;
-      for (bool open = stream->Write(response); open;) open = stream->Read(&request);
+      for (bool open = stream->Write(response); open && stream->Read(&request);) {
+        if (request.hold().empty()) continue;
+        status = connections_.Hold(response.connection_id(), request.hold());
+        response.set_held(request.hold());
+        open = status.ok() && stream->Write(response);
+      }
       connections_.Close(response.connection_id());
-      return absl::OkStatus();
+      return status;
     });
   }
 
@@ -78,6 +84,7 @@ class Service final : public v1::EmaService::Service {
       registry_.RequestTending();
       Log(LogLevel::kInfo, request->failed() ? "failed" : "finished",
           {{"model", call.model}, {"step", model->Stats().step}});
+      connections_.DeleteSpent();
       return absl::OkStatus();
     });
   }

@@ -64,6 +64,13 @@ struct WatchOptions {
   double timeout = kForever;
 };
 
+// Keeps a transient model from being deleted, until it is destroyed or its process ends. In a
+// forked child, destruction does nothing.
+class ModelHold {
+ public:
+  virtual ~ModelHold() = default;
+};
+
 // Thread-safe, and cheap to copy. A forked child cannot use it, nor create one.
 class Client {
  public:
@@ -79,6 +86,9 @@ class Client {
   absl::StatusOr<std::vector<ModelStats>> Stats() const;
   absl::StatusOr<std::vector<std::string>> Models() const;
   absl::Status Delete(const std::string& name) const;
+  // Returns once the daemon has the hold, and waits for the daemon up to the timeout. The model
+  // need not exist yet. Delete takes no notice of holds.
+  absl::StatusOr<std::unique_ptr<ModelHold>> Hold(const std::string& name) const;
   // OK if the daemon is serving.
   absl::Status Health() const;
 

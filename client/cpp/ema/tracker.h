@@ -61,6 +61,11 @@ struct TrackerOptions {
   std::string daemon_program = "emad";
   // Called on the thread that called the tracker. By default all but kInfo go to stderr.
   std::function<void(const Notice&)> on_notice;
+  // Leaves the registration to the first LoadState, so that the weights are not sent as well. Until
+  // then, Push, Wait, GetSnapshot and SaveState fail.
+  bool await_state = false;
+  // Has the daemon delete the model once the run is over and nobody holds it. See Client::Hold.
+  bool transient = false;
 };
 
 struct PushOptions {
@@ -75,7 +80,7 @@ struct PushOptions {
 struct TrackerState {
   struct Track {
     Snapshot snapshot;
-    std::string schedule;  // Only so that a changed schedule can be warned of.
+    std::string schedule;  // Only so that a change can be warned of. Empty if it is not known.
   };
 
   int64_t step = 0;
@@ -87,7 +92,7 @@ struct TrackerState {
 // nothing.
 class Tracker {
  public:
-  // Registers the model, with its present weights as step 0.
+  // Registers the model, with its present weights as step 0, unless `await_state` is set.
   static absl::StatusOr<std::unique_ptr<Tracker>> Create(std::shared_ptr<WeightSource> source,
                                                          const TrackerOptions& options);
 
@@ -124,8 +129,8 @@ class Tracker {
   // Calls with true and false nest.
   virtual void SetAverageInUse(bool in_use) = 0;
 
-  // Waits for the pushes, ends the run and moves lent weights back. The daemon keeps the averages.
-  // With `failed`, watchers see the run as crashed. Harmless to repeat.
+  // Waits for the pushes, ends the run and moves lent weights back. The daemon keeps the averages,
+  // unless they are transient. With `failed`, watchers see the run as crashed. Harmless to repeat.
   virtual absl::Status Close(bool failed) = 0;
   absl::Status Close() { return Close(false); }
 

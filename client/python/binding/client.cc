@@ -7,6 +7,11 @@ namespace {
 
 using Names = std::vector<std::string>;
 
+// Ending a hold neither waits for the daemon nor calls Python, so it may happen at any time.
+struct BoundHold {
+  std::shared_ptr<ModelHold> hold;
+};
+
 nb::list TensorsOf(const Snapshot& snapshot) {
   nb::list tensors;
   for (const auto& [spec, data, memory] : snapshot.tensors) {
@@ -70,6 +75,7 @@ void BindClient(nb::module_& module) {
   nb::class_<Watcher>(module, "Watcher").def("next", [](Watcher& self) {
     return WithoutGil([&] { return self.Next(); });
   });
+  [[maybe_unused]] const nb::class_<BoundHold> hold(module, "Hold");
   nb::class_<Client>(module, "Client")
       .def("__init__",
            [](Client* self, const std::string& address, double timeout) {
@@ -100,6 +106,12 @@ void BindClient(nb::module_& module) {
       .def("models", [](const Client& self) { return WithoutGil([&] { return self.Models(); }); })
       .def("delete", [](const Client& self,
                         const std::string& name) { WithoutGil([&] { return self.Delete(name); }); })
+      .def(
+          "hold",
+          [](const Client& self, const std::string& name) {
+            return BoundHold{WithoutGil([&] { return self.Hold(name); })};
+          },
+          nb::arg("name"))
       .def("health", [](const Client& self) { WithoutGil([&] { return self.Health(); }); });
 }
 

@@ -205,7 +205,9 @@ void BindOptions(nb::module_& module) {
       .def_rw("rules", &TrackerOptions::rules)
       .def_rw("if_exists", &TrackerOptions::if_exists)
       .def_rw("threads", &TrackerOptions::threads)
-      .def_rw("daemon_program", &TrackerOptions::daemon_program);
+      .def_rw("daemon_program", &TrackerOptions::daemon_program)
+      .def_rw("await_state", &TrackerOptions::await_state)
+      .def_rw("transient", &TrackerOptions::transient);
 }
 
 }  // namespace

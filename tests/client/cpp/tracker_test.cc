@@ -150,6 +150,77 @@ TEST_F(CppClient, ASavedStateTakesTheAverageBack) {
   EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(7));
 }
 
+TEST_F(CppClient, ATrackerThatAwaitsAStateRegistersWithIt) {
+  const std::unique_ptr<Tracker> first = Tracker::Create(source_, Options("first")).value();
+  Train(*first, 5);
+  TrackerState state = first->SaveState().value();
+  ASSERT_TRUE(IsOk(first->Close()));
+
+  TrackerOptions options = Options();
+  options.await_state = true;
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, options).value();
+  EXPECT_EQ(MakeClient().Models().value(), std::vector<std::string>{"first"});
+  for (const absl::Status& status :
+       {tracker->Push(), tracker->Wait(), tracker->GetSnapshot("").status(),
+        tracker->SaveState().status()}) {
+    EXPECT_TRUE(Fails(status, absl::StatusCode::kAborted, "awaits a saved state"));
+  }
+  EXPECT_TRUE(IsOk(tracker->Fence()));
+  EXPECT_TRUE(IsOk(tracker->EndLoan()));
+
+  state.tracks[0].schedule = "";
+  ASSERT_TRUE(IsOk(tracker->LoadState(state)));
+  Train(*tracker, 2);
+  EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(7));
+  EXPECT_TRUE(warnings_.empty());
+  state.tracks[0].schedule = "Uniform()";
+  ASSERT_TRUE(IsOk(tracker->LoadState(state)));
+  EXPECT_EQ(warnings_.size(), 1);
+}
+
+TEST_F(CppClient, ATrackerThatAwaitsAStateNeedsNoDaemonUntilThen) {
+  TrackerOptions options = Options();
+  options.await_state = true;
+  options.client.address = address_ + ".absent";
+  EXPECT_TRUE(IsOk(Tracker::Create(source_, options).value()->Close()));
+  options.tracks[0].schedule.every = 0;
+  EXPECT_TRUE(
+      Fails(Tracker::Create(source_, options), absl::StatusCode::kInvalidArgument, "every must"));
+}
+
+TEST_F(CppClient, ATransientModelOutlivesALoadedStateButNotItsRun) {
+  TrackerOptions options = Options();
+  options.transient = true;
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, options).value();
+  Train(*tracker, 3);
+  ASSERT_TRUE(IsOk(tracker->LoadState(tracker->SaveState().value())));
+  Train(*tracker, 2);
+  const Snapshot last = tracker->GetSnapshot("").value();
+  ASSERT_TRUE(IsOk(tracker->Close()));
+  EXPECT_TRUE(MakeClient().Models().value().empty());
+  EXPECT_FLOAT_EQ(ValueOf(last), RampAverage(5));
+}
+
+TEST_F(CppClient, AHoldKeepsATransientModelAndAForkedChildCannotEndIt) {
+  const Client client = MakeClient();
+  std::unique_ptr<ModelHold> hold = client.Hold("model").value();
+  const pid_t child = fork();
+  if (child == 0) {
+    hold.reset();
+    _exit(0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+
+  TrackerOptions options = Options();
+  options.transient = true;
+  Train(*Tracker::Create(source_, options).value(), 3);
+  EXPECT_FLOAT_EQ(ValueOf(client.GetSnapshot("model").value()), RampAverage(3));
+  hold.reset();
+  while (!client.Models().value().empty()) std::this_thread::yield();
+}
+
 TEST_F(CppClient, CastsSavesAndDeletes) {
   source_->Fill(1e6);
   ASSERT_TRUE(IsOk(Tracker::Create(source_, Options())));
