@@ -1,0 +1,48 @@
+"""Tells the optimizer steps that changed the weights from those that a framework only counted."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ema_sidecar import _fence
+
+if TYPE_CHECKING:
+    from torch.utils.hooks import RemovableHandle
+
+
+class Steps:
+    """Watches the innermost optimizers, which gradient accumulation and AMP's skips never reach."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[torch.optim.Optimizer, RemovableHandle] = {}
+        # For each call of step(), whether it did nothing.
+        self._skipped: list[torch.Tensor | bool] = []
+
+    def watch(self, optimizers: _fence.Optimizers) -> list[torch.optim.Optimizer]:
+        """Returns those that were not watched yet."""
+        new = []
+        for optimizer in _fence.guards(optimizers):
+            if isinstance(optimizer, str):
+                raise TypeError('optimizer must be the optimizer or a list of them, not "manual"')
+            if optimizer not in self._hooks:
+                hook = torch.compiler.disable(self._after_step)
+                self._hooks[optimizer] = optimizer.register_step_post_hook(hook)
+                new.append(optimizer)
+        return new
+
+    def take(self) -> bool:
+        """Whether there was a real step since the last call."""
+        skipped, self._skipped = self._skipped, []
+        return not all(skipped)
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        self._skipped.clear()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # GradScaler calls a fused optimizer even after an overflow, and tells it so through this
+        # attribute. Reading it waits for the GPU, which is put off until the answer is needed.
+        self._skipped.append(getattr(optimizer, "found_inf", False))

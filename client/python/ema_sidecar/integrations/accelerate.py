@@ -1,0 +1,102 @@
+"""A tracker for training loops that are written with Hugging Face accelerate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from ema_sidecar import _arguments, _fence
+from ema_sidecar._errors import Error
+from ema_sidecar._schedules import Schedule
+from ema_sidecar.integrations._average import Average
+from ema_sidecar.integrations._ranks import Ranks
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
+
+__all__ = ["AcceleratedTracker"]
+
+
+class AcceleratedTracker(Average):
+    """One average for all of an accelerator's processes. Create and use it on every one of them.
+
+    Give it to ``accelerator.register_for_checkpointing``, and ``save_state`` and ``load_state``
+    include the average.
+
+    Args:
+        accelerator: The accelerator that prepared the model.
+        model: The prepared model.
+        name: What evaluators ask for.
+        schedule: One schedule, or a mapping of track name to schedule.
+        optimizer: The prepared optimizer, or several.
+        **options: The other keywords of `Tracker`.
+    """
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        model: nn.Module,
+        *,
+        name: str,
+        schedule: Schedule | Mapping[str, Schedule],
+        optimizer: _fence.Optimizers,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, schedule, options)
+        self._optimizers = _fence.guards(optimizer)
+        self._model = model
+        self._ranks = Ranks(
+            accelerator.is_main_process, accelerator.num_processes, accelerator.device
+        )
+        self._samples = 0
+        self._closed = False
+        self._start(self._optimizers)
+        # load_state writes to the weights before it comes to the registered objects.
+        self._hook = accelerator.register_load_state_pre_hook(lambda *_: self._fence())
+
+    def push(
+        self,
+        step: int | None = None,
+        *,
+        decay: float | Mapping[str, float] | None = None,
+        samples: int | None = None,
+    ) -> None:
+        """Call it after every ``optimizer.step()``. It pushes only if that was a real step.
+
+        The arguments are those of `Tracker.push`. The ``samples`` of calls that push nothing are
+        added to those of the next push.
+        """
+        if self._closed:
+            raise Error(f'model "{self._name}": its tracker is closed')
+        if samples is not None:
+            self._samples += _arguments.integer("samples", samples)
+        if self._push(step, decay=decay, samples=None if samples is None else self._samples):
+            self._samples = 0
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replaces the average with a saved one. An empty state starts it again, with a warning."""
+        self._steps.take()
+        self._samples = 0
+        if state_dict:
+            super().load_state_dict(state_dict)
+            return
+        self._forget()
+        if not self._closed:
+            self._owns_name = True
+            self._start(self._optimizers)
+        self._warn("the checkpoint has no average, so one starts from its weights")
+
+    def close(self) -> None:
+        """Ends the run. `use_average`, `state_dict` and exports go on working."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> AcceleratedTracker:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Closes it. After an exception, watchers see the run as crashed."""
+        self._closed = True
+        self._hook.remove()
+        self._finish(error)

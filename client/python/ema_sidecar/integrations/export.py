@@ -1,0 +1,157 @@
+"""Writes an average as a folder that transformers, diffusers or PEFT load by themselves."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ema_sidecar import _arguments, _entries, _native
+from ema_sidecar._errors import AverageWarning, InvalidArgument, Mismatch, NotFound
+from ema_sidecar._snapshot import Snapshot
+from ema_sidecar._tracker import Tracker
+from ema_sidecar.integrations import _folder, _saved
+from ema_sidecar.integrations._average import Average
+from ema_sidecar.integrations._stand_in import stand_in, unwrapped
+
+__all__ = ["save_pretrained"]
+
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def save_pretrained(
+    average: Snapshot | Tracker | Average | Mapping[str, Any],
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    track: str | None = None,
+    dtype: torch.dtype | None = None,
+    prefix: str = "",
+    **options: Any,
+) -> None:
+    """Saves what ``model.save_pretrained(folder)`` would if the model held the average.
+
+    The model is only read, and the folder is untouched until every file has been written.
+
+    Args:
+        average: A snapshot, a tracker, a callback, an `AcceleratedTracker`, or the ``state_dict()``
+            of any of the last three. With a callback or an `AcceleratedTracker`, only the main
+            process writes.
+        model: A model of transformers, diffusers or PEFT, also wrapped or compiled. It gives the
+            configuration and the tensors that the average leaves out. The others may be on the
+            meta device.
+        folder: If it exists, files that are no part of the export stay.
+        track: By default the first.
+        dtype: Of the floats in the files. By default each has the dtype that it has in the model.
+        prefix: What the average's names have before the model's, such as ``"unet."`` if the model
+            is that attribute of what was tracked.
+        **options: For the model's ``save_pretrained``, such as ``max_shard_size`` or ``variant``.
+
+    Raises:
+        Mismatch: The model's tensors are not those of the average.
+        InvalidArgument: A value is too large for its dtype.
+    """
+    if not isinstance(model, nn.Module) or not hasattr(unwrapped(model), "save_pretrained"):
+        raise TypeError(
+            f"model must be a module that has save_pretrained, not {type(model).__name__}; pass "
+            "the one inside it and a prefix, or write any model with Snapshot.save"
+        )
+    if dtype is not None:
+        _arguments.dtype_choice("dtype", dtype, *_FLOATS)
+    if _arguments.text("prefix", prefix) and not prefix.endswith("."):
+        prefix += "."
+    if isinstance(average, Average) and not average._ranks.is_main:
+        return
+
+    tensors, ignored = _read(average, track)
+    values = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+    if not values:
+        raise Mismatch(f'no name in the average starts with the prefix "{prefix}"')
+    entries = _entries.entries_of(model)
+    _check_prefix(values, entries, prefix)
+    pairs = _saved.pair(values, entries)
+    others = [entry for entry in entries if entry.name not in values]
+    _check_left_out(others, ignored, prefix)
+    # An adapter's base is not saved, and may be too large to cast.
+    is_adapter = any("peft_config" in vars(module) for module in model.modules())
+    if dtype is not None and not is_adapter:
+        pairs += [(e, e.tensor.detach()) for e in others if e.tensor.dtype in _FLOATS]
+
+    twin: Any = stand_in(model, _cast(pairs, dtype))
+    # The save_pretrained of diffusers would mix an adapter into the base's file.
+    save = getattr(twin, "save_lora_adapter", None) if is_adapter else None
+    with _folder.staged(Path(folder)) as stage:
+        (save or twin.save_pretrained)(str(stage), **options)
+
+
+def _read(average: object, track: str | None) -> tuple[dict[str, torch.Tensor], set[str] | None]:
+    """Returns the tensors, and the names that were left out, of which a state has no record."""
+    if isinstance(average, Average):
+        name, average = average._name, average.tracker or average.state_dict()
+        if not average:
+            raise NotFound(f'model "{name}": there is no average; train first, or load one')
+    if isinstance(average, Tracker):
+        average = average.snapshot(track)
+    if isinstance(average, Mapping):
+        return _saved.tensors_of(average, track), None
+    if not isinstance(average, Snapshot):
+        raise TypeError(
+            "average must be a snapshot, a tracker, a callback or a saved state, not "
+            f"{type(average).__name__}"
+        )
+    if track not in (None, average.track):
+        raise InvalidArgument(f'{average!r} is not of track "{track}"; take a snapshot of that one')
+    served = average._open().tensors()
+    ignored = {name for one in served if one[3] == _native.Rule.ignore for name in one[0]}
+    return average.state_dict(), ignored
+
+
+def _check_prefix(
+    values: Mapping[str, torch.Tensor], entries: list[_entries.Entry], prefix: str
+) -> None:
+    """If no name fits as it is, suggests the prefix with which one would."""
+    if any(entry.name in values for entry in entries):
+        return
+    for entry in entries:
+        for name in values:
+            if name.endswith(f".{entry.name}"):
+                raise Mismatch(
+                    f'the model\'s tensor "{entry.name}" is "{prefix}{name}" in the average; pass '
+                    f'prefix="{prefix}{name.removesuffix(entry.name)}"'
+                )
+
+
+def _check_left_out(others: list[_entries.Entry], ignored: set[str] | None, prefix: str) -> None:
+    for entry in others:
+        problem = f'tensor "{entry.name}" is in the model, but not in the average'
+        if ignored is not None and prefix + entry.name not in ignored:
+            raise Mismatch(problem)
+        if ignored is None and entry.role == _native.Role.trainable:
+            message = f"{problem}; it and any others like it keep the model's values"
+            warnings.warn(message, AverageWarning, stacklevel=3)
+            return
+
+
+def _cast(
+    pairs: list[tuple[_entries.Entry, torch.Tensor]], dtype: torch.dtype | None
+) -> dict[int, torch.Tensor]:
+    """Returns the values by the id of the tensors that they replace. Tied ones are cast once."""
+    casts: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+    replacements = {}
+    for entry, value in pairs:
+        if entry.place is None and value.is_floating_point():
+            raise InvalidArgument(
+                f'tensor "{entry.name}" is computed by state_dict(), so it cannot be replaced; '
+                "call the model's save_pretrained inside use_average() instead"
+            )
+        wanted = dtype if dtype and entry.tensor.dtype in _FLOATS else entry.tensor.dtype
+        if (id(value), wanted) not in casts:
+            _saved.check_range(entry.name, value, wanted)
+            casts[id(value), wanted] = value.to(wanted)
+        replacements[id(entry.tensor)] = casts[id(value), wanted]
+    return replacements

@@ -1,0 +1,148 @@
+"""A callback for the trainers of ``lightning.pytorch`` and ``pytorch_lightning``."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ema_sidecar._schedules import Schedule
+from ema_sidecar.integrations._callback import Callback
+from ema_sidecar.integrations._ranks import Ranks
+
+__all__ = ["EMACallback"]
+
+
+def _installed_callbacks() -> tuple[type, ...]:
+    """Each of the two packages has a class of its own, and its trainer knows only that one."""
+    modules = [
+        importlib.import_module(name)
+        for name in ("lightning.pytorch", "pytorch_lightning")
+        if importlib.util.find_spec(name.partition(".")[0])
+    ]
+    if not modules:
+        raise ModuleNotFoundError(f"{__name__} needs Lightning; run: pip install lightning")
+    return tuple(module.Callback for module in modules)
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _LightningCallback
+    from lightning.pytorch import LightningModule, Trainer
+else:
+
+    class _LightningCallback(*_installed_callbacks()):
+        pass
+
+
+class EMACallback(Callback, _LightningCallback):
+    """Keeps an average of the ``LightningModule``, and saves it in the trainer's checkpoints.
+
+    It pushes at the end of each batch in which an optimizer really stepped.
+
+    Args:
+        name: What evaluators ask for.
+        schedule: One schedule, or a mapping of track name to schedule.
+        evaluate: Whether validation, test and prediction use the average. True takes the first
+            track, and a name takes that track.
+        **options: The other keywords of `Tracker`, apart from ``optimizer``.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        schedule: Schedule | Mapping[str, Schedule],
+        evaluate: bool | str = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, schedule, evaluate, options)
+        self._evaluation = contextlib.ExitStack()
+        self._saw_checkpoint = False
+
+    @property
+    def state_key(self) -> str:
+        """Where a checkpoint's ``"callbacks"`` hold the average, whatever the run is named."""
+        return "ema_sidecar"
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        ranks = Ranks(trainer.is_global_zero, trainer.world_size, trainer.strategy.root_device)
+        self._bind(pl_module, ranks)
+        self._saw_checkpoint = False
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        self._saw_checkpoint = True
+        if not checkpoint["callbacks"].get(self.state_key):
+            self._forget()
+            if trainer.state.fn == "fit" and checkpoint["global_step"] > 0:
+                self._warn("the checkpoint has no average, so one starts from its weights")
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # Not earlier, since hooks up to here load, initialise and freeze weights.
+        if self._tracker is None and self._ranks.is_main:
+            self._begin(trainer.optimizers, trainer.global_step)
+        elif self._tracker is None:
+            self._state = {}  # Every rank has loaded the checkpoint's.
+        else:
+            self._steps.take()  # A tuner's trial steps are none of the run's.
+            if replacements := self._steps.watch(trainer.optimizers):
+                self._tracker.attach(replacements)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._push_step()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._end(trainer.global_step)
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._evaluation.close()
+        self._finish(exception)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what `Tracker.state_dict` does, or nothing if this process has no average."""
+        self._push_step()  # A callback ahead of this one may save at the end of a batch.
+        return super().state_dict()
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning tells callbacks nothing of a checkpoint that holds only weights.
+        if trainer.ckpt_path is not None and not self._saw_checkpoint:
+            self._forget()
+        expect_average = trainer.state.fn != "fit"
+        kept = self._evaluation.enter_context(self._evaluating(expect_average=expect_average))
+        if kept:
+            self._evaluation.enter_context(_saving_instead(trainer.strategy, kept))
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._evaluation.close()
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_end = on_predict_end = on_validation_end
+
+
+@contextlib.contextmanager
+def _saving_instead(strategy: Any, weights: Mapping[str, Any]) -> Iterator[None]:
+    """Puts `weights` into any checkpoint that is saved meanwhile.
+
+    A callback's ``on_save_checkpoint`` would miss those that are saved with ``weights_only``.
+    """
+    method = "lightning_module_state_dict"
+    original, was_patched = getattr(strategy, method), method in vars(strategy)
+
+    def with_weights() -> dict[str, Any]:
+        state: dict[str, Any] = original()
+        state.update({key: weights[key] for key in state.keys() & weights.keys()})
+        return state
+
+    setattr(strategy, method, with_weights)
+    try:
+        yield
+    finally:
+        if was_patched:
+            setattr(strategy, method, original)
+        else:
+            delattr(strategy, method)

@@ -1,0 +1,160 @@
+"""A callback for the ``Trainer`` of Hugging Face transformers."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import Trainer, TrainerCallback
+
+from ema_sidecar._errors import Error, InvalidArgument
+from ema_sidecar._schedules import Schedule
+from ema_sidecar.integrations._callback import Callback
+from ema_sidecar.integrations._ranks import Ranks
+
+if TYPE_CHECKING:
+    from transformers import TrainerState, TrainingArguments
+
+__all__ = ["EMACallback"]
+
+_FILE = "ema_sidecar.pt"
+
+
+class EMACallback(Callback, TrainerCallback):
+    """Keeps an average of the trainer's model, and saves it in each checkpoint's folder.
+
+    It pushes after each real optimizer step. Since no event marks the start of an evaluation or
+    the writing of a checkpoint, it wraps its trainer's ``evaluation_loop`` and ``save_model``.
+
+    Args:
+        name: What evaluators ask for.
+        schedule: One schedule, or a mapping of track name to schedule.
+        evaluate: Whether ``evaluate`` and ``predict`` use the average. True takes the first track,
+            and a name takes that track.
+        **options: The other keywords of `Tracker`, apart from ``optimizer``. For a PEFT model,
+            ``frozen`` defaults to ``"ignore"``.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        schedule: Schedule | Mapping[str, Schedule],
+        evaluate: bool | str = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(name, schedule, evaluate, options)
+
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        self._join(_trainer_variables()["self"])
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
+    ) -> None:
+        variables = _trainer_variables()
+        trainer, checkpoint = variables["self"], variables.get("resume_from_checkpoint")
+        self._join(trainer)
+        if checkpoint:
+            self._forget()
+            self._load(checkpoint, "so one starts from its weights")
+        # No event tells of an exception, so an earlier train() may have left its run open.
+        self._finish(Error("the training was interrupted"))
+        # The trainer's own checkpoints leave an adapter's base out too.
+        defaults = {"frozen": "ignore"} if hasattr(trainer.model, "peft_config") else {}
+        self._begin(trainer.optimizer, state.global_step, **defaults)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._push_step()
+
+    def on_epoch_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        if args.load_best_model_at_end:  # It writes to the weights before on_train_end.
+            self._fence()
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
+    ) -> None:
+        if not (args.load_best_model_at_end and state.best_model_checkpoint):
+            self._end(state.global_step)
+            return
+        try:
+            self._load(state.best_model_checkpoint, "so the average stays that of the last step")
+        except Error as error:
+            self._tolerate(error, "the best checkpoint's average is not loaded")
+        finally:
+            self._finish()
+
+    def _join(self, trainer: Trainer) -> None:
+        callbacks = trainer.callback_handler.callbacks
+        if sum(isinstance(callback, EMACallback) for callback in callbacks) > 1:
+            raise InvalidArgument(
+                "a trainer takes one EMACallback; for several averages, give it a mapping of "
+                "track name to schedule"
+            )
+        args = trainer.args
+        self._bind(trainer.model, Ranks(args.process_index == 0, args.world_size, args.device))
+        joined = vars(trainer).setdefault("_ema_callbacks", [])
+        if self not in joined:
+            joined.append(self)
+            self._wrap(trainer, "evaluation_loop", self._evaluation_loop)
+            self._wrap(trainer, "save_model", self._save_model)
+
+    def _wrap(self, trainer: Trainer, method: str, around: Callable[..., Any]) -> None:
+        original = getattr(trainer, method)
+
+        @functools.wraps(original)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            # The callback may since have been removed, or have gone on to another model.
+            if self in trainer.callback_handler.callbacks and trainer.model is self._model:
+                return around(original, *arguments, **keywords)
+            return original(*arguments, **keywords)
+
+        setattr(trainer, method, wrapper)
+
+    def _evaluation_loop(
+        self, original: Callable[..., Any], /, *arguments: Any, **keywords: Any
+    ) -> Any:
+        with self._evaluating(expect_average=True):
+            return original(*arguments, **keywords)
+
+    def _save_model(self, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """``on_save`` comes after older checkpoints are deleted, and never after a SIGTERM."""
+        result = original(*arguments, **keywords)
+        folder = arguments[0] if arguments else keywords.get("output_dir")
+        if keywords.get("_internal_call") and folder is not None and self._ranks.is_main:
+            self._push_step()  # A callback ahead of this one may save at the end of a step.
+            path = Path(folder, _FILE)
+            path.unlink(missing_ok=True)  # An earlier run's must not pass for this one's.
+            if state := self.state_dict():
+                partial = path.with_suffix(".partial")
+                torch.save(state, partial)
+                partial.replace(path)
+        return result
+
+    def _load(self, checkpoint: str | os.PathLike[str], otherwise: str) -> None:
+        path = Path(checkpoint, _FILE)
+        if not path.exists():
+            self._warn(f"the checkpoint {checkpoint} has no average, {otherwise}")
+        elif self._ranks.is_main:
+            self.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+
+
+def _trainer_variables() -> dict[str, Any]:
+    """The variables of the trainer's methods that led to this event, innermost first.
+
+    An event names neither the trainer nor the checkpoint that it resumes from. A guess from
+    ``output_dir`` could pick up the average of another run.
+    """
+    variables: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, Trainer) and variables.get("self", caller) is caller:
+            variables = {**frame.f_locals, **variables}
+    if not variables:
+        raise Error("EMACallback's events must come from a transformers.Trainer")
+    return variables
