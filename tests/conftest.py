@@ -6,9 +6,12 @@ import uuid
 import warnings
 
 import pytest
-import torch
 
-pytest.register_assert_rewrite("gpus", "harness", "oracle", "training")
+# Tests run side by side, and a thread that spins would take another test's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+pytest.register_assert_rewrite("drop_ins", "gpus", "harness", "oracle", "training")
+
+import torch  # noqa: E402
 
 import ema_sidecar as es  # noqa: E402
 import gpus  # noqa: E402

@@ -24,6 +24,7 @@ class LiveTracker {
   LiveTracker(TrackerOptions options, Client client, TrackedModel model);
 
   int64_t step() const { return last_step_; }
+  const Manifest& manifest() const { return model_.manifest(); }
 
   // Call it first.
   absl::Status Register();

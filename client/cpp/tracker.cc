@@ -90,6 +90,7 @@ class GuardedTracker final : public Tracker {
   }
 
   int64_t step() const override { return live_ ? live_->step() : closed_at_step_; }
+  Manifest manifest() const override { return live_ ? live_->manifest() : Manifest(); }
 
  private:
   absl::Status Guarded(absl::FunctionRef<absl::Status()> call) {

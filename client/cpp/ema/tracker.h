@@ -143,6 +143,9 @@ class Tracker {
 
   // The last step that was pushed.
   virtual int64_t step() const = 0;
+
+  // The tensors, with the rules that the next push asks for. Empty once it is closed.
+  virtual Manifest manifest() const = 0;
 };
 
 }  // namespace ema

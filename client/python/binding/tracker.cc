@@ -142,6 +142,14 @@ nb::tuple SaveState(BoundTracker& self) {
   return nb::make_tuple(state.step, state.samples, tracks);
 }
 
+nb::list RulesOf(const BoundTracker& self) {
+  nb::list rules;
+  for (const TensorSpec& tensor : self.tracker->manifest()) {
+    rules.append(nb::make_tuple(tensor.names(), tensor.rule));
+  }
+  return rules;
+}
+
 // Python's own exit handlers do not learn the exit status, which is what tells a finished run from
 // a failed one. The tracker is never destroyed, since that would call into Python.
 void PrepareForExit(BoundTracker& self) {
@@ -236,6 +244,7 @@ void BindTracker(nb::module_& module) {
            [](BoundTracker& self, const std::string& track) {
              return WithoutGil([&] { return self.tracker->GetSnapshot(track); });
            })
+      .def("rules", RulesOf)
       .def("save_state", SaveState)
       .def("load_state", LoadState)
       .def("set_average_in_use",

@@ -12,6 +12,7 @@ from ema_sidecar._errors import (
     TrainerCrashed,
     Unavailable,
 )
+from ema_sidecar._importing import import_checkpoint
 from ema_sidecar._native import version as __version__
 from ema_sidecar._schedules import (
     Constant,
@@ -52,4 +53,5 @@ __all__ = [
     "Unavailable",
     "Uniform",
     "__version__",
+    "import_checkpoint",
 ]

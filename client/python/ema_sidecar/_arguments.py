@@ -60,6 +60,10 @@ def choice(argument: str, value: object, *allowed: str) -> str:
     return str(value)
 
 
+def transport(value: object) -> str:
+    return choice("transport", value, "auto", "cuda-ipc", "shm", "stream")
+
+
 def globs(argument: str, value: str | Iterable[str]) -> list[str]:
     """One string is one glob, and not a list of its letters."""
     return [value] if isinstance(value, str) else [text(argument, glob) for glob in value]

@@ -23,6 +23,7 @@ _WRAPPERS = (
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
+    ("ema_sidecar.compat._model_copy", "Unreplicated", "module"),
 )
 
 
@@ -86,13 +87,7 @@ def _unit_vectors(module: nn.Module) -> set[str]:
 
 def _module_entries(root: nn.Module) -> list[Entry]:
     known: dict[int, tuple[_native.Role, tuple[Mapping[str, Any], str]]] = {}
-    wrapped: dict[int, str] = {}
     for module in root.modules():
-        if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
-            raise InvalidArgument("a model that is sharded by FSDP cannot be tracked")
-        for path, kind, inner in _WRAPPERS:
-            if is_instance(module, path, kind):
-                wrapped[id(module)] = inner
         exact = _unit_vectors(module)
         for key, buffer in module._buffers.items():
             role = _native.Role.exact_buffer if key in exact else _native.Role.buffer
@@ -101,17 +96,55 @@ def _module_entries(root: nn.Module) -> list[Entry]:
             if parameter is not None:
                 known[id(parameter)] = _parameter_role(parameter), (module._parameters, key)
 
+    wrapped = _wrappers(root)
     entries = []
     for key, tensor in root.state_dict(keep_vars=True).items():
         # Extra state, such as a dict of settings, has no average.
         if isinstance(tensor, torch.Tensor):
             role, place = known.get(id(tensor), (_native.Role.buffer, None))
-            name = _unwrapped_name(root, key, wrapped) if wrapped else key
-            entries.append(Entry(name, key, tensor, role, place))
+            entries.append(Entry(_unwrapped_name(root, key, wrapped), key, tensor, role, place))
     return entries
 
 
+def members_of(root: nn.Module) -> list[Entry]:
+    """Each parameter and buffer once, whether or not ``state_dict`` has it."""
+    wrapped = _wrappers(root)
+    found: dict[int, Entry] = {}
+    for path, module in root.named_modules():
+        for container in (module._parameters, module._buffers):
+            for leaf, tensor in container.items():
+                if tensor is None or id(tensor) in found:
+                    continue
+                key = f"{path}.{leaf}" if path else leaf
+                is_buffer = container is module._buffers
+                role = _native.Role.buffer if is_buffer else _parameter_role(tensor)
+                name = _unwrapped_name(root, key, wrapped)
+                found[id(tensor)] = Entry(name, key, tensor, role, (container, leaf))
+    return list(found.values())
+
+
+def parameters_for(root: nn.Module, count: int) -> list[Entry] | None:
+    """What a list of `count` of a module's parameters holds: all, or else the trainable ones."""
+    every = [entry for entry in members_of(root) if entry.role != _native.Role.buffer]
+    trainable = [entry for entry in every if entry.role == _native.Role.trainable]
+    return next((found for found in (every, trainable) if len(found) == count), None)
+
+
+def _wrappers(root: nn.Module) -> dict[int, str]:
+    """By each wrapper's id, the attribute that holds what it wraps."""
+    wrapped = {}
+    for module in root.modules():
+        if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+            raise InvalidArgument("a model that is sharded by FSDP cannot be tracked")
+        for path, kind, inner in _WRAPPERS:
+            if is_instance(module, path, kind):
+                wrapped[id(module)] = inner
+    return wrapped
+
+
 def _unwrapped_name(root: nn.Module, key: str, wrapped: Mapping[int, str]) -> str:
+    if not wrapped:
+        return key
     module: nn.Module | None = root
     parts = []
     for part in key.split("."):
@@ -126,7 +159,9 @@ def why_unreadable(tensor: torch.Tensor) -> str:
     """Says why a tensor's values cannot be read or written as plain memory, or nothing."""
     if nn.parameter.is_lazy(tensor):
         return "it is not initialised yet, so run a forward pass first"
-    if is_instance(tensor, "torch.distributed.tensor", "DTensor") or hasattr(tensor, "ds_id"):
+    if is_instance(tensor, "torch.distributed.tensor", "DTensor") or any(
+        hasattr(tensor, mark) for mark in ("ds_id", "_fsdp_flattened")
+    ):
         return "it is sharded"
     if tensor.is_meta:
         return "it is on the meta device, and has no values"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import logging
 import os
+import threading
 from typing import TYPE_CHECKING
 
 from ema_sidecar._errors import Error
@@ -17,6 +18,28 @@ if TYPE_CHECKING:
 # By address and model name. A tracker stays open until it is closed, referenced or not, so that
 # the end of a run never depends on the garbage collector.
 by_name: dict[tuple[str, str], Tracker] = {}
+# One item for each call into a tracker that is under way.
+calls: list[None] = []
+_abandoned: list[Tracker] = []
+
+
+def abandon(tracker: Tracker, thread: int) -> None:
+    """Closes a tracker whose owner is gone, now or at the next `close_abandoned`.
+
+    Closing moves lent weights. The garbage collector may call this at any moment, and they must
+    not move under a tracker that has their addresses, or under `thread`, which trains them.
+    """
+    _abandoned.append(tracker)
+    if not calls and threading.get_ident() == thread:
+        close_abandoned()
+
+
+def close_abandoned() -> None:
+    while _abandoned:
+        try:
+            _abandoned.pop().close()
+        except Error as error:
+            logging.getLogger("ema_sidecar").error("%s", error)
 
 
 def end_loans(tensors: list[torch.Tensor]) -> None:
@@ -34,6 +57,7 @@ def _at_exit() -> None:
 
 
 def _in_forked_child() -> None:
+    calls.clear()
     while by_name:
         by_name.popitem()[1]._disown()
 

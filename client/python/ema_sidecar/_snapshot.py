@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import os
 
@@ -9,6 +10,7 @@ import torch
 
 from ema_sidecar import _entries, _native, _open_trackers
 from ema_sidecar._errors import Error, InvalidArgument, Mismatch
+from ema_sidecar._values import overflows
 
 
 class Snapshot:
@@ -44,8 +46,9 @@ class Snapshot:
     def load_into(self, module: _entries.Source) -> None:
         """Copies the average into a module or a mapping, on any device and of any float dtype.
 
-        Tensors that the tracker ignored, or that ``names`` left out, stay as they are. On an error
-        nothing has been written.
+        Tensors that the tracker ignored, or that ``names`` left out, stay as they are. Tensors that
+        are named by position go to a module's parameters in order. On an error nothing has been
+        written.
 
         Raises:
             Mismatch: Any other name, a shape or a kind of dtype differs.
@@ -95,12 +98,32 @@ def tensors_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def _targets(
+    native: _native.Snapshot, served: set[str], target: _entries.Source
+) -> list[_entries.Entry]:
+    """The target's tensors, under the names that the snapshot has for them."""
+    entries = _entries.entries_of(target)
+    unknown = served - {entry.name for entry in entries}
+    if not unknown or not isinstance(target, torch.nn.Module):
+        return entries
+    if served != {str(position) for position in range(len(served))}:
+        # A drop-in may track buffers that are not persistent.
+        return entries + [e for e in _entries.members_of(target) if e.name in unknown]
+    parameters = _entries.parameters_for(target, len(served))
+    if parameters is None:
+        raise Mismatch(
+            f'model "{native.model}" has {len(served)} tensors that are named by position, and the '
+            f"target has {len(list(target.parameters()))} parameters"
+        )
+    return [dataclasses.replace(e, name=str(position)) for position, e in enumerate(parameters)]
+
+
 def prepare_load(
     native: _native.Snapshot, target: _entries.Source, *, skip_constants: bool = False
 ) -> list[tuple[_entries.Entry, torch.Tensor]]:
     """Makes every check and ends every loan, and returns what is then safe to write."""
-    entries = _entries.entries_of(target)
     served = native.tensors()
+    entries = _targets(native, {name for one in served for name in one[0]}, target)
     values = []
     for entry, index in zip(entries, native.match([e.spec for e in entries]), strict=True):
         if index is None or (skip_constants and served[index][3] == _native.Rule.once):
@@ -114,16 +137,3 @@ def prepare_load(
         values.append((entry, value))
     _open_trackers.end_loans([entry.tensor for entry, _ in values])
     return values
-
-
-def overflows(value: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Whether a cast would make a finite element infinite."""
-    if value.dtype == dtype or value.numel() == 0:
-        return False
-    largest = torch.finfo(dtype).max
-    if torch.finfo(value.dtype).max <= largest:
-        return False
-    low, high = torch.aminmax(torch.view_as_real(value) if value.is_complex() else value)
-    if -largest <= low.item() and high.item() <= largest:
-        return False
-    return bool((value.to(dtype).isinf() & value.isfinite()).any())

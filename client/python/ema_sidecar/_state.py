@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from ema_sidecar import _native
 from ema_sidecar._arguments import integer, text
 from ema_sidecar._entries import spec_of, why_unreadable
 from ema_sidecar._errors import InvalidArgument
-from ema_sidecar._snapshot import overflows, tensors_of
+from ema_sidecar._snapshot import tensors_of
+from ema_sidecar._values import overflows
 
 FORMAT = 1
 _PROGRESS = ("step", "samples", "samples_at_start")
@@ -56,6 +57,21 @@ def load(tracker: _native.Tracker, state: Mapping[str, Any], shadow_dtype: torch
     except (KeyError, TypeError, AttributeError) as error:
         raise InvalidArgument(f"the state is damaged: {error!r}") from error
     tracker.load_state(step, samples, tracks)
+
+
+def load_averages(
+    tracker: _native.Tracker,
+    step: int,
+    tracks: Iterable[str],
+    tensors: Mapping[str, torch.Tensor],
+    rules: Mapping[str, str],
+    shadow_dtype: torch.dtype,
+) -> None:
+    """Starts each of `tracks` from averages that were made elsewhere."""
+    alive: list[torch.Tensor] = []
+    track = {"schedule": "", "step": step, "samples": 0, "samples_at_start": 0, "tensors": tensors}
+    saved = _read_track("", track, rules, shadow_dtype, alive)[1:]
+    tracker.load_state(step, 0, [(name, *saved) for name in tracks])
 
 
 def _read_track(

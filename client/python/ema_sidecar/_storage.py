@@ -11,7 +11,7 @@ from ema_sidecar import _native
 _RELEASED = "_ema_sidecar_released"
 
 
-def _users(tensor: torch.Tensor) -> int:
+def users(tensor: torch.Tensor) -> int:
     storage = tensor.untyped_storage()
     return int(torch._C._storage_Use_Count(storage._cdata))
 
@@ -26,13 +26,13 @@ def sole_users(known: Iterable[torch.Tensor]) -> dict[int, list[torch.Tensor]]:
     for tensor in known:
         if type(tensor) in (torch.Tensor, nn.Parameter) and tensor.is_cpu:
             groups.setdefault(tensor.untyped_storage().data_ptr(), {})[id(tensor)] = tensor
-    alone = _users(torch.empty(1, device="cpu"))
+    alone = users(torch.empty(1, device="cpu"))
     result = {}
     for address, group in groups.items():
         tensors = list(group.values())
         one_storage = len({tensor.untyped_storage()._cdata for tensor in tensors}) == 1
         plain = not any(t.is_conj() or t.is_neg() or t.is_inference() for t in tensors)
-        if one_storage and plain and _users(tensors[0]) == alone - 1 + len(tensors):
+        if one_storage and plain and users(tensors[0]) == alone - 1 + len(tensors):
             result[address] = tensors
     return result
 

@@ -88,9 +88,8 @@ class Tracker:
         )
         options.name = _arguments.text("name", name)
         options.tracks = _tracks(schedule)
-        options.transport = _native.Transport[
-            choice("transport", transport, "auto", "cuda-ipc", "shm", "stream").replace("-", "_")
-        ]
+        self._track_names = list(schedule) if isinstance(schedule, Mapping) else ["default"]
+        options.transport = _native.Transport[_arguments.transport(transport).replace("-", "_")]
         options.shadow_device = _arguments.optional_device("shadow_device", shadow_device)
         options.rules = _native.RuleOptions(
             _native.Rule[choice("buffers", buffers, "average", "copy")],
@@ -107,7 +106,7 @@ class Tracker:
 
         self._key = (Client(address, timeout).address, name)
         self._shadow_dtype = shadow_dtype
-        self._weights = Weights(source)
+        self._weights = self._prepare(source, options)
         self._lock = threading.RLock()
         self._hooks: list[RemovableHandle] = []
         self._closed = threading.Event()
@@ -292,12 +291,18 @@ class Tracker:
     def __repr__(self) -> str:
         return f"Tracker(name={self.name!r}, address={self.address!r}, step={self.step})"
 
+    def _prepare(self, source: _entries.Source, options: _native.TrackerOptions) -> Weights:
+        """A subclass's turn to change the options, or what is read."""
+        return Weights(source)
+
     def _call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Makes a native call, and then passes on what the tracker had to say."""
         with self._lock:
+            _open_trackers.calls.append(None)
             try:
                 return function(*arguments)
             finally:
+                _open_trackers.calls.pop()
                 for kind, text in self._inbox.take():
                     if kind == _native.NoticeKind.warning:
                         warnings.warn(text, AverageWarning, stacklevel=3)

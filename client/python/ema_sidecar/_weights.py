@@ -70,15 +70,21 @@ class Weights:
         optimized = {tensor.data_ptr() for tensor in self._optimized()}
         return "manual" in self.fences or any(t.data_ptr() in optimized for t in self._readable)
 
-    def scan(self) -> Scan:
-        self._entries = entries_of(self.source)
-        scan = Scan(lists=[(self, "fences"), *((o, "param_groups") for o in self._optimizers())])
-        if isinstance(self.source, nn.Module):
-            for module in self.source.modules():
-                scan.containers += (module._modules, module._parameters, module._buffers)
-        else:
-            scan.containers.append(self.source)
+    def entries(self) -> list[Entry]:
+        return entries_of(self.source)
 
+    def containers(self) -> list[Mapping[str, Any]]:
+        """While these keep their members, the entries stay as they are."""
+        if not isinstance(self.source, nn.Module):
+            return [self.source]
+        return [c for m in self.source.modules() for c in (m._modules, m._parameters, m._buffers)]
+
+    def scan(self) -> Scan:
+        self._entries = self.entries()
+        scan = Scan(
+            containers=self.containers(),
+            lists=[(self, "fences"), *((o, "param_groups") for o in self._optimizers())],
+        )
         self._readable, self._mirrored, self._gpu_addresses = scan.tensors, {}, set()
         old_mirrors, self._mirrors = self._mirrors, {}
         manual = "manual" in self.fences
