@@ -83,6 +83,16 @@ std::string ShapeText(const std::vector<int64_t>& shape) {
 
 std::string TensorText(absl::string_view name) { return absl::StrCat("tensor ", Quoted(name)); }
 
+std::string TensorsText(const Manifest& manifest, const std::vector<size_t>& tensors) {
+  constexpr size_t kNamed = 3;
+  std::string text = tensors.size() == 1 ? "tensor " : "tensors ";
+  for (size_t i = 0; i < std::min(tensors.size(), kNamed); ++i) {
+    absl::StrAppend(&text, i == 0 ? "" : ", ", Quoted(manifest[tensors[i]].name));
+  }
+  if (tensors.size() > kNamed) absl::StrAppend(&text, " and ", tensors.size() - kNamed, " more");
+  return text;
+}
+
 absl::Status ValidateName(absl::string_view kind, absl::string_view name) {
   if (name.empty() || name.size() > kMaxNameBytes) {
     return InvalidError("a ", kind, "'s name takes 1 to ", kMaxNameBytes, " bytes, not ",

@@ -59,6 +59,9 @@ std::string ShapeText(const std::vector<int64_t>& shape);
 // As in `tensor "conv.weight"`.
 std::string TensorText(absl::string_view name);
 
+// As in `tensor "a" and 2 more`.
+std::string TensorsText(const Manifest& manifest, const std::vector<size_t>& tensors);
+
 // Checks the name of a model or a track. `kind` says which, for the message.
 absl::Status ValidateName(absl::string_view kind, absl::string_view name);
 

@@ -27,7 +27,8 @@ target_include_directories(cuda_double PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(cuda_double PRIVATE Threads::Threads)
 set_target_properties(cuda_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
-ema_add_test(client_test client SOURCES client/cpp/tracker_test.cc LIBRARIES ema_client)
+ema_add_test(client_test client
+  SOURCES client/cpp/safetensors_test.cc client/cpp/tracker_test.cc LIBRARIES ema_client)
 add_dependencies(client_test emad)
 
 ema_add_test(libtorch_test libtorch

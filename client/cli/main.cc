@@ -1,4 +1,4 @@
-// emactl: asks a daemon about its models, and pulls their averages.
+// emactl: asks a daemon about its models, and pulls and imports their averages.
 
 #include <CLI/CLI.hpp>
 #include <csignal>
@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
+#include "absl/strings/numbers.h"
+#include "client/cli/parse_schedule.h"
 #include "client/cli/table.h"
 #include "common/status.h"
 #include "ema/client.h"
@@ -22,6 +24,9 @@ struct Options {
   std::string output;
   std::string dtype;
   Selection selection;
+  std::string input;
+  std::string schedule;
+  ImportOptions import;
 };
 
 void Print(const Options& options, const Json& json, const std::string& text) {
@@ -81,10 +86,37 @@ absl::Status Pull(const Client& client, const Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status Import(const Client& client, const Options& options) {
+  ImportOptions wanted = options.import;
+  EMA_ASSIGN_OR_RETURN(wanted.schedule, ParseSchedule(options.schedule));
+  EMA_ASSIGN_OR_RETURN(const Imported imported, client.Import(options.name, options.input, wanted));
+  for (const std::string& warning : imported.warnings) {
+    std::cerr << "emactl: warning: " << warning << '\n';
+  }
+  Print(options,
+        {{"name", options.name},
+         {"track", imported.track},
+         {"step", imported.step},
+         {"run_id", imported.run_id},
+         {"tensors", imported.tensors},
+         {"file", options.input}},
+        absl::StrCat("imported ", options.input, " as step ", imported.step, " of ", options.name,
+                     ", track ", imported.track, "\n"));
+  return absl::OkStatus();
+}
+
 absl::Status Delete(const Client& client, const Options& options) {
   EMA_RETURN_IF_ERROR(client.Delete(options.name));
   Print(options, {{"deleted", options.name}}, absl::StrCat("deleted ", options.name, "\n"));
   return absl::OkStatus();
+}
+
+// Left to itself, CLI11 would read 01000 as octal, and clamp a number that is too large.
+std::string AsDecimal(std::string& text) {
+  int64_t number = 0;
+  if (!absl::SimpleAtoi(text, &number)) return Quoted(text) + " is not a 64-bit integer";
+  text = absl::StrCat(number);
+  return "";
 }
 
 using Command = absl::Status (*)(const Client&, const Options&);
@@ -107,6 +139,21 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
       ->check(CLI::IsMember({"float16", "bfloat16", "float32", "float64"}));
   pull->add_option("--names", options.selection.names, "Only tensors that match; can be repeated")
       ->allow_extra_args(false);
+  CLI::App* import = add("import", "Serve a safetensors file as a model's average", Import);
+  import->add_option("name", options.name, "The model")->required();
+  import->add_option("file", options.input, "The file, a sharded set's index, or a folder with one")
+      ->required();
+  import->add_option("--schedule", options.schedule, "As in Python, such as 'Constant(0.9999)'")
+      ->required();
+  const CLI::Validator decimal(AsDecimal, "");
+  import->add_option("--step", options.import.step, "Its step (default: that of a pulled file)")
+      ->transform(decimal);
+  import->add_option("--samples", options.import.samples, "The run's samples up to that step")
+      ->transform(decimal);
+  import->add_option("--track", options.import.track,
+                     "The track (default: that of a pulled file, or else \"default\")");
+  import->add_flag("--replace", options.import.replace,
+                   "Take the place of a model with the same tensors and track, and no trainer");
   add("delete", "Forget a model and its averages", Delete)
       ->add_option("name", options.name, "The model")
       ->required();

@@ -1,4 +1,4 @@
-// Snapshot::Save: an 8-byte length, a JSON header, and the tensors' bytes with no holes.
+// Snapshot::Save, which writes the format of safetensors_format.h.
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
-#include <map>
 #include <nlohmann/json.hpp>
 
+#include "client/cpp/safetensors_format.h"
 #include "common/random_id.h"
 #include "common/status.h"
 #include "ema/snapshot.h"
@@ -17,35 +17,13 @@
 namespace ema {
 namespace {
 
-constexpr size_t kMaxHeaderBytes = 100'000'000;
+using safetensors::FormatDtype;
+using safetensors::kMaxHeaderBytes;
 
 struct Entry {
   std::string name;
   const SnapshotTensor* tensor;
 };
-
-// Null for a type that the format has no name for.
-const char* FormatDtype(const std::string& name) {
-  static const auto* const names =
-      new std::map<std::string, const char*>{{"float32", "F32"},
-                                             {"float64", "F64"},
-                                             {"float16", "F16"},
-                                             {"bfloat16", "BF16"},
-                                             {"complex64", "C64"},
-                                             {"bool", "BOOL"},
-                                             {"int8", "I8"},
-                                             {"int16", "I16"},
-                                             {"int32", "I32"},
-                                             {"int64", "I64"},
-                                             {"uint8", "U8"},
-                                             {"uint16", "U16"},
-                                             {"uint32", "U32"},
-                                             {"uint64", "U64"},
-                                             {"float8_e4m3fn", "F8_E4M3"},
-                                             {"float8_e5m2", "F8_E5M2"}};
-  const auto found = names->find(name);
-  return found == names->end() ? nullptr : found->second;
-}
 
 // The format has no aliases, so a tied tensor is written under each name. Wide types come first,
 // which keeps every tensor aligned.
@@ -68,6 +46,8 @@ absl::StatusOr<std::string> HeaderOf(const Snapshot& snapshot, const std::vector
                              {"ema.track", snapshot.track},
                              {"ema.run_id", snapshot.run_id},
                              {"ema.step", absl::StrCat(snapshot.step())}};
+  if (const int64_t samples = snapshot.progress.samples)
+    metadata["ema.samples"] = absl::StrCat(samples);
   nlohmann::json header;
   int64_t offset = 0;
   for (const auto& [name, tensor] : entries) {
@@ -89,7 +69,7 @@ absl::StatusOr<std::string> HeaderOf(const Snapshot& snapshot, const std::vector
   header["__metadata__"] = metadata;
   std::string text = header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   text.resize(RoundUp(std::ssize(text), 8), ' ');
-  if (text.size() > kMaxHeaderBytes) {
+  if (std::ssize(text) > kMaxHeaderBytes) {
     return InvalidError("the header takes ", text.size(), " bytes; the limit is ", kMaxHeaderBytes);
   }
   return text;

@@ -20,18 +20,6 @@ void WriteData(Call& call, std::span<const StreamedTensor> tensors) {
   }).IgnoreError();
 }
 
-void WriteManifest(Call& call, const Manifest& manifest) {
-  v1::RegisterRequest request;
-  size_t bytes = 0;
-  for (const TensorSpec& tensor : manifest) {
-    bytes += (*request.mutable_manifest()->add_tensors() = ToWire(tensor)).ByteSizeLong();
-    if (bytes < kMessageBytes && &tensor != &manifest.back()) continue;
-    call.Write(request, false);
-    request.Clear();
-    bytes = 0;
-  }
-}
-
 v1::RegisterRequest RegisterHeader(const TrackerOptions& options, const InitialState& initial,
                                    const std::string& device, uint64_t connection_id,
                                    uint64_t replaced) {
@@ -68,6 +56,18 @@ std::vector<StreamedTensor> StagedData(const PushJob& job) {
 }
 
 }  // namespace
+
+void WriteManifest(Call& call, const Manifest& manifest) {
+  v1::RegisterRequest request;
+  size_t bytes = 0;
+  for (const TensorSpec& tensor : manifest) {
+    bytes += (*request.mutable_manifest()->add_tensors() = ToWire(tensor)).ByteSizeLong();
+    if (bytes < kMessageBytes && &tensor != &manifest.back()) continue;
+    call.Write(request, false);
+    request.Clear();
+    bytes = 0;
+  }
+}
 
 Session::Session(std::shared_ptr<Channel> channel, std::string name)
     : channel_(std::move(channel)), name_(std::move(name)) {}

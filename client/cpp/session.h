@@ -32,6 +32,9 @@ struct InitialState {
   Mapping downloaded;  // Holds the data that came from GPUs.
 };
 
+// Sends a Register call its manifest, in as many messages as it takes.
+void WriteManifest(Call& call, const Manifest& manifest);
+
 struct PushJob {
   uint64_t number;  // Rises from job to job, and is the ticket of its commit word.
   int64_t step;

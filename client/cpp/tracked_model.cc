@@ -35,16 +35,6 @@ absl::Status ValidateOptions(const RuleOptions& options) {
 
 }  // namespace
 
-std::string TensorsText(const Manifest& manifest, const std::vector<size_t>& tensors) {
-  constexpr size_t kNamed = 3;
-  std::string text = tensors.size() == 1 ? "tensor " : "tensors ";
-  for (size_t i = 0; i < std::min(tensors.size(), kNamed); ++i) {
-    absl::StrAppend(&text, i == 0 ? "" : ", ", Quoted(manifest[tensors[i]].name));
-  }
-  if (tensors.size() > kNamed) absl::StrAppend(&text, " and ", tensors.size() - kNamed, " more");
-  return text;
-}
-
 TrackedModel::TrackedModel(std::shared_ptr<WeightSource> source, RuleOptions options, Notify notify)
     : source_(std::move(source)), options_(std::move(options)), notify_(std::move(notify)) {}
 

@@ -19,9 +19,6 @@ namespace ema {
 
 using Notify = std::function<void(Notice::Kind, const std::string&)>;
 
-// As in `tensor "a" and 2 more`.
-std::string TensorsText(const Manifest& manifest, const std::vector<size_t>& tensors);
-
 // Tensors are named by their position in the manifest. For one thread.
 class TrackedModel {
  public:

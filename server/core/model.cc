@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "common/random_id.h"
 #include "common/status.h"
+#include "server/core/imported.h"
 
 namespace ema {
 namespace {
@@ -36,6 +37,16 @@ absl::Status CheckSameTensors(const Manifest& given, const Manifest& registered)
   return absl::OkStatus();
 }
 
+absl::Status CheckSameTracks(const std::vector<TrackSpec>& given,
+                             const std::vector<TrackSpec>& registered) {
+  if (std::equal(given.begin(), given.end(), registered.begin(), registered.end(),
+                 [](const TrackSpec& a, const TrackSpec& b) { return a.name == b.name; })) {
+    return absl::OkStatus();
+  }
+  return MismatchError("the tracks are ", TrackNamesText(registered), ", not ",
+                       TrackNamesText(given));
+}
+
 void SetDecay(TrackStats& stats, double log_decay_per_step) {
   stats.decay = std::exp(log_decay_per_step);
   stats.half_life = std::numbers::ln2 / std::abs(log_decay_per_step);
@@ -47,6 +58,7 @@ Model::Model(const Placement& placement, const Registration& registration, Versi
              std::function<void()> on_change)
     : placement_(placement),
       on_change_(std::move(on_change)),
+      imported_(registration.imported()),
       version_(std::make_shared<const Version>(std::move(first))),
       tracks_(registration.tracks),
       warned_of_precision_(tracks_.size()),
@@ -60,6 +72,7 @@ Model::Model(const Placement& placement, const Registration& registration, Versi
       tracker_id_(RandomId()),
       connection_id_(registration.connection_id),
       transient_(registration.transient) {
+  if (imported_) SetState(RunState::kFinished);
   if (registration.saved) {
     last_step_ = registration.saved->step;
     last_samples_ = registration.saved->samples;
@@ -82,6 +95,7 @@ Registered Model::Welcome(bool resumed) {
   result.device = stats_.device;
   if (placement_.gpu != nullptr) result.gpu_uuid = placement_.gpu->uuid();
   for (const TensorSpec& tensor : version_->layout->manifest) result.rules.push_back(tensor.rule);
+  if (imported_) return result;  // The shadow's precision is not settled yet.
   for (size_t i = 0; i < tracks_.size(); ++i) {
     const Schedule& schedule = tracks_[i].schedule;
     if (const std::optional<double> decay = NamedDecay(schedule)) {
@@ -96,12 +110,7 @@ absl::Status Model::CheckResumable(const Registration& registration) const {
     return MismatchError("the shadow is ", DtypeName(stats_.shadow_dtype), ", not ",
                          DtypeName(registration.shadow));
   }
-  if (!std::equal(tracks_.begin(), tracks_.end(), registration.tracks.begin(),
-                  registration.tracks.end(),
-                  [](const TrackSpec& a, const TrackSpec& b) { return a.name == b.name; })) {
-    return MismatchError("the tracks are ", TrackNamesText(tracks_), ", not ",
-                         TrackNamesText(registration.tracks));
-  }
+  EMA_RETURN_IF_ERROR(CheckSameTracks(registration.tracks, tracks_));
   return CheckSameTensors(registration.manifest, version_->layout->manifest);
 }
 
@@ -140,6 +149,43 @@ absl::StatusOr<Registered> Model::Resume(const Registration& registration) {
   result.warnings.insert(result.warnings.end(), warnings.begin(), warnings.end());
   on_change_();
   return result;
+}
+
+absl::StatusOr<std::shared_ptr<Model>> Model::Successor(const Placement& placement,
+                                                        const Registration& trainer) const {
+  Registration own = trainer;
+  std::shared_ptr<const Version> version;
+  {
+    const MutexLock lock(mutex_);
+    version = version_;
+    own.tracks = tracks_;
+    own.saved = {last_step_, last_samples_};
+  }
+  if (const absl::Status same = CheckSameTracks(trainer.tracks, own.tracks); !same.ok()) {
+    return MismatchError(same.message(), "; an import holds one track, which --track names");
+  }
+  absl::StatusOr<Version> fitted = FitToTrainer(placement, *version, trainer);
+  EMA_RETURN_IF_ERROR(WithContext(fitted.status(), "cannot go on from the file that was imported"));
+  return std::make_shared<Model>(placement, own, *std::move(fitted), on_change_);
+}
+
+absl::Status Model::CheckReplaceableBy(const Registration& import) const {
+  constexpr const char* kAfresh = "; emactl delete starts afresh";
+  if (IsRunByOther(0)) {
+    return absl::AlreadyExistsError("a trainer is running it; stop that, or choose another name");
+  }
+  const MutexLock lock(mutex_);
+  if (import.if_exists != IfExists::kReplace) {
+    return absl::AlreadyExistsError(absl::StrCat("it holds an average already, at step ",
+                                                 stats_.step, "; pass --replace to give that up"));
+  }
+  if (const absl::Status fits = CheckFileFits(import.manifest, version_->layout->manifest);
+      !fits.ok()) {
+    return MismatchError("the file is for another model: ", fits.message(), kAfresh);
+  }
+  if (CheckSameTracks(import.tracks, tracks_).ok()) return absl::OkStatus();
+  return MismatchError("it has the tracks ", TrackNamesText(tracks_), ", and would be left with ",
+                       TrackNamesText(import.tracks), " alone", kAfresh);
 }
 
 absl::StatusOr<std::variant<Update, PushOutcome>> Model::BeginPush(const PushSpec& push) {

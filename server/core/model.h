@@ -65,6 +65,16 @@ class Model {
   // NOT_FOUND if the model has been deleted.
   absl::StatusOr<Registered> Resume(const Registration& registration);
 
+  // Whether it came from a file. Such a model is not resumed itself: its Successor is.
+  bool imported() const { return imported_; }
+
+  // For an imported model: one with the same average, and the tensors and shadow of `trainer`.
+  absl::StatusOr<std::shared_ptr<Model>> Successor(const Placement& placement,
+                                                   const Registration& trainer) const;
+
+  // An error unless `import` may take its place, which loses nothing but that track's values.
+  absl::Status CheckReplaceableBy(const Registration& import) const;
+
   // An update to fill and pass to FinishPush, or the outcome of a push that needs no weights.
   absl::StatusOr<std::variant<Update, PushOutcome>> BeginPush(const PushSpec& push);
 
@@ -131,6 +141,7 @@ class Model {
 
   const Placement placement_;
   const std::function<void()> on_change_;
+  const bool imported_;
 
   ShadowGate gate_;  // Taken before `mutex_`.
   mutable Mutex mutex_;

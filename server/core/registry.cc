@@ -5,6 +5,7 @@
 
 #include "common/shadow_device.h"
 #include "common/status.h"
+#include "server/core/imported.h"
 
 namespace ema {
 namespace {
@@ -35,9 +36,9 @@ Registry::~Registry() {
 
 absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
   const auto found = models_.find(registration.name);
-  if (found == models_.end() || registration.if_exists == IfExists::kReplace) {
-    return absl::OkStatus();
-  }
+  if (found == models_.end()) return absl::OkStatus();
+  if (registration.imported()) return found->second->CheckReplaceableBy(registration);
+  if (registration.if_exists == IfExists::kReplace) return absl::OkStatus();
   const std::optional<SavedProgress>& saved = registration.saved;
   if (found->second->IsRunByOther(saved ? saved->tracker_id : 0)) {
     if (saved && registration.if_exists == IfExists::kResume) return absl::OkStatus();
@@ -51,31 +52,52 @@ absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
       "call load_state_dict before the first push"));
 }
 
+absl::StatusOr<Placement> Registry::Place(const Registration& registration) const {
+  absl::StatusOr<Placement> placement =
+      devices_.Find(registration.imported() ? "cpu" : registration.device);
+  if (placement.ok()) return placement;
+  return NoShadowDevice(registration.device, "the daemon", placement.status(),
+                        registration.manifest, registration.shadow, registration.tracks.size());
+}
+
+absl::StatusOr<Registered> Registry::Resume(const Registration& registration) {
+  while (true) {
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> earlier, Find(registration.name));
+    if (!earlier->imported()) return earlier->Resume(registration);
+    EMA_ASSIGN_OR_RETURN(const Placement placement, Place(registration));
+    EMA_ASSIGN_OR_RETURN(const auto successor, earlier->Successor(placement, registration));
+    EMA_ASSIGN_OR_RETURN(Registered resumed, successor->Resume(registration));
+    {
+      const MutexLock lock(mutex_);
+      const auto found = models_.find(registration.name);
+      if (found == models_.end() || found->second != earlier) continue;  // It went meanwhile.
+      found->second = successor;
+    }
+    NoteChange();
+    return resumed;
+  }
+}
+
 absl::StatusOr<std::variant<Registered, Placement>> Registry::Admit(
     const Registration& registration) {
   EMA_RETURN_IF_ERROR(ValidateRegistration(registration));
-  const absl::StatusOr<std::shared_ptr<Model>> earlier = Find(registration.name);
-  if (earlier.ok() && registration.if_exists == IfExists::kResume && !registration.saved) {
-    absl::StatusOr<Registered> resumed = (*earlier)->Resume(registration);
+  if (registration.if_exists == IfExists::kResume && !registration.saved) {
+    absl::StatusOr<Registered> resumed = Resume(registration);
     if (resumed.ok()) return *std::move(resumed);
-    // If it has just been deleted, the name is free.
     if (!absl::IsNotFound(resumed.status())) return resumed.status();
   }
-  const absl::StatusOr<Placement> placement = devices_.Find(registration.device);
-  if (!placement.ok()) {
-    return NoShadowDevice(registration.device, "the daemon", placement.status(),
-                          registration.manifest, registration.shadow, registration.tracks.size());
-  }
+  EMA_ASSIGN_OR_RETURN(const Placement placement, Place(registration));
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));
   }
-  if (const GpuDevice* gpu = placement->gpu) {
+  if (const GpuDevice* gpu = placement.gpu) {
+    const absl::StatusOr<std::shared_ptr<Model>> earlier = Find(registration.name);
     const int64_t track_bytes = Layout(registration.manifest, registration.shadow).track_bytes;
     EMA_RETURN_IF_ERROR(gpu->CheckRoom(std::ssize(registration.tracks) * track_bytes,
                                        earlier.ok() ? (*earlier)->BytesOn(*gpu) : 0));
   }
-  return *placement;
+  return placement;
 }
 
 absl::StatusOr<Version> Registry::MoveToGpu(const Registration& registration, GpuDevice& gpu,
@@ -99,9 +121,12 @@ absl::StatusOr<Registered> Registry::Install(const Registration& registration,
   if (placement.gpu != nullptr) {
     EMA_ASSIGN_OR_RETURN(first, MoveToGpu(registration, *placement.gpu, first));
   }
+  std::vector<std::string> warnings;
+  if (registration.imported()) warnings = WarningsAbout(first);
   auto model =
       std::make_shared<Model>(placement, registration, std::move(first), [this] { NoteChange(); });
   Registered registered = model->Welcome(false);
+  registered.warnings.insert(registered.warnings.end(), warnings.begin(), warnings.end());
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));  // It may have been taken meanwhile.

@@ -60,6 +60,10 @@ class Registry {
  private:
   absl::Status CheckNameIsFree(const Registration& registration) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Where the shadow will live, if it is to be had.
+  absl::StatusOr<Placement> Place(const Registration& registration) const;
+  // NOT_FOUND if there is no model to resume.
+  absl::StatusOr<Registered> Resume(const Registration& registration);
   // A model that it replaces gives it its buffers, so that the GPU need not hold both.
   absl::StatusOr<Version> MoveToGpu(const Registration& registration, GpuDevice& gpu,
                                     const Version& first);

@@ -23,6 +23,21 @@ absl::Status ValidateSaved(const SavedProgress& saved, const std::vector<TrackSp
   return absl::OkStatus();
 }
 
+absl::Status ValidateImport(const Registration& registration) {
+  if (registration.tracks.size() != 1) {
+    return InvalidError("an import has one track, not ", registration.tracks.size());
+  }
+  if (registration.transient || registration.if_exists == IfExists::kResume) {
+    return InvalidError("an import has no trainer, so it can neither resume nor be transient");
+  }
+  for (const TensorSpec& tensor : registration.manifest) {
+    if (tensor.rule == Rule::kOnce && tensor.aliases.empty()) continue;
+    return InvalidError(TensorText(tensor.name),
+                        " is imported, so it takes the rule once and no alias");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ValidateRegistration(const Registration& registration) {
@@ -31,6 +46,7 @@ absl::Status ValidateRegistration(const Registration& registration) {
   EMA_RETURN_IF_ERROR(ValidateShadowDtype(registration.shadow));
   if (registration.manifest.empty()) return InvalidError("it has no tensors");
   EMA_RETURN_IF_ERROR(ValidateManifest(registration.manifest));
+  if (registration.imported()) EMA_RETURN_IF_ERROR(ValidateImport(registration));
   if (registration.saved) return ValidateSaved(*registration.saved, registration.tracks);
   return absl::OkStatus();
 }
@@ -93,10 +109,7 @@ absl::StatusOr<Version> Upload::Finish() && {
     EMA_ASSIGN_OR_RETURN(received_, ChangeRules(*placement_.host, received_, rules_,
                                                 placement_.gpu != nullptr ? 1 : tracks_));
   }
-  if (placement_.gpu != nullptr) return std::move(received_);
-  received_.pool->SetReserve(BuffersToReserve(placement_, tracks_));
-  EMA_RETURN_IF_ERROR(received_.pool->Replenish());
-  received_.pool->Tend();
+  if (placement_.gpu == nullptr) EMA_RETURN_IF_ERROR(PrepareSpares(placement_, received_));
   return std::move(received_);
 }
 

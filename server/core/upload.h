@@ -22,10 +22,13 @@ struct SavedProgress {
   int64_t samples = 0;
   std::vector<TrackProgress> tracks;
   uint64_t tracker_id = 0;
+  bool imported = false;
 };
 
 // What a trainer asks to register.
 struct Registration {
+  bool imported() const { return saved && saved->imported; }
+
   std::string name;
   std::vector<TrackSpec> tracks;
   Manifest manifest;

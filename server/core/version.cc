@@ -5,21 +5,6 @@
 #include "common/status.h"
 
 namespace ema {
-namespace {
-
-absl::Status MoveTensor(HostDevice& host, const Version& from, size_t from_track, const Version& to,
-                        size_t to_track, size_t tensor) {
-  Conversion copy{from.DataOf(from_track, tensor), ScalarDtype(from.layout->StoredDtype(tensor)),
-                  to.DataOf(to_track, tensor), ScalarDtype(to.layout->StoredDtype(tensor))};
-  if (copy.from_dtype == copy.to_dtype) copy.from_dtype = copy.to_dtype = Dtype::kUInt8;
-  copy.elements = to.layout->StoredBytes(tensor) / DtypeSize(copy.to_dtype);
-  EMA_ASSIGN_OR_RETURN(const std::optional<size_t> overflow, host.CopyOut({&copy, 1}));
-  if (!overflow) return absl::OkStatus();
-  return InvalidError(TensorText(to.layout->manifest[tensor].name), ": a value overflows ",
-                      DtypeName(copy.to_dtype), "; use a float64 shadow");
-}
-
-}  // namespace
 
 const Buffer& Version::BufferOf(size_t track, size_t tensor) const {
   return layout->manifest[tensor].rule == Rule::kOnce ? *constants : *tracks[track].buffer;
@@ -47,6 +32,21 @@ absl::StatusOr<Version> AllocateVersion(Device& device, Layout layout, size_t tr
   return version;
 }
 
+absl::Status CopyTensor(HostDevice& host, const TensorPlace& from, const TensorPlace& to) {
+  const Layout& layout = *to.version.layout;
+  Conversion copy{from.version.DataOf(from.track, from.tensor),
+                  ScalarDtype(from.version.layout->StoredDtype(from.tensor)),
+                  to.version.DataOf(to.track, to.tensor),
+                  ScalarDtype(layout.StoredDtype(to.tensor))};
+  if (copy.from_dtype == copy.to_dtype) copy.from_dtype = copy.to_dtype = Dtype::kUInt8;
+  copy.elements = layout.StoredBytes(to.tensor) / DtypeSize(copy.to_dtype);
+  EMA_ASSIGN_OR_RETURN(const std::optional<size_t> overflow, host.CopyOut({&copy, 1}));
+  if (!overflow) return absl::OkStatus();
+  const TensorSpec& tensor = layout.manifest[to.tensor];
+  return InvalidError(TensorText(tensor.name), ": a value overflows ", DtypeName(copy.to_dtype),
+                      tensor.rule == Rule::kAverage ? "; use a float64 shadow" : "");
+}
+
 absl::StatusOr<Version> ChangeRules(HostDevice& host, const Version& from,
                                     const std::vector<Rule>& rules, size_t tracks) {
   Manifest manifest = from.layout->manifest;
@@ -67,7 +67,7 @@ absl::StatusOr<Version> ChangeRules(HostDevice& host, const Version& from,
     for (size_t i = 0; i < rules.size(); ++i) {
       const bool new_constant = rules[i] == Rule::kOnce && track == 0 && !same_constants;
       if (!IsPushed(rules[i]) && !new_constant) continue;
-      EMA_RETURN_IF_ERROR(MoveTensor(host, from, source, to, track, i));
+      EMA_RETURN_IF_ERROR(CopyTensor(host, {from, source, i}, {to, track, i}));
     }
   }
   return to;
@@ -105,6 +105,13 @@ absl::StatusOr<Version> CopyToHost(const Placement& placement, const Version& fr
 
 int BuffersToReserve(const Placement& placement, size_t tracks) {
   return placement.in_place() ? 0 : static_cast<int>(2 * tracks);
+}
+
+absl::Status PrepareSpares(const Placement& placement, const Version& version) {
+  version.pool->SetReserve(BuffersToReserve(placement, version.tracks.size()));
+  EMA_RETURN_IF_ERROR(version.pool->Replenish());
+  version.pool->Tend();
+  return absl::OkStatus();
 }
 
 }  // namespace ema

@@ -37,6 +37,16 @@ struct Version {
 absl::StatusOr<Version> AllocateVersion(Device& device, Layout layout, size_t tracks,
                                         std::shared_ptr<const Buffer> constants = nullptr);
 
+// One tensor of one track.
+struct TensorPlace {
+  const Version& version;
+  size_t track;
+  size_t tensor;
+};
+
+// Casts between two places on the host. An overflow is an error that names the tensor.
+absl::Status CopyTensor(HostDevice& host, const TensorPlace& from, const TensorPlace& to);
+
 // The values of `from`, on the host, under new rules, one for each tensor. A tensor that becomes
 // averaged starts from its stored value, and one that is not finite becomes a mask instead. If
 // `from` has fewer than `tracks` tracks, its first one fills the rest.
@@ -51,6 +61,9 @@ absl::StatusOr<Version> CopyToHost(const Placement& placement, const Version& fr
 
 // The reserve of a running model's pool.
 int BuffersToReserve(const Placement& placement, size_t tracks);
+
+// Gives a new version on the host the spare buffers that its first update needs.
+absl::Status PrepareSpares(const Placement& placement, const Version& version);
 
 }  // namespace ema
 

@@ -35,7 +35,7 @@ absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
   }
   if (header.has_state()) {
     const v1::SavedState& state = header.state();
-    SavedProgress saved{state.step(), state.samples(), {}, state.tracker_id()};
+    SavedProgress saved{state.step(), state.samples(), {}, state.tracker_id(), state.imported()};
     for (const v1::TrackProgress& track : state.tracks()) saved.tracks.push_back(FromWire(track));
     registration.saved = std::move(saved);
   }
@@ -73,6 +73,7 @@ absl::StatusOr<Registered> Register(CallContext& call, const Registration& regis
   const std::shared_ptr<const Layout> layout = first.layout;
   EMA_ASSIGN_OR_RETURN(Registered registered,
                        call.registry.Install(registration, placement, std::move(first)));
+  if (registration.imported()) return registered;  // It has no shadow yet.
   const int buffers = (placement.in_place() ? 1 : 2) * static_cast<int>(registration.tracks.size());
   Log(LogLevel::kInfo, "placement",
       {{"model", registration.name},
@@ -103,7 +104,8 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   // A trainer that died during the upload had no run yet when its connection closed.
   if (connection != 0 && !call.connections.IsOpen(connection)) call.connections.Close(connection);
 
-  Log(LogLevel::kInfo, registered.resumed ? "resumed" : "registered",
+  const char* fresh = registration.imported() ? "imported" : "registered";
+  Log(LogLevel::kInfo, registered.resumed ? "resumed" : fresh,
       {{"model", call.model},
        {"run_id", registered.run_id},
        {"step", registered.step},

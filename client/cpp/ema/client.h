@@ -64,6 +64,24 @@ struct WatchOptions {
   double timeout = kForever;
 };
 
+// A file that Snapshot::Save wrote has its own step, samples and track, which are the defaults.
+struct ImportOptions {
+  Schedule schedule;
+  std::optional<int64_t> step;
+  std::optional<int64_t> samples;  // Of the run up to that step, if the trainer counts them.
+  std::string track;               // Failing both, "default".
+  // Lets it take the place of a model with no live trainer, that one track and the same tensors.
+  bool replace = false;
+};
+
+struct Imported {
+  std::string track;
+  std::string run_id;
+  int64_t step = 0;
+  int64_t tensors = 0;
+  std::vector<std::string> warnings;
+};
+
 // Keeps a transient model from being deleted, until it is destroyed or its process ends. In a
 // forked child, destruction does nothing.
 class ModelHold {
@@ -86,6 +104,10 @@ class Client {
   absl::StatusOr<std::vector<ModelStats>> Stats() const;
   absl::StatusOr<std::vector<std::string>> Models() const;
   absl::Status Delete(const std::string& name) const;
+  // Serves a safetensors file, or a sharded set by its index or folder, as a finished run that a
+  // tracker can resume. An error names the file, and then nothing has changed.
+  absl::StatusOr<Imported> Import(const std::string& name, const std::string& path,
+                                  const ImportOptions& options) const;
   // Returns once the daemon has the hold, and waits for the daemon up to the timeout. The model
   // need not exist yet. Delete takes no notice of holds.
   absl::StatusOr<std::unique_ptr<ModelHold>> Hold(const std::string& name) const;

@@ -53,6 +53,20 @@ def test_pull_writes_a_file_that_the_stock_library_loads(tracker, tmp_path):
     assert_same_bits(safetensors.torch.load_file(file), {"0.weight": expected})
 
 
+def test_pull_casts_only_floats_and_names_the_tensor_that_overflows(track, name, tmp_path):
+    weights = {"big": torch.tensor([7e4]), "small": torch.tensor([0.1]), "n": torch.tensor(70_001)}
+    track(weights)
+    file = tmp_path / "file"
+    refused = emactl("pull", name, "-o", file, "--dtype", "float16")
+    assert (refused.returncode, file.exists()) == (1, False)
+    assert 'tensor "big": a value overflows float16' in refused.stderr
+
+    filters = "--names", "sm*", "--names", "n"
+    assert emactl("pull", name, "-o", file, "--dtype", "float16", *filters).returncode == 0
+    expected = {"small": weights["small"].half(), "n": weights["n"]}
+    assert_same_bits(safetensors.torch.load_file(file), expected)
+
+
 def test_a_file_holds_every_kind_of_tensor(track, tmp_path):
     weights = {
         "flag": torch.tensor([True, False, True]),
@@ -73,6 +87,7 @@ def test_a_pull_that_fails_says_why_and_leaves_the_old_file(tracker, tmp_path):
     for words, arguments in {
         'model "absent"': ("absent", "-o", file),
         'no track "x"': (tracker.name, "--track", "x", "-o", file),
+        'name matches "x*"': (tracker.name, "--names", "x*", "-o", file),
         "No such file or directory": (tracker.name, "-o", tmp_path / "no" / "folder"),
         "not a regular file": (tracker.name, "-o", tmp_path),
     }.items():

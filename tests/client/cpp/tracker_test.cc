@@ -221,6 +221,24 @@ TEST_F(CppClient, AHoldKeepsATransientModelAndAForkedChildCannotEndIt) {
   while (!client.Models().value().empty()) std::this_thread::yield();
 }
 
+TEST_F(CppClient, ATrackerGoesOnFromAnImportedFile) {
+  const Client client = MakeClient();
+  const std::string file = folder_ + "/w.safetensors";
+  Train(*Tracker::Create(source_, Options("first")).value(), 5);
+  ASSERT_TRUE(IsOk(client.GetSnapshot("first", {{.dtype = Dtype::kFloat64}}).value().Save(file)));
+  const ImportOptions import{.schedule = {Constant{0.5}}};
+  EXPECT_EQ(client.Import("model", file, import).value().step, 5);
+  EXPECT_TRUE(Fails(client.Import("model", file, import), absl::StatusCode::kAlreadyExists, file));
+
+  TrackerOptions options = Options();
+  options.if_exists = IfExists::kResume;
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, options).value();
+  source_->Fill(6);
+  ASSERT_TRUE(IsOk(tracker->Push({.step = 6})));
+  EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(6));
+  EXPECT_TRUE(warnings_.empty());
+}
+
 TEST_F(CppClient, CastsSavesAndDeletes) {
   source_->Fill(1e6);
   ASSERT_TRUE(IsOk(Tracker::Create(source_, Options())));

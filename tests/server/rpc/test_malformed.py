@@ -7,6 +7,7 @@ import pytest
 from harness import wait_until
 
 INVALID = "INVALID_ARGUMENT"
+IMPORTED = {"imported": True, "tracks": [{}]}
 
 
 def one(**tensor):
@@ -45,6 +46,10 @@ def schedule(**curve):
         ({"shadow_dtype": "DTYPE_BFLOAT16"}, INVALID, "float32 or float64, not bfloat16"),
         ({"connection_id": 5}, INVALID, "connection 5 is not open"),
         ({"state": {"step": 3}}, INVALID, "the state has 0 tracks"),
+        ({"state": IMPORTED}, INVALID, 'tensor "a" is imported, so it takes the rule once'),
+        ({"state": IMPORTED, **one(rule="RULE_ONCE", aliases=["b"])}, INVALID, "no alias"),
+        ({"state": IMPORTED, "transient": True}, INVALID, "neither resume nor be transient"),
+        ({"state": IMPORTED, **one(rule="RULE_ONCE")}, "ALREADY_EXISTS", "a trainer is running"),
         ({"if_exists": 9}, INVALID, "if_exists 9"),
         ({"if_exists": "IF_EXISTS_ERROR"}, "ALREADY_EXISTS", "another trainer"),
         ({"name": "ü" * 50_000}, INVALID, "1 to 255 bytes"),
