@@ -7,6 +7,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -299,8 +300,9 @@ absl::StatusOr<Header> ParseHeader(absl::string_view json, int64_t data_bytes) {
   Header header;
   std::vector<Entry> entries;
   EMA_RETURN_IF_ERROR(ReadEntries(json, entries, header.metadata));
-  std::stable_sort(entries.begin(), entries.end(),
-                   [](const Entry& a, const Entry& b) { return a.offsets < b.offsets; });
+  std::sort(entries.begin(), entries.end(), [](const Entry& a, const Entry& b) {
+    return std::tie(a.offsets, a.name) < std::tie(b.offsets, b.name);
+  });
   for (const Entry& entry : entries) {
     EMA_ASSIGN_OR_RETURN(header.tensors.emplace_back(), SpecOf(entry, header.metadata));
   }
