@@ -1,7 +1,8 @@
 """The measurements. Each returns seconds or bytes, and checks what the daemon computed."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import torch
@@ -90,38 +91,43 @@ def baselines(training: Training, steps: int) -> tuple[list[float], list[float]]
 
 
 def _track(
-    daemon: Daemon,
-    training: Training,
-    optimizer: torch.optim.Optimizer | None = None,
-    transport: Literal["shm", "stream"] = "shm",
+    daemon: Daemon, training: Training, transport: Literal["shm", "stream"] = "shm"
 ) -> es.Tracker:
     return es.Tracker(
         training.model,
         name="benchmark",
         schedule=es.Constant(DECAY),
-        optimizer=optimizer,
         address=daemon.client.address,
         transport=transport,
     )
 
 
+@contextlib.contextmanager
+def fence_timer(
+    optimizer: torch.optim.Optimizer, attach: Callable[[], object]
+) -> Iterator[Callable[[], float]]:
+    """Yields what gives the seconds of the last step's fence, which `attach` installs."""
+    marks: list[float] = []
+    with optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter())):
+        attach()
+        with optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter())):
+            yield lambda: marks[-1] - marks[-2]
+
+
 def trainer_waits(daemon: Daemon, training: Training, steps: int, *, lend: bool) -> list[float]:
     """Times push() plus the fence from outside, in each real step."""
-    marks: list[float] = []
     optimizer = training.optimizer
     oracle = Oracle(training.model)
     waits = []
-    # The two hooks stand on either side of the tracker's.
     with (
-        optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter())),
-        _track(daemon, training, optimizer if lend else None) as tracker,
-        optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter())),
+        _track(daemon, training) as tracker,
+        fence_timer(optimizer, lambda: tracker.attach(optimizer) if lend else None) as fence,
     ):
         for _ in range(WARM_UP_STEPS + steps):
             training.step()
             # Before the push, so that it gives the daemon no extra time.
             oracle.update()
-            waits.append(timed(tracker.push) + marks[-1] - marks[-2])
+            waits.append(timed(tracker.push) + fence())
         oracle.check(daemon, tracker)
         capture = daemon.client.stats(tracker.name).capture
         if capture != ("lend" if lend else "copy"):

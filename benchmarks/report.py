@@ -79,23 +79,32 @@ def rows(workload: Workload, steps: int, threads: int) -> Iterator[Row]:
     yield "local snapshot", times(taken), f"a clone, {times(cloned)}", f"1/{1 / ratio:.1f}", "none"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=WORKLOADS, action="append", help="default: all")
+def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the flags that the reports of the CPU share, and applies the number of threads."""
     parser.add_argument("--steps", type=int, default=15, help="timed steps for each figure")
     parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
     arguments = parser.parse_args()
     if arguments.steps < 1 or arguments.threads < 1:
         parser.error("--steps and --threads must be 1 or more")
     torch.set_num_threads(arguments.threads)
+    return arguments
 
+
+def conditions(arguments: argparse.Namespace) -> str:
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"{processor[1] if processor else 'Unknown CPU'}, {arguments.threads} threads, "
+        f"torch {torch.__version__}. Medians of {arguments.steps} steps, with the range."
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=WORKLOADS, action="append", help="default: all")
+    arguments = parse(parser)
     with start_daemon(arguments.threads) as daemon:
-        print(
-            f"{processor[1] if processor else 'Unknown CPU'}, {arguments.threads} threads, "
-            f"torch {torch.__version__}. Medians of {arguments.steps} steps, with the range. "
-            f"The idle daemon's base is {daemon.memory() / MIB:.0f} MiB."
-        )
+        base = daemon.memory() / MIB
+    print(f"{conditions(arguments)} The idle daemon's base is {base:.0f} MiB.")
     for key in arguments.model or WORKLOADS:
         print(f"\n| {WORKLOADS[key].name} | sidecar | baseline | ratio | target |")
         print("|---|---|---|---|---|")

@@ -45,8 +45,8 @@ class Run:
     def step(self):
         inputs, targets = (torch.randn(8, n, generator=self.random) for n in (64, 4))
         self.optimizer.zero_grad()
-        outputs = self.model(inputs.to(next(self.model.parameters()).dtype))
-        (outputs - targets).square().mean().backward()
+        outputs = self.model(inputs.to(next(self.model.parameters())))
+        (outputs - targets.to(outputs.device)).square().mean().backward()
         self.optimizer.step()
         model = getattr(self.model, "module", self.model)
         for tensor in (model.frozen.data, model.format_version, model.cache):

@@ -28,7 +28,9 @@ def test_the_cpp_example_lends_and_its_average_beats_its_weights(client):
     assert (stats.applied, stats.capture, stats.state) == (600, "lend", "finished")
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/protocol.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/migrating.md", "docs/protocol.md"]
+)
 def test_the_python_in_a_page_runs(page, new_daemon, tmp_path, monkeypatch):
     monkeypatch.setenv("EMA_SIDECAR_ADDRESS", new_daemon().start().address)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

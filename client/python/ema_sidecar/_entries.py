@@ -159,6 +159,7 @@ def why_unreadable(tensor: torch.Tensor) -> str:
     """Says why a tensor's values cannot be read or written as plain memory, or nothing."""
     if nn.parameter.is_lazy(tensor):
         return "it is not initialised yet, so run a forward pass first"
+    # The marks are DeepSpeed's and FSDP's, whose wrapper a framework may have taken off.
     if is_instance(tensor, "torch.distributed.tensor", "DTensor") or any(
         hasattr(tensor, mark) for mark in ("ds_id", "_fsdp_flattened")
     ):

@@ -103,6 +103,9 @@ def _targets(
 ) -> list[_entries.Entry]:
     """The target's tensors, under the names that the snapshot has for them."""
     entries = _entries.entries_of(target)
+    # An imported file may have just one of a tied tensor's names.
+    filled = {id(entry.tensor) for entry in entries if entry.name in served}
+    entries = [e for e in entries if e.name in served or id(e.tensor) not in filled]
     unknown = served - {entry.name for entry in entries}
     if not unknown or not isinstance(target, torch.nn.Module):
         return entries

@@ -40,13 +40,19 @@ def save(tracker: _native.Tracker) -> dict[str, Any]:
     return {"format": FORMAT, "step": step, "samples": samples, "rules": rules, "tracks": tracks}
 
 
-def load(tracker: _native.Tracker, state: Mapping[str, Any], shadow_dtype: torch.dtype) -> None:
+def check_format(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "format" not in state:
         raise InvalidArgument("the state did not come from Tracker.state_dict()")
     if state["format"] != FORMAT:
         raise InvalidArgument(
             f"the state has format {state['format']!r}, and this release reads format {FORMAT}"
         )
+    if missing := {"rules", "tracks"} - state.keys():
+        raise InvalidArgument(f"the state is damaged: it has no {min(missing)!r}")
+
+
+def load(tracker: _native.Tracker, state: Mapping[str, Any], shadow_dtype: torch.dtype) -> None:
+    check_format(state)
     alive: list[torch.Tensor] = []
     try:
         step, samples = integer("step", state["step"]), integer("samples", state["samples"])

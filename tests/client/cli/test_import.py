@@ -138,6 +138,9 @@ def test_a_sharded_transformers_model_with_tied_weights_resumes(name, track, tmp
     assert len(shards) == len(model.state_dict()) - 1
 
     succeed("import", name, index, *AT_STEP_100)
+    evaluated = GPT2LMHeadModel(config).bfloat16()
+    es.Client().snapshot(name).load_into(evaluated)
+    assert_same_bits(evaluated.state_dict(), saved.state_dict())
     tracker = track(model, if_exists="resume")
     tracker.push(step=101)
     before, now = saved.state_dict(), model.state_dict()

@@ -130,7 +130,7 @@ class Live(Weights):
 
     def _tracked(self) -> list[Entry]:
         found = find(self.source, self._like, self._rules.kept)
-        entries = []
+        entries: list[Entry] = []
         for key in self._like:
             if key in found:
                 tensor, role, place = found[key].tensor, found[key].role, found[key].place

@@ -221,6 +221,7 @@ class ModelCopy:
     def _uses(self) -> list[int]:
         """Counts the references to each part of the module, from Python and from PyTorch."""
         uses = [sys.getrefcount(module) for module in self.shell.modules()]
+        tensor: Any
         for tensor in self._tensors().values():
             uses += sys.getrefcount(tensor), tensor._use_count(), _storage.users(tensor)
         return uses

@@ -30,7 +30,7 @@ class ModuleDropIn(DropIn, nn.Module):
         super().__init__()
         self._average = Average(options)
         self._copy: ModelCopy | None = None
-        self.register_state_dict_post_hook(_save_child)
+        nn.Module.register_state_dict_post_hook(self, _save_child)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != self._CHILD:
@@ -70,7 +70,7 @@ class ModuleDropIn(DropIn, nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if recurse:
             for _, child in super().named_children():
-                child._apply(fn)
+                child._apply(fn)  # type: ignore[no-untyped-call]
             if self._copy is not None:
                 self._copy.convert(fn)
         return super()._apply(fn, recurse=False)

@@ -13,6 +13,7 @@ import os
 import socket
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import distributed
@@ -44,11 +45,11 @@ def _local_rank() -> int:
     return int(next(known, distributed.get_rank()))
 
 
-def _arrives(store: distributed.Store, key: str, seconds: float) -> bool:
+def _arrives(store: Any, key: str, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not (found := store.check([key])) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    return found
+    return bool(found)
 
 
 @contextlib.contextmanager
@@ -109,7 +110,7 @@ class Follower:
             stats = self._client.stats(self.name)
             left_out = max(stats.rejected + stats.revoked - stats.skipped, 0)
             turns = stats.step // self._every + left_out
-            if turns >= step // self._every or stats.state != "running":
+            if turns >= step // self._every:
                 return self._client.snapshot(self.name)
             if turns != seen:
                 seen, since = turns, time.monotonic()

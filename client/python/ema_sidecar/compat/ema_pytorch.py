@@ -241,7 +241,8 @@ class EMA(ModuleDropIn):
         filters = frozenset(self.ignore_names), frozenset(self.param_or_buffer_names_no_ema)
         if (known := self._known_rules.get((copies_all, prefixes, filters))) is not None:
             return known
-        copied, kept = set(), set()
+        copied: set[str] = set()
+        kept: set[str] = set()
         for key, member in self._built().members.items():
             if not _is_float(member.kind):
                 kept.add(key)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ema_sidecar import _entries, _fence
+from ema_sidecar import _entries, _fence, _state
 from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, NotFound
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import prepare_load
@@ -80,7 +80,7 @@ class Average:
         """Replaces the average with a saved one. Outside training, that needs no daemon."""
         if not self._ranks.is_main:
             return
-        _saved.check_format(state_dict)
+        _state.check_format(state_dict)
         if self._tracker is None:
             self._state = dict(state_dict)
         else:
@@ -89,9 +89,6 @@ class Average:
     def _start(self, optimizers: _fence.Optimizers, **defaults: Any) -> None:
         """Opens the tracker, which goes on from the state if there is one."""
         assert self._model is not None
-        # A framework may hand over the module inside FSDP's wrapper, which shows only its shards.
-        if any(hasattr(one, "_fsdp_flattened") for one in self._model.parameters()):
-            raise InvalidArgument(f'model "{self._name}": it is sharded by FSDP; use DDP instead')
         if not self._ranks.is_main:
             self._state = {}
             return
