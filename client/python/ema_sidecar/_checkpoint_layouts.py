@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ema_sidecar._differences import names_text
 from ema_sidecar._errors import InvalidArgument
 
 Flat = dict[str, Any]
+OWN_STATE = "it holds a tracker's own state; give that to the tracker's load_state_dict"
 _DEEPEST = 32
 
 
@@ -27,6 +28,8 @@ class SavedAverage:
 def _leaves(node: object, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     if depth > _DEEPEST:
         raise InvalidArgument(f"it is nested more than {_DEEPEST} deep")
+    if isinstance(node, nn.Module):  # Only a trusted file has one.
+        node = node.state_dict()
     if isinstance(node, Mapping | list | tuple):
         for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
             yield from _leaves(child, f"{path}{key}.", depth + 1)
@@ -58,15 +61,20 @@ def _fme(flat: Flat) -> SavedAverage:
     return SavedAverage(tensors, flat.get("num_updates"), "trainable")
 
 
+def _own_state(_: Flat) -> SavedAverage:
+    raise InvalidArgument(OWN_STATE)
+
+
 # By a key that marks a class's state: how to read that state.
 _LAYOUTS: dict[str, Callable[[Flat], SavedAverage]] = {
     "shadow_params.0": _parameter_list,
     "faster_decay_at_start": _fme,
     "initted": lambda flat: SavedAverage(_tensors(flat, "ema_model."), flat.get("step")),
     "n_averaged": lambda flat: SavedAverage(_tensors(flat, "module."), flat["n_averaged"]),
+    "format": _own_state,
 }
 # fme's config has its mark too, and a quantizer's codebook has an `initted`.
-_ALSO_NEEDED = {"faster_decay_at_start": "num_updates", "initted": "step"}
+_ALSO_NEEDED = {"faster_decay_at_start": "num_updates", "initted": "step", "format": "samples"}
 _NAMED_EMA = re.compile(r"(?:[^.]*\.)*?(?:[^.]*[_-])?ema(?:[_-][^.]*)?\.", re.IGNORECASE)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 
 from ema_sidecar import _native
 from ema_sidecar._arguments import dtype_name
-from ema_sidecar._errors import InvalidArgument
+from ema_sidecar._errors import InvalidArgument, Mismatch
 
 Source: TypeAlias = nn.Module | Mapping[str, torch.Tensor]
 
@@ -128,6 +128,18 @@ def parameters_for(root: nn.Module, count: int) -> list[Entry] | None:
     every = [entry for entry in members_of(root) if entry.role != _native.Role.buffer]
     trainable = [entry for entry in every if entry.role == _native.Role.trainable]
     return next((found for found in (every, trainable) if len(found) == count), None)
+
+
+def at_positions(root: nn.Module, names: Collection[str]) -> list[Entry] | None:
+    """If the names are 0, 1 and so on, the parameters that they stand for, under those names."""
+    if set(names) != {str(position) for position in range(len(names))}:
+        return None
+    if (parameters := parameters_for(root, len(names))) is None:
+        raise Mismatch(
+            f"the average has {len(names)} tensors that are named by position, and the model has "
+            f"{len(list(root.parameters()))} parameters"
+        )
+    return [replace(entry, name=str(position)) for position, entry in enumerate(parameters)]
 
 
 def _wrappers(root: nn.Module) -> dict[int, str]:

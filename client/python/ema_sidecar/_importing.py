@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from ema_sidecar import _arguments, _checkpoint_files, _native, _state
-from ema_sidecar._checkpoint_layouts import SavedAverage, find_average
+from ema_sidecar._checkpoint_layouts import OWN_STATE, SavedAverage, find_average
 from ema_sidecar._differences import differences
 from ema_sidecar._entries import Entry, Source, entries_of, parameters_for
 from ema_sidecar._errors import Error, InvalidArgument, Mismatch
@@ -47,6 +47,9 @@ def import_checkpoint(
     if not isinstance(tracker, Tracker):
         raise TypeError(f"tracker must be a Tracker, not {type(tracker).__name__}")
     step = _arguments.optional_integer("step", step)
+    # Beside it, a Trainer's checkpoint has the training weights, which would pass for an average.
+    if (own := Path(path, _state.FILE_NAME)).exists():
+        raise InvalidArgument(f"{own}: {OWN_STATE}")
     checkpoint = _checkpoint_files.read(path, trusted=trusted)
     if step is None:
         step = _step_in_config(Path(path))

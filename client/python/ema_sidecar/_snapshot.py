@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 
@@ -98,9 +97,7 @@ def tensors_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _targets(
-    native: _native.Snapshot, served: set[str], target: _entries.Source
-) -> list[_entries.Entry]:
+def _targets(served: set[str], target: _entries.Source) -> list[_entries.Entry]:
     """The target's tensors, under the names that the snapshot has for them."""
     entries = _entries.entries_of(target)
     # An imported file may have just one of a tied tensor's names.
@@ -109,16 +106,9 @@ def _targets(
     unknown = served - {entry.name for entry in entries}
     if not unknown or not isinstance(target, torch.nn.Module):
         return entries
-    if served != {str(position) for position in range(len(served))}:
-        # A drop-in may track buffers that are not persistent.
-        return entries + [e for e in _entries.members_of(target) if e.name in unknown]
-    parameters = _entries.parameters_for(target, len(served))
-    if parameters is None:
-        raise Mismatch(
-            f'model "{native.model}" has {len(served)} tensors that are named by position, and the '
-            f"target has {len(list(target.parameters()))} parameters"
-        )
-    return [dataclasses.replace(e, name=str(position)) for position, e in enumerate(parameters)]
+    # A drop-in may track a list of parameters, or buffers that are not persistent.
+    unsaved = [entry for entry in _entries.members_of(target) if entry.name in unknown]
+    return _entries.at_positions(target, served) or entries + unsaved
 
 
 def prepare_load(
@@ -126,7 +116,7 @@ def prepare_load(
 ) -> list[tuple[_entries.Entry, torch.Tensor]]:
     """Makes every check and ends every loan, and returns what is then safe to write."""
     served = native.tensors()
-    entries = _targets(native, {name for one in served for name in one[0]}, target)
+    entries = _targets({name for one in served for name in one[0]}, target)
     values = []
     for entry, index in zip(entries, native.match([e.spec for e in entries]), strict=True):
         if index is None or (skip_constants and served[index][3] == _native.Rule.once):

@@ -15,6 +15,8 @@ from ema_sidecar._snapshot import tensors_of
 from ema_sidecar._values import overflows
 
 FORMAT = 1
+# Of a state in a framework's checkpoint folder.
+FILE_NAME = "ema_sidecar.pt"
 _PROGRESS = ("step", "samples", "samples_at_start")
 
 

@@ -118,6 +118,25 @@ def test_several_averages_take_a_key(track, tmp_path):
         assert torch.equal(tracker.snapshot().state_dict()["head.bias"], bias)
 
 
+def test_a_trackers_own_state_is_sent_to_load_state_dict(track, tmp_path):
+    model = Network()
+    tracker = track(model)
+    torch.save({"model": model.state_dict(), "ema": tracker.state_dict()}, tmp_path / "last.pt")
+    torch.save(tracker.state_dict(), tmp_path / "ema_sidecar.pt")
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    for path in (tmp_path / "last.pt", tmp_path / "ema_sidecar.pt", tmp_path):
+        with pytest.raises(es.InvalidArgument, match=r"\.pt: .* the tracker's load_state_dict"):
+            es.import_checkpoint(path, tracker, step=1)
+
+
+def test_a_trusted_file_may_hold_a_whole_module(track, tmp_path):
+    torch.save({"ema": nn.Linear(2, 2), "updates": 4}, tmp_path / "last.pt")
+    tracker = track(nn.Linear(2, 2))
+    es.import_checkpoint(tmp_path / "last.pt", tracker, step=4, trusted=True)
+    saved = torch.load(tmp_path / "last.pt", weights_only=False)["ema"]
+    assert_same_bits(tracker.snapshot().state_dict(), saved.state_dict())
+
+
 def cut(path, share):
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
 

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import logging
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,25 @@ class Unreplicated(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+
+class Mode(nn.Module):
+    """Has another module's mode, and none of its tensors. Lightning saves and restores modes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._module = weakref.ref(module)
+
+    @property
+    def training(self) -> bool:
+        module = self._module()
+        return module is not None and module.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        # Module's constructor sets it before there is a module.
+        if "_module" in vars(self) and (module := self._module()) is not None:
+            module.training = mode
 
 
 @dataclass
@@ -95,6 +115,7 @@ class ModelCopy:
         self._stamps: dict[str, Stamp] | None = None
         self._uses_alone: list[int] | None = None
         self._has_advised = supplied
+        self._modes: dict[str, Mode] = {}
         with torch.inference_mode(False):
             # Its tensors may be empty, so only flags and structure may be used without `get`.
             self.shell = model if supplied else _without_values(model, entries)
@@ -109,6 +130,7 @@ class ModelCopy:
         return self.__dict__ | {
             "_stamps": None if self._stamps is None else {},
             "_uses_alone": None,
+            "_modes": {},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -122,6 +144,11 @@ class ModelCopy:
             self._uses_alone = self._uses()
         return self.shell
 
+    def modes(self) -> dict[str, Mode]:
+        """One for each of its modules, by their names."""
+        self._modes = self._modes or {name: Mode(m) for name, m in self.shell.named_modules()}
+        return self._modes
+
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.get(), method)(*args, **kwargs)
 
@@ -129,7 +156,7 @@ class ModelCopy:
         """Takes `module` as the copy, such as the old one in a wrapper, and its values too."""
         self._take_writes()
         old = self._tensors()
-        self.shell, self._uses_alone = module, None
+        self.shell, self._uses_alone, self._modes = module, None, {}
         self.average.amend({k: t for k, t in self._tensors().items() if t is not old.get(k)})
         self._stamp()
 

@@ -42,6 +42,12 @@ class ModuleDropIn(DropIn, nn.Module):
         elif value is not self._copy.shell:
             self._copy.adopt(value)
 
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if name == self._CHILD:
+            setattr(self, name, module)
+        else:
+            super().add_module(name, module)
+
     def named_children(self) -> Iterator[tuple[str, nn.Module]]:
         yield from super().named_children()
         if self._copy is not None:
@@ -50,12 +56,16 @@ class ModuleDropIn(DropIn, nn.Module):
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        # A parent passes a memo. Its walks, for an optimizer or a summary, should cost no memory.
+        # A parent passes a memo. Its walks, for an optimizer or for DDP, should find no tensors.
         is_root, memo = memo is None, set() if memo is None else memo
         yield from super().named_modules(memo, prefix, remove_duplicate)
-        if is_root and self._copy is not None:
-            path = f"{prefix}.{self._CHILD}" if prefix else self._CHILD
+        if self._copy is None:
+            return
+        path = f"{prefix}.{self._CHILD}" if prefix else self._CHILD
+        if is_root:
             yield from self._copy.get().named_modules(memo, path, remove_duplicate)
+        else:
+            yield from ((f"{path}.{n}".rstrip("."), mode) for n, mode in self._copy.modes().items())
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):

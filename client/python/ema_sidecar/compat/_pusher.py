@@ -49,6 +49,12 @@ class _Tracker(Tracker):
         self._call(_state.load_averages, self._native, *arguments)
 
 
+def _close(tracker: Tracker) -> None:
+    """Its average is being replaced, so what has become of it no longer matters."""
+    with contextlib.suppress(Error):
+        tracker.close()
+
+
 class Pusher:
     """Has no tracker before the first `load`, and closes it when it is itself collected."""
 
@@ -104,15 +110,19 @@ class Pusher:
                 self.tracker.load(step, values)
                 self._count_reload()
                 return
-        self.close()
         live = Live(source, naming)
         live.arrange(values, rules)
         options = self.options | {"name": self.name, "schedule": schedule}
-        self.tracker = _Tracker(live, transient=self.options["name"] is None, **options)
-        thread = threading.get_ident()
-        self._finalizer = weakref.finalize(self, _open_trackers.abandon, self.tracker, thread)
-        self._finalizer.atexit = False
-        self.tracker.load(step, values)
+        with contextlib.ExitStack() as old:
+            if self.tracker is not None:
+                # It is closed last, since to watchers that would be the end of the run.
+                old.callback(_close, self._release())
+                options["if_exists"] = "replace"
+            self.tracker = _Tracker(live, transient=self.options["name"] is None, **options)
+            arguments = self.tracker, threading.get_ident()
+            self._finalizer = weakref.finalize(self, _open_trackers.abandon, *arguments)
+            self._finalizer.atexit = False
+            self.tracker.load(step, values)
         self._made_with = made_with
         _registered.add((self.tracker.address, self.name))
 
@@ -139,11 +149,15 @@ class Pusher:
 
     def close(self) -> None:
         if self.tracker is not None:
-            self._finalizer.detach()
-            tracker, self.tracker, self._made_with = self.tracker, None, None
-            # Its average is being replaced, so what has become of it no longer matters.
-            with contextlib.suppress(Error):
-                tracker.close()
+            _close(self._release())
+
+    def _release(self) -> _Tracker:
+        assert self.tracker is not None
+        self._finalizer.detach()
+        tracker, self.tracker, self._made_with = self.tracker, None, None
+        if _open_trackers.by_name.get(tracker._key) is tracker:
+            del _open_trackers.by_name[tracker._key]
+        return tracker
 
     def _count_reload(self) -> None:
         self._reloads = self._reloads + 1 if self._pushes_since_load <= 1 else 1

@@ -106,7 +106,8 @@ class EMA(ModuleDropIn):
         """Starts the average from `ema_model`, or else from the model's present weights."""
         source = self.model if ema_model is None else ema_model
         self._copy = copy = ModelCopy(self._average, source, supplied=ema_model is not None)
-        copy.shell.requires_grad_(False)
+        for parameter in copy.shell.parameters():
+            parameter.detach_()
         for name in self.forward_method_names:
             getattr(copy.shell, name)
             setattr(self, name, functools.partial(copy.call, name))

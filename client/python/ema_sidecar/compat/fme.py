@@ -190,6 +190,11 @@ class EMATracker(DropIn):
         }
         if trainable.keys() != self._average.like.keys():
             name = min(trainable.keys() ^ self._average.like.keys())
+            if lost := self._average.like.keys() - dict(model.named_parameters()).keys():
+                raise Incompatible(
+                    f"the model has no parameter {min(lost)}; wrap or compile it before the "
+                    "EMATracker is built, or pass the bare model"
+                )
             if name in trainable:
                 raise Incompatible(f"parameter {name} is trainable, but has no average")
             raise Incompatible(

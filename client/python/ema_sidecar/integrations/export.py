@@ -73,6 +73,10 @@ def save_pretrained(
     if not values:
         raise Mismatch(f'no name in the average starts with the prefix "{prefix}"')
     entries = _entries.entries_of(model)
+    if parameters := _entries.at_positions(model, values.keys()):
+        by_id = {id(entry.tensor): values[entry.name] for entry in parameters}
+        values = {e.name: by_id[id(e.tensor)] for e in entries if id(e.tensor) in by_id}
+        ignored = None
     _check_prefix(values, entries, prefix)
     pairs = _saved.pair(values, entries)
     others = [entry for entry in entries if entry.name not in values]

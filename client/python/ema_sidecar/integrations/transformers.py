@@ -14,6 +14,7 @@ from transformers import Trainer, TrainerCallback
 
 from ema_sidecar._errors import Error, InvalidArgument
 from ema_sidecar._schedules import Schedule
+from ema_sidecar._state import FILE_NAME
 from ema_sidecar.integrations._callback import Callback
 from ema_sidecar.integrations._ranks import Ranks
 
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
     from transformers import TrainerState, TrainingArguments
 
 __all__ = ["EMACallback"]
-
-_FILE = "ema_sidecar.pt"
 
 
 class EMACallback(Callback, TrainerCallback):
@@ -127,7 +126,7 @@ class EMACallback(Callback, TrainerCallback):
         folder = arguments[0] if arguments else keywords.get("output_dir")
         if keywords.get("_internal_call") and folder is not None and self._ranks.is_main:
             self._push_step()  # A callback ahead of this one may save at the end of a step.
-            path = Path(folder, _FILE)
+            path = Path(folder, FILE_NAME)
             path.unlink(missing_ok=True)  # An earlier run's must not pass for this one's.
             if state := self.state_dict():
                 partial = path.with_suffix(".partial")
@@ -136,7 +135,7 @@ class EMACallback(Callback, TrainerCallback):
         return result
 
     def _load(self, checkpoint: str | os.PathLike[str], otherwise: str) -> None:
-        path = Path(checkpoint, _FILE)
+        path = Path(checkpoint, FILE_NAME)
         if not path.exists():
             self._warn(f"the checkpoint {checkpoint} has no average, {otherwise}")
         elif self._ranks.is_main:

@@ -140,6 +140,47 @@ def test_a_parent_saves_loads_and_moves_it_without_filling_it(kind):
 
 
 @modules
+def test_a_parent_that_saves_and_restores_modes_reaches_it(kind):
+    from lightning.pytorch.utilities.model_helpers import _ModuleMode
+
+    modes = []
+    for ema in pair(kind, Network())[:2]:
+        parent, saved = nn.ModuleDict({"ema": ema}), _ModuleMode()
+        saved.capture(parent)
+        parent.eval()
+        modes.append([(name, module.training) for name, module in parent.named_modules()])
+        saved.restore(parent)
+        modes.append([(name, module.training) for name, module in ema.named_modules()])
+        for module in parent.modules():
+            module.training = True
+        modes.append([(name, module.training) for name, module in ema.named_modules()])
+    assert modes[:3] == modes[3:]
+
+
+@modules
+def test_a_parents_batch_norm_can_be_converted(kind):
+    run = Run()
+    ours, theirs, _ = pair(kind, copy.deepcopy(run.model))
+    for ema in (ours, theirs):
+        nn.SyncBatchNorm.convert_sync_batchnorm(nn.ModuleDict({"ema": ema}))
+    run.run(2, kind, ours, theirs)
+    assert isinstance(module_of(ours).norm, nn.SyncBatchNorm)
+    assert_within_rounding(ours.state_dict(), theirs.state_dict())
+
+
+@modules
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_is_averaged(kind):
+    model = torch.jit.script(nn.Linear(2, 2))
+    ours, theirs, _ = pair(kind, model)
+    for step in range(1, 4):
+        model.bias.data += 1
+        for ema in (ours, theirs):
+            kind.update(ema, model, step)
+    assert_within_rounding(ours(torch.ones(2)), theirs(torch.ones(2)))
+
+
+@modules
 def test_loading_reports_keys_and_shapes_as_a_module_does(kind):
     run = Run()
     ours, theirs, _ = pair(kind, run.model)

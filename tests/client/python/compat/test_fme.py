@@ -41,6 +41,8 @@ def test_a_parameter_that_stops_or_starts_being_trainable_is_an_error():
     run.model.requires_grad_(True)
     with pytest.raises(ValueError, match="frozen is trainable, but has no average"):
         ema(run.model)
+    with pytest.raises(ValueError, match=r"no parameter body\.bias; wrap or compile it before"):
+        ema(nn.Sequential(run.model))
     assert ema.num_updates == 5
 
 

@@ -257,12 +257,14 @@ def test_float64_weights_or_a_request_get_a_float64_shadow(kind, client):
 
 
 @each("diffusers", "timm")
-def test_weights_may_change_their_dtype_in_mid_run(kind):
+def test_weights_may_change_their_dtype_without_ending_the_run(kind, daemon, name):
     run = Run()
-    ours, theirs = (kind.make(run.model, original=flag, decay=0.5) for flag in (False, True))
+    ours = kind.make(run.model, decay=0.5, name=name)
+    theirs = kind.make(run.model, original=True, decay=0.5)
     run.run(3, kind, ours, theirs)
     run.model.bfloat16()
     run.run(3, kind, ours, theirs)
+    assert f"event=finished model={name}" not in daemon.log
     assert_within_rounding(kind.head_bias(ours), kind.head_bias(theirs))
 
 

@@ -6,6 +6,7 @@ import torch
 import ema_sidecar as es
 from drop_ins import assert_within_rounding
 from ema_sidecar.compat.diffusers import EMAModel
+from ema_sidecar.integrations.export import save_pretrained
 
 
 @pytest.fixture
@@ -98,6 +99,16 @@ def test_offloading_validation_and_a_resume_from_either_class(unet_class, pretra
     # model_cls and model_config have named the tensors.
     served = es.Client().snapshot(script.ema.sidecar_name).state_dict()
     torch.testing.assert_close(served, dict(script.unet.state_dict()), rtol=0, atol=0)
+
+
+def test_an_average_that_is_named_by_position_is_exported(unet_class, pretrained, tmp_path):
+    unet, moved = (unet_class.from_pretrained(pretrained) for _ in range(2))
+    torch.nn.init.ones_(moved.conv_out.bias)
+    ema = EMAModel(unet.parameters())
+    ema.step(moved.parameters())
+    save_pretrained(es.Client().snapshot(ema.sidecar_name, min_step=1), unet, tmp_path / "out")
+    exported = unet_class.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(exported.state_dict(), moved.state_dict(), rtol=0, atol=0)
 
 
 def test_a_config_of_another_model_leaves_the_names_to_positions(unet_class, pretrained, caplog):

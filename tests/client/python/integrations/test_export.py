@@ -236,7 +236,7 @@ def test_a_failed_export_changes_nothing(exists, track, tmp_path, monkeypatch):
     [
         ({"model": lambda: gpt2(n_layer=2)}, es.Mismatch, r'h\.1\..*" is in the model, but not'),
         ({"model": lambda: gpt2(n_layer=0)}, es.Mismatch, r'h\.0\..*" is in the average, but not'),
-        ({"model": lambda: gpt2(n_positions=4)}, es.Mismatch, r"\[4, 64\] in the model"),
+        ({"model": lambda: gpt2(n_positions=4)}, es.Mismatch, r"the model has \[4, 64\]"),
         ({"model": lambda: nn.Linear(2, 2)}, TypeError, "has save_pretrained"),
         ({"dtype": torch.float16}, es.InvalidArgument, r'ln_f\.bias": a value overflows'),
         ({"dtype": torch.int8}, es.InvalidArgument, "dtype must be one of"),
