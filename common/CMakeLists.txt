@@ -1,6 +1,6 @@
 add_library(ema_common STATIC
   address.cc byte_stream.cc commit_word.cc cuda/driver.cc cuda/gpu.cc dtype.cc fd_socket.cc
-  memfd.cc schedule.cc status.cc strided.cc tensor.cc thread_pool.cc)
+  layout.cc memfd.cc schedule.cc status.cc strided.cc tensor.cc thread_pool.cc)
 target_include_directories(ema_common PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_features(ema_common PUBLIC cxx_std_20)
 target_link_libraries(ema_common PUBLIC

@@ -12,8 +12,9 @@
 namespace ema {
 namespace {
 
-constexpr size_t kMaxPacketBytes = 4096;
-constexpr size_t kMaxFds = 8;
+// A version takes the most of both: a byte for each tensor's rule, and a descriptor for each track.
+constexpr size_t kMaxPacketBytes = 65536;
+constexpr size_t kMaxFds = 80;
 
 struct alignas(cmsghdr) ControlSpace {
   std::array<char, CMSG_SPACE(kMaxFds * sizeof(int))> bytes{};

@@ -4,6 +4,7 @@
 #define EMA_COMMON_STATS_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,7 @@ struct RunStatus {
   std::string run_id;  // Empty while there is no such model.
   RunState state = RunState::kRunning;
   int64_t step = 0;
+  uint64_t daemon_id = 0;
 };
 
 struct TrackStats {
@@ -63,6 +65,11 @@ struct ModelStats {
   std::string device;
   Dtype shadow_dtype = Dtype::kFloat32;
   std::vector<TrackStats> tracks;
+  std::optional<int64_t> durable_step;
+  int64_t checkpoints = 0;
+  int64_t checkpoint_failures = 0;
+  std::string checkpoint_error;
+  double last_checkpoint_seconds = 0;
 };
 
 }  // namespace ema

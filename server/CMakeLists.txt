@@ -12,7 +12,7 @@ ema_embed_gpu_kernels(compute/cuda/kernel.cu compute/cuda/kernel_image.cc)
 target_link_libraries(ema_compute PUBLIC ema_common PRIVATE ema_libtorch PkgConfig::HWY)
 
 add_library(ema_core STATIC
-  core/buffer_pool.cc core/decay.cc core/imported.cc core/layout.cc core/model.cc core/registry.cc
+  core/buffer_pool.cc core/decay.cc core/imported.cc core/model.cc core/registry.cc
   core/snapshot.cc core/streamed_weights.cc core/update.cc core/upload.cc core/version.cc)
 target_link_libraries(ema_core PUBLIC ema_compute)
 

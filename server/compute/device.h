@@ -33,6 +33,8 @@ class Buffer {
   virtual void Prefault() = 0;
 
   // A descriptor through which another process can read host memory, and cannot write it.
+  virtual absl::StatusOr<Fd> Open() const = 0;
+  // The same for a reader, whom IsShared counts.
   virtual absl::StatusOr<Fd> Share() const = 0;
 
   // Whether any process can still see the buffer through a descriptor from Share.

@@ -36,14 +36,20 @@ class HostBuffer final : public Buffer {
   int64_t size() const override { return size_; }
   void Prefault() override { mapping_.Prefault(); }
 
-  absl::StatusOr<Fd> Share() const override {
+  absl::StatusOr<Fd> Open() const override {
     if (!write_sealed_) {
       return absl::UnimplementedError("this kernel cannot seal shared memory against writes");
     }
     Fd reader(open(absl::StrCat("/proc/self/fd/", fd_.get()).c_str(), O_RDONLY | O_CLOEXEC));
+    if (!reader.valid()) return ErrnoError("cannot open a buffer for another process");
+    return reader;
+  }
+
+  absl::StatusOr<Fd> Share() const override {
+    EMA_ASSIGN_OR_RETURN(Fd reader, Open());
     struct flock lock = WholeFile(F_RDLCK);
-    if (!reader.valid() || fcntl(reader.get(), F_OFD_SETLK, &lock) != 0) {
-      return ErrnoError("cannot open a buffer for a reader");
+    if (fcntl(reader.get(), F_OFD_SETLK, &lock) != 0) {
+      return ErrnoError("cannot lock a buffer for a reader");
     }
     ever_shared_ = true;
     return reader;

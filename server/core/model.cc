@@ -1,6 +1,7 @@
 #include "server/core/model.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -15,7 +16,21 @@ namespace ema {
 namespace {
 
 // An fp32 shadow drifts by about 2e-4 of its value at a rate of 1e-4, and by 2e-3 at 1e-5.
-constexpr double kSmallestFloat32Rate = 5e-5;
+constexpr double kSmallestFloat32Rate = 5e-5;  // A first push that covers more due steps than this
+                                               // is taken for a job that resumed without its
+// average, and not for one that pushes seldom.
+constexpr int64_t kLongestFirstGap = 1000;
+// Twice a client's default timeout.
+constexpr double kAwaitTrainerSeconds = 60;
+
+int64_t Now() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
+}
+
+absl::Status TakenOver() {
+  return absl::PermissionDeniedError("another trainer has taken it over");
+}
 
 absl::Status CheckSameTensors(const Manifest& given, const Manifest& registered) {
   for (size_t i = 0; i < std::max(given.size(), registered.size()); ++i) {
@@ -70,9 +85,16 @@ Model::Model(const Placement& placement, const Registration& registration, Versi
              .device = placement.shadow().name(),
              .shadow_dtype = registration.shadow},
       tracker_id_(RandomId()),
+      since_(Now()),
+      awaits_first_update_(!registration.recovery),
       connection_id_(registration.connection_id),
       transient_(registration.transient) {
   if (imported_) SetState(RunState::kFinished);
+  if (const std::optional<RunIdentity>& run = registration.recovery) {
+    stats_.run_id = run->run_id;
+    tracker_id_ = run->tracker_id;
+    since_ = run->since;
+  }
   if (registration.saved) {
     last_step_ = registration.saved->step;
     last_samples_ = registration.saved->samples;
@@ -93,6 +115,7 @@ Registered Model::Welcome(bool resumed) {
   const MutexLock lock(mutex_);
   Registered result{stats_.run_id, tracker_id_, resumed, last_step_, last_samples_};
   result.device = stats_.device;
+  result.since = since_;
   if (placement_.gpu != nullptr) result.gpu_uuid = placement_.gpu->uuid();
   for (const TensorSpec& tensor : version_->layout->manifest) result.rules.push_back(tensor.rule);
   if (imported_) return result;  // The shadow's precision is not settled yet.
@@ -139,6 +162,8 @@ absl::StatusOr<Registered> Model::Resume(const Registration& registration) {
     tracks_ = registration.tracks;
     warned_of_precision_.assign(tracks_.size(), false);
     tracker_id_ = RandomId();
+    since_ = std::max(Now(), since_);
+    awaits_first_update_ = true;
     connection_id_ = registration.connection_id;
     transient_ = registration.transient;
     last_step_is_trainers_ = false;
@@ -149,6 +174,54 @@ absl::StatusOr<Registered> Model::Resume(const Registration& registration) {
   result.warnings.insert(result.warnings.end(), warnings.begin(), warnings.end());
   on_change_();
   return result;
+}
+
+absl::StatusOr<Registered> Model::Rejoin(const Registration& registration) {
+  const RunIdentity& run = *registration.recovery;
+  {
+    const ShadowGate::Turn after_last_update(gate_, ShadowGate::Caller::kTrainer);
+    const MutexLock lock(mutex_);
+    EMA_RETURN_IF_ERROR(retired_);
+    if (since_ > run.since) return TakenOver();
+    if (stats_.run_id != run.run_id || imported_) {
+      return absl::NotFoundError("the daemon has only an earlier run of it");
+    }
+    EMA_RETURN_IF_ERROR(CheckResumable(registration));
+    // A checkpoint may be from before this trainer resumed the run.
+    tracks_ = registration.tracks;
+    tracker_id_ = run.tracker_id;
+    since_ = run.since;
+    connection_id_ = registration.connection_id;
+    transient_ = registration.transient;
+    SetState(RunState::kRunning);
+  }
+  on_change_();
+  return Welcome(true);
+}
+
+absl::Status Model::CheckNotTakenFrom(const RunIdentity& run) const {
+  const MutexLock lock(mutex_);
+  return since_ > run.since ? TakenOver() : absl::OkStatus();
+}
+
+RunIdentity Model::identity() const {
+  const MutexLock lock(mutex_);
+  return {stats_.run_id, tracker_id_, since_};
+}
+
+std::shared_ptr<const Version> Model::version() const {
+  const MutexLock lock(mutex_);
+  return version_;
+}
+
+void Model::AwaitTrainer() {
+  const MutexLock lock(mutex_);
+  SetState(RunState::kCrashed);
+  awaited_.emplace();
+}
+
+RunState Model::StateForReaders() const {
+  return awaited_ && awaited_->Seconds() < kAwaitTrainerSeconds ? RunState::kRunning : stats_.state;
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Model::Successor(const Placement& placement,
@@ -307,6 +380,14 @@ void Model::Publish(const Update& update, std::vector<std::string>& warnings) {
     const int64_t before = version_->tracks[move.track].progress.step;
     const int64_t skipped = step / schedule.every - before / schedule.every - 1;
     most_skipped = std::max(most_skipped, skipped);
+    // Up to its start, a track has no history to miss.
+    const int64_t missed = (step - std::max(before, schedule.start)) / schedule.every - 1;
+    if (missed > kLongestFirstGap && std::exchange(awaits_first_update_, false)) {
+      warnings.push_back(absl::StrCat(
+          "the first push is step ", step, ", but the average was at step ", before,
+          ", so the history in between is missing; to go on with a saved average, call "
+          "load_state_dict before the first push"));
+    }
     TrackStats& stats = stats_.tracks[move.track];
     ++stats.applied;
     stats.skipped += skipped;
@@ -317,6 +398,7 @@ void Model::Publish(const Update& update, std::vector<std::string>& warnings) {
       CheckPrecision(move.track, move.decay.log_decay, warnings);
     }
   }
+  awaits_first_update_ = false;
   ++stats_.applied;
   stats_.step = step;
   stats_.skipped += most_skipped;
@@ -362,6 +444,7 @@ bool Model::Disconnect(uint64_t connection_id) {
 
 void Model::SetState(RunState state) {
   stats_.state = state;
+  awaited_.reset();
   // A run that is over needs no spare buffers.
   version_->pool->SetReserve(
       state == RunState::kRunning ? BuffersToReserve(placement_, tracks_.size()) : 0);
@@ -399,9 +482,7 @@ std::optional<Version> Model::HandOver(const GpuDevice& gpu, int64_t track_bytes
 
 absl::Status Model::CheckTrainer(uint64_t tracker_id) const {
   EMA_RETURN_IF_ERROR(retired_);
-  if (tracker_id != tracker_id_) {
-    return absl::PermissionDeniedError("another trainer has taken it over");
-  }
+  if (tracker_id != tracker_id_) return TakenOver();
   if (stats_.state == RunState::kRunning) return absl::OkStatus();
   return absl::PermissionDeniedError(absl::StrCat("its run has ", RunStateName(stats_.state),
                                                   "; register with if_exists=\"resume\" to go on"));
@@ -432,7 +513,7 @@ absl::StatusOr<HeldSnapshot> Model::Snapshot(const std::string& track,
       EMA_ASSIGN_OR_RETURN(index, FindTrack(track));
       // Not the other tracks, so that their buffers are recycled while this one is cast.
       one = {version_->layout, version_->pool, version_->constants, {version_->tracks[index]}};
-      status = {stats_.run_id, stats_.state};
+      status = {stats_.run_id, StateForReaders()};
       track_name = tracks_[index].name;
     }
     EMA_ASSIGN_OR_RETURN(PendingSnapshot pending,
@@ -445,7 +526,7 @@ absl::StatusOr<HeldSnapshot> Model::Snapshot(const std::string& track,
       if (handed_over_) return absl::AbortedError("it is being replaced");
       if (version_->layout != one.layout) continue;  // A change of rules has moved the tracks.
       one.tracks[0].progress = version_->tracks[index].progress;
-      status.state = stats_.state;
+      status.state = StateForReaders();
     }
     EMA_ASSIGN_OR_RETURN(HeldSnapshot snapshot, std::move(pending).Finish());
     snapshot.run_id = std::move(status.run_id);
@@ -459,7 +540,7 @@ absl::StatusOr<HeldSnapshot> Model::Snapshot(const std::string& track,
 absl::StatusOr<RunStatus> Model::Status(const std::string& track) const {
   const MutexLock lock(mutex_);
   EMA_ASSIGN_OR_RETURN(const size_t index, FindTrack(track));
-  return RunStatus{stats_.run_id, stats_.state, version_->tracks[index].progress.step};
+  return RunStatus{stats_.run_id, StateForReaders(), version_->tracks[index].progress.step};
 }
 
 ModelStats Model::Stats() const {

@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "common/mutex.h"
 #include "common/stats.h"
+#include "common/stopwatch.h"
 #include "server/core/shadow_gate.h"
 #include "server/core/snapshot.h"
 #include "server/core/update.h"
@@ -33,6 +34,7 @@ struct Registered {
   std::string device;
   std::string gpu_uuid;
   std::vector<std::string> warnings;
+  int64_t since = 0;
 };
 
 // The numbers are those of ema.v1.PushOutcome.
@@ -64,6 +66,19 @@ class Model {
   // Makes the sender of `registration` the trainer, if its tensors and tracks are the model's.
   // NOT_FOUND if the model has been deleted.
   absl::StatusOr<Registered> Resume(const Registration& registration);
+
+  // Gives the run back to the trainer of `registration.recovery`, at the version that is here.
+  absl::StatusOr<Registered> Rejoin(const Registration& registration);
+
+  // PERMISSION_DENIED if a trainer has got the model after that of `run` did.
+  absl::Status CheckNotTakenFrom(const RunIdentity& run) const;
+
+  RunIdentity identity() const;
+  std::shared_ptr<const Version> version() const;
+
+  // For a run that was going on when its daemon ended. It counts as crashed, so that any trainer
+  // can take it. But readers are told that only once its own trainer has had time to come back.
+  void AwaitTrainer();
 
   // Whether it came from a file. Such a model is not resumed itself: its Successor is.
   bool imported() const { return imported_; }
@@ -132,6 +147,7 @@ class Model {
   // Answers a push whose weights have been read, and publishes it if they and `commit` allow.
   PushResult Conclude(const Update& update, Delivery delivery, absl::FunctionRef<bool()> commit)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  RunState StateForReaders() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void SetState(RunState state) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Acknowledge(const PushSpec& push) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Publish(const Update& update, std::vector<std::string>& warnings)
@@ -152,6 +168,10 @@ class Model {
   absl::Status retired_ ABSL_GUARDED_BY(mutex_);
   bool handed_over_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t tracker_id_ ABSL_GUARDED_BY(mutex_);
+  int64_t since_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Stopwatch> awaited_ ABSL_GUARDED_BY(mutex_);
+  // Whether the trainer has yet to show that its steps are the model's.
+  bool awaits_first_update_ ABSL_GUARDED_BY(mutex_);
   uint64_t connection_id_ ABSL_GUARDED_BY(mutex_);
   bool transient_ ABSL_GUARDED_BY(mutex_);
   // The last step that was answered, whether or not it was applied, and the samples up to it.

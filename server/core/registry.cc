@@ -38,6 +38,7 @@ absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
   const auto found = models_.find(registration.name);
   if (found == models_.end()) return absl::OkStatus();
   if (registration.imported()) return found->second->CheckReplaceableBy(registration);
+  if (registration.recovery) return found->second->CheckNotTakenFrom(*registration.recovery);
   if (registration.if_exists == IfExists::kReplace) return absl::OkStatus();
   const std::optional<SavedProgress>& saved = registration.saved;
   if (found->second->IsRunByOther(saved ? saved->tracker_id : 0)) {
@@ -81,6 +82,11 @@ absl::StatusOr<Registered> Registry::Resume(const Registration& registration) {
 absl::StatusOr<std::variant<Registered, Placement>> Registry::Admit(
     const Registration& registration) {
   EMA_RETURN_IF_ERROR(ValidateRegistration(registration));
+  if (registration.recovery && !registration.saved) {
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(registration.name));
+    EMA_ASSIGN_OR_RETURN(Registered rejoined, model->Rejoin(registration));
+    return rejoined;
+  }
   if (registration.if_exists == IfExists::kResume && !registration.saved) {
     absl::StatusOr<Registered> resumed = Resume(registration);
     if (resumed.ok()) return *std::move(resumed);

@@ -47,6 +47,9 @@ absl::Status ValidateRegistration(const Registration& registration) {
   if (registration.manifest.empty()) return InvalidError("it has no tensors");
   EMA_RETURN_IF_ERROR(ValidateManifest(registration.manifest));
   if (registration.imported()) EMA_RETURN_IF_ERROR(ValidateImport(registration));
+  if (registration.recovery) {
+    EMA_RETURN_IF_ERROR(ValidateName("run", registration.recovery->run_id));
+  }
   if (registration.saved) return ValidateSaved(*registration.saved, registration.tracks);
   return absl::OkStatus();
 }

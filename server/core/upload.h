@@ -25,6 +25,13 @@ struct SavedProgress {
   bool imported = false;
 };
 
+// What names a run and its trainer from one daemon to the next. As ema.v1.Recovery.
+struct RunIdentity {
+  std::string run_id;
+  uint64_t tracker_id = 0;
+  int64_t since = 0;
+};
+
 // What a trainer asks to register.
 struct Registration {
   bool imported() const { return saved && saved->imported; }
@@ -38,6 +45,7 @@ struct Registration {
   uint64_t connection_id = 0;
   std::optional<SavedProgress> saved;
   bool transient = false;
+  std::optional<RunIdentity> recovery;  // Of a run that goes on, instead of a new one.
 };
 
 absl::Status ValidateRegistration(const Registration& registration);

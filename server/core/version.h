@@ -8,10 +8,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/layout.h"
 #include "common/schedule.h"
 #include "server/compute/devices.h"
 #include "server/core/buffer_pool.h"
-#include "server/core/layout.h"
 
 namespace ema {
 

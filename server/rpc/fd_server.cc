@@ -11,6 +11,7 @@
 
 #include "common/fd_socket.h"
 #include "common/status.h"
+#include "common/wire.h"
 #include "ema/v1/fd_socket.pb.h"
 #include "server/log.h"
 
@@ -92,6 +93,19 @@ bool Answer(Connection& connection, Connections& connections) {
          SendPacket(connection.socket(), response.SerializeAsString()).ok();
 }
 
+absl::Status Send(const Connection& connection, const v1::FdResponse& response,
+                  std::span<const std::shared_ptr<const Buffer>> buffers,
+                  absl::StatusOr<Fd> (Buffer::*open)() const) {
+  std::vector<Fd> owners;
+  std::vector<int> fds;
+  for (const std::shared_ptr<const Buffer>& buffer : buffers) {
+    EMA_ASSIGN_OR_RETURN(Fd fd, (*buffer.*open)());
+    fds.push_back(fd.get());
+    owners.push_back(std::move(fd));
+  }
+  return SendPacket(connection.socket(), response.SerializeAsString(), fds);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<FdServer>> FdServer::Start(const std::string& path,
@@ -147,16 +161,26 @@ void FdServer::Serve() {
 
 absl::Status SendBuffers(const Connection& connection,
                          std::span<const std::shared_ptr<const Buffer>> buffers) {
-  std::vector<Fd> owners;
-  std::vector<int> fds;
-  for (const std::shared_ptr<const Buffer>& buffer : buffers) {
-    EMA_ASSIGN_OR_RETURN(Fd fd, buffer->Share());
-    fds.push_back(fd.get());
-    owners.push_back(std::move(fd));
-  }
   v1::FdResponse response;
   response.mutable_descriptors();
-  return SendPacket(connection.socket(), response.SerializeAsString(), fds);
+  return Send(connection, response, buffers, &Buffer::Share);
+}
+
+void SendVersion(const Connection& connection, uint32_t ticket, const Version& version,
+                 bool with_rules) {
+  v1::FdResponse response;
+  v1::FdResponse::Version& message = *response.mutable_version();
+  message.set_ticket(ticket);
+  std::vector buffers = {version.constants};
+  for (const TrackVersion& track : version.tracks) {
+    *message.add_tracks() = ToWire(track.progress);
+    buffers.push_back(track.buffer);
+  }
+  for (size_t i = 0; with_rules && i < version.layout->manifest.size(); ++i) {
+    message.mutable_rules()->push_back(static_cast<char>(ToWire(version.layout->manifest[i].rule)));
+  }
+  const absl::Status sent = Send(connection, response, buffers, &Buffer::Open);
+  if (!sent.ok()) Log(LogLevel::kDebug, "version_not_sent", {{"error", sent.message()}});
 }
 
 }  // namespace ema

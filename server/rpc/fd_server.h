@@ -34,6 +34,11 @@ class FdServer {
 absl::Status SendBuffers(const Connection& connection,
                          std::span<const std::shared_ptr<const Buffer>> buffers);
 
+// Sends an FdResponse.Version of a version on the host. A failure is only logged: the trainer
+// notices that none came, and falls back on the checkpoints.
+void SendVersion(const Connection& connection, uint32_t ticket, const Version& version,
+                 bool with_rules);
+
 }  // namespace ema
 
 #endif  // EMA_SERVER_RPC_FD_SERVER_H_

@@ -5,6 +5,7 @@
 #include "common/wire.h"
 #include "server/core/streamed_weights.h"
 #include "server/log.h"
+#include "server/rpc/fd_server.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/shared_weights.h"
 
@@ -98,6 +99,11 @@ absl::StatusOr<PushResult> PushShared(CallContext& call, Model& model, Update& u
   }
   if (first != PushState::kRevoked) {
     EMA_RETURN_IF_ERROR(update.Apply(weights.parts, [&] { word.NoteProgress(); }));
+    // Before the loan ends, since the weights of this step are gone after that.
+    if (header.shared().send_version() && !update.non_finite()) {
+      SendVersion(*connection, header.shared().commit().ticket(), update.next(),
+                  update.next().layout != update.base()->layout);
+    }
   }
   EndLoan(call, word, update, connection_id);
   return model.FinishPush(update, delivery, [&] {

@@ -6,6 +6,7 @@
 
 #include "common/wire.h"
 #include "server/log.h"
+#include "server/rpc/fd_server.h"
 #include "server/rpc/handlers.h"
 
 namespace ema {
@@ -32,6 +33,10 @@ absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
   }
   if (header.if_exists() != v1::IF_EXISTS_UNSPECIFIED) {
     registration.if_exists = static_cast<IfExists>(header.if_exists());
+  }
+  if (header.has_recovery()) {
+    const v1::Recovery& run = header.recovery();
+    registration.recovery = {run.run_id(), run.tracker_id(), run.since()};
   }
   if (header.has_state()) {
     const v1::SavedState& state = header.state();
@@ -86,6 +91,23 @@ absl::StatusOr<Registered> Register(CallContext& call, const Registration& regis
   return registered;
 }
 
+void SendFirstVersion(CallContext& call, uint64_t connection_id, const Registered& registered) {
+  const auto connection = call.connections.FindLocal(connection_id);
+  const auto model = call.registry.Find(call.model);
+  if (!connection.ok() || !model.ok() || !registered.gpu_uuid.empty()) return;
+  const std::shared_ptr<const Version> version = (*model)->version();
+  // Otherwise a later trainer is at work already, and this one will be refused.
+  if ((*model)->identity().tracker_id == registered.tracker_id) {
+    SendVersion(**connection, 0, *version, /*with_rules=*/false);
+  }
+}
+
+const char* EventOf(const Registration& registration, const Registered& registered) {
+  if (registration.recovery) return registration.saved ? "handed_back" : "rejoined";
+  if (registered.resumed) return "resumed";
+  return registration.imported() ? "imported" : "registered";
+}
+
 }  // namespace
 
 absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
@@ -104,8 +126,9 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   // A trainer that died during the upload had no run yet when its connection closed.
   if (connection != 0 && !call.connections.IsOpen(connection)) call.connections.Close(connection);
 
-  const char* fresh = registration.imported() ? "imported" : "registered";
-  Log(LogLevel::kInfo, registered.resumed ? "resumed" : fresh,
+  if (first.header().send_version()) SendFirstVersion(call, connection, registered);
+
+  Log(LogLevel::kInfo, EventOf(registration, registered),
       {{"model", call.model},
        {"run_id", registered.run_id},
        {"step", registered.step},
@@ -116,6 +139,7 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   response.set_resumed(registered.resumed);
   response.set_step(registered.step);
   response.set_samples(registered.samples);
+  response.set_since(registered.since);
   response.set_device(registered.device);
   response.set_gpu_uuid(registered.gpu_uuid);
   for (const Rule rule : registered.rules) response.add_rules(ToWire(rule));

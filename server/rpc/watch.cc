@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "common/random_id.h"
 #include "common/wire.h"
 #include "server/rpc/handlers.h"
 
@@ -22,6 +23,7 @@ absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
                          Writer<v1::WatchResponse> write) {
   call.model = request.name();
   EMA_RETURN_IF_ERROR(ValidateName("model", request.name()));
+  static const uint64_t daemon_id = RandomId();
   std::optional<RunStatus> sent;
   while (!call.cancelled()) {
     const uint64_t seen = call.registry.changes();
@@ -32,6 +34,7 @@ absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
       message.set_run_id(now.run_id);
       if (!now.run_id.empty()) message.set_state(ToWire(now.state));
       message.set_step(now.step);
+      message.set_daemon_id(daemon_id);
       if (!write(message)) break;
       sent = now;
     }

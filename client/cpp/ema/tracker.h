@@ -27,8 +27,9 @@ struct Notice {
   enum class Kind : uint8_t {
     kInfo,
     kDaemonStarted,
-    kWarning,   // The average is not what the user would expect.
-    kSlowPath,  // The average is right, but costs more than it could.
+    kWarning,    // The average is not what the user would expect.
+    kSlowPath,   // The average is right, but costs more than it could.
+    kRecovered,  // The daemon was lost, and the run goes on whole.
   };
 
   Kind kind;

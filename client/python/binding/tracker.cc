@@ -186,7 +186,8 @@ void BindOptions(nb::module_& module) {
       .value("info", Notice::Kind::kInfo)
       .value("daemon_started", Notice::Kind::kDaemonStarted)
       .value("warning", Notice::Kind::kWarning)
-      .value("slow_path", Notice::Kind::kSlowPath);
+      .value("slow_path", Notice::Kind::kSlowPath)
+      .value("recovered", Notice::Kind::kRecovered);
   nb::class_<Inbox>(module, "Inbox").def(nb::init<>()).def("take", [](Inbox& self) {
     return std::exchange(*self.notices, {});
   });

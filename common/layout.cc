@@ -1,4 +1,4 @@
-#include "server/core/layout.h"
+#include "common/layout.h"
 
 #include <utility>
 

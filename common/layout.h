@@ -1,7 +1,7 @@
-// Where each tensor of a model lies in its buffers.
+// Where each tensor of a model lies in its buffers. Trainers rely on it: see FdResponse.Version.
 
-#ifndef EMA_SERVER_CORE_LAYOUT_H_
-#define EMA_SERVER_CORE_LAYOUT_H_
+#ifndef EMA_COMMON_LAYOUT_H_
+#define EMA_COMMON_LAYOUT_H_
 
 #include <cstdint>
 #include <vector>
@@ -31,4 +31,4 @@ struct Layout {
 
 }  // namespace ema
 
-#endif  // EMA_SERVER_CORE_LAYOUT_H_
+#endif  // EMA_COMMON_LAYOUT_H_
