@@ -7,17 +7,15 @@
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
-#include <nlohmann/json.hpp>
 
-#include "client/cpp/safetensors_format.h"
 #include "common/random_id.h"
+#include "common/safetensors_format.h"
 #include "common/status.h"
 #include "ema/snapshot.h"
 
 namespace ema {
 namespace {
 
-using safetensors::FormatDtype;
 using safetensors::kMaxHeaderBytes;
 
 struct Entry {
@@ -41,34 +39,20 @@ std::vector<Entry> EntriesOf(const Snapshot& snapshot) {
 }
 
 absl::StatusOr<std::string> HeaderOf(const Snapshot& snapshot, const std::vector<Entry>& entries) {
-  nlohmann::json metadata = {{"format", "pt"},
-                             {"ema.model", snapshot.model},
-                             {"ema.track", snapshot.track},
-                             {"ema.run_id", snapshot.run_id},
-                             {"ema.step", absl::StrCat(snapshot.step())}};
+  safetensors::Header header{.metadata = {{"format", "pt"},
+                                          {"ema.model", snapshot.model},
+                                          {"ema.track", snapshot.track},
+                                          {"ema.run_id", snapshot.run_id},
+                                          {"ema.step", absl::StrCat(snapshot.step())}}};
   if (const int64_t samples = snapshot.progress.samples)
-    metadata["ema.samples"] = absl::StrCat(samples);
-  nlohmann::json header;
-  int64_t offset = 0;
+    header.metadata["ema.samples"] = absl::StrCat(samples);
   for (const auto& [name, tensor] : entries) {
-    if (name == "__metadata__") return InvalidError("safetensors reserves the name ", name);
-    const TensorSpec& spec = tensor->spec;
-    std::vector<int64_t> shape = spec.shape;
-    const char* dtype = FormatDtype(spec.dtype_name());
-    if (dtype == nullptr) {
-      // An element becomes a last dimension of its parts or bytes, and the metadata says so.
-      const bool complex = spec.dtype == Dtype::kComplex128;
-      dtype = complex ? "F64" : "U8";
-      shape.push_back(complex ? 2 : spec.element_size());
-      metadata["ema.dtype." + name] = spec.dtype_name();
+    if (name == safetensors::kMetadataKey) {
+      return InvalidError("safetensors reserves the name ", name);
     }
-    header[name] = {
-        {"dtype", dtype}, {"shape", shape}, {"data_offsets", {offset, offset + spec.bytes()}}};
-    offset += spec.bytes();
+    header.tensors.emplace_back(tensor->spec).name = name;
   }
-  header["__metadata__"] = metadata;
-  std::string text = header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  text.resize(RoundUp(std::ssize(text), 8), ' ');
+  std::string text = safetensors::HeaderText(header);
   if (std::ssize(text) > kMaxHeaderBytes) {
     return InvalidError("the header takes ", text.size(), " bytes; the limit is ", kMaxHeaderBytes);
   }

@@ -7,8 +7,8 @@
 #include <fstream>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/safetensors_format.h"
 #include "client/cpp/safetensors_reader.h"
+#include "common/safetensors_format.h"
 #include "tests/expect_status.h"
 
 namespace ema::safetensors {

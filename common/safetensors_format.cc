@@ -1,4 +1,4 @@
-#include "client/cpp/safetensors_format.h"
+#include "common/safetensors_format.h"
 
 #include <algorithm>
 #include <array>
@@ -170,7 +170,7 @@ absl::Status ReadEntries(absl::string_view json, std::vector<Entry>& entries,
                          std::map<std::string, std::string>& metadata) {
   EMA_RETURN_IF_ERROR(Walker::Walk(json, [&](const Path& path, Node node) -> absl::Status {
     const Node::Kind kind = node.kind;
-    if (path[0] == "__metadata__") {
+    if (path[0] == kMetadataKey) {
       if (path.size() == 1 ? kind != Node::Kind::kObject && kind != Node::Kind::kNull
                            : kind != Node::Kind::kString) {
         return InvalidError("its metadata is not a map of strings");
@@ -200,7 +200,7 @@ absl::StatusOr<TensorSpec> SpecOf(const Entry& entry,
   TensorSpec spec{.name = entry.name, .shape = entry.shape, .rule = Rule::kOnce};
   spec.SetDtype(type->name, 1);
 
-  // Snapshot::Save gives a type that the format lacks a last dimension of its parts or bytes.
+  // HeaderText gives a type that the format lacks a last dimension of its parts or bytes.
   const auto own = metadata.find("ema.dtype." + entry.name);
   if (own == metadata.end()) return spec;
   const Dtype written = spec.dtype;
@@ -268,13 +268,38 @@ bool StaysInFolder(const std::string& shard) {
          std::find(path.begin(), path.end(), "..") == path.end();
 }
 
-}  // namespace
-
+// The format's name for a type that PyTorch calls `name`, or null if not every reader knows one.
 const char* FormatDtype(absl::string_view name) {
   for (const FormatType& type : kTypes) {
     if (type.name == name && !type.recent) return type.format_name;
   }
   return nullptr;
+}
+
+}  // namespace
+
+std::string HeaderText(const Header& header) {
+  nlohmann::json metadata = header.metadata;
+  nlohmann::json json;
+  int64_t offset = 0;
+  for (const TensorSpec& spec : header.tensors) {
+    std::vector<int64_t> shape = spec.shape;
+    const char* dtype = FormatDtype(spec.dtype_name());
+    if (dtype == nullptr || (spec.dtype == Dtype::kOpaque && spec.opaque_size != 1)) {
+      // An element becomes a last dimension of its parts or bytes, and the metadata says so.
+      const bool complex = spec.dtype == Dtype::kComplex128;
+      dtype = complex ? "F64" : "U8";
+      shape.push_back(complex ? 2 : spec.element_size());
+      metadata["ema.dtype." + spec.name] = spec.dtype_name();
+    }
+    json[spec.name] = {
+        {"dtype", dtype}, {"shape", shape}, {"data_offsets", {offset, offset + spec.bytes()}}};
+    offset += spec.bytes();
+  }
+  json[kMetadataKey] = metadata;
+  std::string text = json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  text.resize(RoundUp(std::ssize(text), 8), ' ');
+  return text;
 }
 
 absl::StatusOr<int64_t> HeaderBytes(absl::string_view opening, int64_t file_bytes) {
