@@ -30,11 +30,13 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def start_daemon(threads: int) -> Iterator[Daemon]:
+def start_daemon(threads: int, state: Path | None = None) -> Iterator[Daemon]:
+    """It writes checkpoints only if it is given a `state` folder."""
     with tempfile.TemporaryDirectory() as folder:
         client = es.Client(f"unix:{folder}/emad.sock")
         program = Path(es.__file__).parent / "bin" / "emad"
         options = ["--listen", client.address, "--threads", str(threads), "--log-level", "warning"]
+        options += ["--state-dir", str(state)] if state else ["--no-checkpoints"]
         with subprocess.Popen([program, *options]) as process:
             try:
                 while not client.health():

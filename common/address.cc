@@ -12,6 +12,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "common/random_id.h"
 #include "common/status.h"
 
 namespace ema {
@@ -74,6 +75,23 @@ absl::StatusOr<Address> TcpAddress(const std::string& text) {
   return Address{.text = text, .host = text.substr(0, colon)};
 }
 
+// The end of the address for people, and its FNV-1a hash to tell addresses apart. A later release
+// must come to the same name, or it will not find the checkpoints.
+std::string FolderNameOf(const Address& address) {
+  constexpr size_t kReadableBytes = 48;
+  const std::string& text = address.text;
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  int port = -1;
+  if (!address.is_local() && absl::SimpleAtoi(text.substr(address.host.size() + 1), &port) &&
+      port == 0) {
+    hash = RandomId();
+  }
+  std::string readable = text.substr(text.size() - std::min(text.size(), kReadableBytes));
+  for (char& c : readable) c = absl::ascii_isalnum(c) ? c : '_';
+  return absl::StrCat(readable, "-", absl::Hex(hash, absl::kZeroPad16));
+}
+
 }  // namespace
 
 std::string Address::grpc_target() const {
@@ -104,7 +122,7 @@ absl::StatusOr<Address> ResolveAddress(const std::string& text) {
   return TcpAddress(chosen);
 }
 
-std::string DefaultStateDir() {
+std::string DefaultStateDir(const Address& address) {
   if (std::string chosen = Variable("EMA_SIDECAR_STATE_DIR"); !chosen.empty()) return chosen;
   std::string base = Variable("XDG_STATE_HOME");
   if (base.empty()) {
@@ -114,7 +132,7 @@ std::string DefaultStateDir() {
   // A home folder is often shared by the nodes of a cluster.
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
-  return absl::StrCat(base, "/ema-sidecar/", host.data(), JobSuffix());
+  return absl::StrCat(base, "/ema-sidecar/", host.data(), JobSuffix(), "/", FolderNameOf(address));
 }
 
 absl::Status CreateFolder(const std::string& path) {

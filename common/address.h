@@ -27,8 +27,9 @@ struct Address {
 // socket, whose folder it creates.
 absl::StatusOr<Address> ResolveAddress(const std::string& text);
 
-// $EMA_SIDECAR_STATE_DIR, or a folder for this machine and job under the user's state folder.
-std::string DefaultStateDir();
+// $EMA_SIDECAR_STATE_DIR, or a folder for this machine, job and address under the user's state
+// folder. Port 0 is another address each time, and so gets another folder.
+std::string DefaultStateDir(const Address& address);
 
 // Where a daemon that has no terminal writes its log.
 inline std::string LogFileIn(const std::string& state_dir) { return state_dir + "/emad.log"; }

@@ -142,6 +142,11 @@ v1::ModelStats ToWire(const ModelStats& stats) {
   message.set_capture(stats.capture);
   message.set_device(stats.device);
   message.set_shadow_dtype(ToWire(stats.shadow_dtype));
+  if (stats.durable_step) message.set_durable_step(*stats.durable_step);
+  message.set_checkpoints(stats.checkpoints);
+  message.set_checkpoint_failures(stats.checkpoint_failures);
+  message.set_checkpoint_error(stats.checkpoint_error);
+  message.set_last_checkpoint_seconds(stats.last_checkpoint_seconds);
   for (const TrackStats& track : stats.tracks) {
     v1::TrackStats& out = *message.add_tracks();
     out.set_name(track.name);
@@ -219,7 +224,12 @@ absl::StatusOr<ModelStats> FromWire(const v1::ModelStats& message) {
                    .reader_bytes = message.reader_bytes(),
                    .transport = message.transport(),
                    .capture = message.capture(),
-                   .device = message.device()};
+                   .device = message.device(),
+                   .checkpoints = message.checkpoints(),
+                   .checkpoint_failures = message.checkpoint_failures(),
+                   .checkpoint_error = message.checkpoint_error(),
+                   .last_checkpoint_seconds = message.last_checkpoint_seconds()};
+  if (message.has_durable_step()) stats.durable_step = message.durable_step();
   EMA_ASSIGN_OR_RETURN(stats.state, FromWire(message.state()));
   EMA_ASSIGN_OR_RETURN(stats.shadow_dtype, FromWire(message.shadow_dtype()));
   for (const v1::TrackStats& track : message.tracks()) {

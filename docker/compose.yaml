@@ -10,6 +10,11 @@ x-service: &service
 services:
   emad:
     <<: *service
+    volumes:
+      - sockets:/run/ema-sidecar
+      - state:/var/lib/ema-sidecar
+    # For the last checkpoint. By default, Compose kills a service after 10 s.
+    stop_grace_period: 5m
     healthcheck:
       test: [CMD, emactl, health]
       interval: 2s
@@ -26,3 +31,4 @@ services:
 
 volumes:
   sockets:
+  state:

@@ -1,4 +1,4 @@
-# Dependencies point one way: emad -> rpc -> core -> compute -> libtorch.
+# Dependencies point one way: emad -> rpc -> storage -> core -> compute -> libtorch.
 
 add_library(ema_libtorch STATIC compute/libtorch.cc)
 target_compile_definitions(ema_libtorch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)
@@ -13,16 +13,23 @@ target_link_libraries(ema_compute PUBLIC ema_common PRIVATE ema_libtorch PkgConf
 
 add_library(ema_core STATIC
   core/buffer_pool.cc core/decay.cc core/imported.cc core/model.cc core/registry.cc
+  core/saved_run.cc
   core/snapshot.cc core/streamed_weights.cc core/update.cc core/upload.cc core/version.cc)
 target_link_libraries(ema_core PUBLIC ema_compute)
 
 add_library(ema_log STATIC log.cc)
 target_link_libraries(ema_log PUBLIC ema_common PRIVATE spdlog::spdlog)
 
+add_library(ema_storage STATIC
+  storage/checkpointer.cc storage/file_system.cc storage/manifest.cc storage/model_folder.cc
+  storage/state_folder.cc storage/tensor_file.cc)
+target_link_libraries(ema_storage PUBLIC ema_core PRIVATE
+  ema_log nlohmann_json::nlohmann_json PkgConfig::XXHASH)
+
 add_library(ema_rpc STATIC
   rpc/connections.cc rpc/fd_server.cc rpc/push.cc rpc/register.cc rpc/service.cc
   rpc/shared_weights.cc rpc/snapshot.cc rpc/watch.cc)
-target_link_libraries(ema_rpc PUBLIC ema_core PRIVATE
+target_link_libraries(ema_rpc PUBLIC ema_storage PRIVATE
   ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})
 
 add_executable(emad detach.cc main.cc socket_claim.cc)

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <filesystem>
 #include <map>
 #include <string>
 #include <utility>
@@ -22,6 +23,7 @@
 #include "server/rpc/fd_server.h"
 #include "server/rpc/service.h"
 #include "server/socket_claim.h"
+#include "server/storage/checkpointer.h"
 
 namespace ema {
 namespace {
@@ -29,10 +31,13 @@ namespace {
 // The update is bound by memory, which a few threads saturate. More would only crowd the trainer.
 constexpr int kMostDefaultThreads = 8;
 constexpr int kGpuFailedExit = 4;
+constexpr int kCheckpointFailedExit = 5;
 
 struct Options {
   std::string listen;
-  std::string state_dir = DefaultStateDir();
+  std::string state_dir;
+  CheckpointOptions checkpoints;
+  bool no_checkpoints = false;
   std::string device = "cpu";
   int threads = std::min(AvailableCpus(), kMostDefaultThreads);
   LogLevel log_level = LogLevel::kInfo;
@@ -40,6 +45,27 @@ struct Options {
   bool insecure = false;
   bool detach = false;
 };
+
+void AddCheckpointOptions(CLI::App& app, Options& options) {
+  constexpr int kMost = 1'000'000'000;
+  CheckpointOptions& checkpoints = options.checkpoints;
+  app.add_option("--checkpoint-seconds", checkpoints.seconds,
+                 "Checkpoint a model that has changed this often; 0 is never")
+      ->check(CLI::Range(0, kMost))
+      ->capture_default_str();
+  app.add_option("--checkpoint-steps", checkpoints.steps,
+                 "Checkpoint a model when it passes a multiple of this step (default: never)")
+      ->check(CLI::Range(0, kMost));
+  app.add_option("--checkpoint-keep", checkpoints.retention.checkpoints,
+                 "How many of a model's newest checkpoints stay")
+      ->check(CLI::Range(1, kMost))
+      ->capture_default_str();
+  app.add_option("--checkpoint-keep-runs", checkpoints.retention.runs,
+                 "How many of a model's earlier runs keep their last checkpoint (default: all)")
+      ->check(CLI::Range(1, kMost));
+  app.add_flag("--no-checkpoints", options.no_checkpoints,
+               "Restore and write nothing, so that the averages end with the daemon");
+}
 
 void AddOptions(CLI::App& app, Options& options) {
   const std::map<std::string, LogLevel> levels = {{"debug", LogLevel::kDebug},
@@ -50,8 +76,9 @@ void AddOptions(CLI::App& app, Options& options) {
   app.add_option("--listen", options.listen,
                  "unix:PATH or HOST:PORT (default: $EMA_SIDECAR_ADDRESS, or a private socket)");
   app.add_option("--state-dir", options.state_dir,
-                 "The folder for the log of a detached daemon. Averages are held in memory only")
-      ->capture_default_str();
+                 "The folder for checkpoints, and for the log of a detached daemon (default: "
+                 "$EMA_SIDECAR_STATE_DIR, or one for the address in ~/.local/state/ema-sidecar)");
+  AddCheckpointOptions(app, options);
   app.add_option("--device", options.device,
                  "Where shadows live, unless a trainer says: cpu, cuda, cuda:N or a GPU's UUID")
       ->capture_default_str();
@@ -64,7 +91,7 @@ void AddOptions(CLI::App& app, Options& options) {
          "The least level that is logged (default: info)")
       ->check(CLI::IsMember(levels));
   app.add_option("--idle-exit", options.idle_exit_seconds,
-                 "Exit after this many seconds with no client and no model (default: never)")
+                 "Checkpoint and exit after this many seconds with no client (default: never)")
       ->check(CLI::Range(1, 1'000'000'000));
   app.add_flag("--insecure", options.insecure,
                "Allow a TCP address beyond loopback. Anyone who reaches it has full access");
@@ -97,6 +124,7 @@ sigset_t BlockStopSignals() {
   sigaddset(&signals, SIGINT);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);  // A checkpoint that grows too large fails, as on a full disk.
   return signals;
 }
 
@@ -113,15 +141,24 @@ const char* AwaitStop(const sigset_t& signals, int idle_seconds,
   }
 }
 
+// Absolute, since a detached daemon leaves its working folder.
+std::string StateDir(const Options& options, const Address& address) {
+  std::error_code ignored;
+  const std::filesystem::path path = std::filesystem::absolute(
+      options.state_dir.empty() ? DefaultStateDir(address) : options.state_dir, ignored);
+  return path.has_filename() ? path : path.parent_path();
+}
+
 // Returns the exit status, unless it cannot start.
 absl::StatusOr<int> Serve(const Options& options) {
   umask(S_IRWXG | S_IRWXO);
   EMA_ASSIGN_OR_RETURN(const Address address, ResolveAddress(options.listen));
   EMA_RETURN_IF_ERROR(CheckExposure(address, options.insecure));
+  const std::string state_dir = StateDir(options, address);
   Fd parent;
   if (options.detach) {
-    EMA_RETURN_IF_ERROR(CreateFolder(options.state_dir));
-    EMA_ASSIGN_OR_RETURN(parent, Detach(LogFileIn(options.state_dir)));
+    EMA_RETURN_IF_ERROR(CreateFolder(state_dir));
+    EMA_ASSIGN_OR_RETURN(parent, Detach(LogFileIn(state_dir)));
   }
   const sigset_t signals = BlockStopSignals();
   RaiseFileLimit();
@@ -141,30 +178,48 @@ absl::StatusOr<int> Serve(const Options& options) {
   }
   std::unique_ptr<SocketClaim> claim;
   Registry registry(devices);
+  CheckpointOptions checkpoints = options.checkpoints;
+  if (!options.no_checkpoints) checkpoints.folder = state_dir;
+  Checkpointer checkpointer(registry, RealFileSystem(), checkpoints);
   Connections connections(registry);
   std::unique_ptr<FdServer> fd_server;
   if (address.is_local()) {
     EMA_ASSIGN_OR_RETURN(claim, SocketClaim::Take(address));
     EMA_ASSIGN_OR_RETURN(fd_server, FdServer::Start(address.fd_socket_path(), connections));
   }
-  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<GrpcServer> server,
-                       GrpcServer::Start(address, registry, connections));
+  EMA_ASSIGN_OR_RETURN(std::unique_ptr<GrpcServer> server,
+                       GrpcServer::Start(address, registry, connections, checkpointer));
+  EMA_RETURN_IF_ERROR(checkpointer.Start(options.threads));
+  server->BeginServing();
   Log(LogLevel::kInfo, "listening",
       {{"address", server->address()},
        {"pid", getpid()},
        {"version", EMA_VERSION},
        {"device", placement->shadow().name()},
        {"kernel", KernelTarget()},
-       {"threads", options.threads}});
+       {"threads", options.threads},
+       {"state_dir", checkpointer.enabled() ? state_dir : "none"}});
   ReportReady(std::move(parent));
 
-  // A model is never idle: leaving would lose its average.
-  const char* reason = AwaitStop(signals, options.idle_exit_seconds, [&] {
-    return registry.All().empty() && connections.empty() ? server->CallsIfQuiet() : std::nullopt;
-  });
+  const auto activity = [&] { return connections.empty() ? server->CallsIfQuiet() : std::nullopt; };
+  // Leaving must lose no average, and a client may come while they are written.
+  const auto can_leave = [&] {
+    const std::optional<uint64_t> before = activity();
+    const bool safe = checkpointer.enabled() ? checkpointer.SaveAll().ok() : registry.All().empty();
+    return safe && before && activity() == before;
+  };
+  absl::string_view reason;
+  do {
+    reason = AwaitStop(signals, options.idle_exit_seconds, activity);
+  } while (reason == "idle" && !can_leave());
   Log(LogLevel::kInfo, "stopping",
       {{"reason", gpu_failed ? "gpu_failed" : reason}, {"models", registry.All().size()}});
-  return gpu_failed ? kGpuFailedExit : 0;
+  checkpointer.Interrupt();
+  server.reset();
+  fd_server.reset();
+  const bool saved = checkpointer.SaveAtStop().ok();
+  if (gpu_failed) return kGpuFailedExit;
+  return saved ? 0 : kCheckpointFailedExit;
 }
 
 }  // namespace

@@ -23,14 +23,14 @@ torch.set_num_threads(2)
 
 @pytest.fixture(scope="session")
 def daemon():
-    daemon = Daemon().start()
+    daemon = Daemon("--no-checkpoints").start()
     yield daemon
     daemon.close()
 
 
 @pytest.fixture(scope="session")
 def tcp_daemon():
-    daemon = Daemon(address="127.0.0.1:0").start()
+    daemon = Daemon("--no-checkpoints", address="127.0.0.1:0").start()
     yield daemon
     daemon.close()
 
@@ -46,6 +46,8 @@ def new_daemon():
 
 @pytest.fixture(autouse=True)
 def _default_address(daemon, monkeypatch):
+    monkeypatch.delenv("EMA_SIDECAR_STATE_DIR", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", str(daemon.folder / "home"))
     monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
 
 
@@ -72,7 +74,7 @@ def real(_real, _default_address, monkeypatch):
 @pytest.fixture(scope="session")
 def _double():
     double = gpus.start_double()
-    double.daemon = gpus.DoubleDaemon().start()
+    double.daemon = gpus.DoubleDaemon("--no-checkpoints").start()
     yield double
     double.daemon.close()
     shutil.rmtree(double.folder)

@@ -24,7 +24,7 @@ def extent(tensor):
 
 class Real:
     def __init__(self):
-        self.daemon = Daemon().start()
+        self.daemon = Daemon("--no-checkpoints").start()
 
     def empty(self, like, offset=0):
         """A GPU tensor with the layout of `like`, `offset` elements into its storage."""

@@ -42,6 +42,7 @@ class Daemon:
     def __init__(self, *flags, address=None):
         self.folder = short_folder()
         self.log_file = self.folder / "log"
+        self.state = self.folder / "state"
         self.address = address or f"unix:{self.folder}/emad.sock"
         self.flags = flags
         self.command = [BIN / "emad"]
@@ -50,7 +51,8 @@ class Daemon:
 
     def start(self):
         with self.log_file.open("w") as log:
-            command = [*self.command, "--listen", self.address, *self.flags]
+            command = [*self.command, "--listen", self.address, "--state-dir", self.state]
+            command += self.flags
             self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.environment)
         wait_until(lambda: "event=listening" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log

@@ -27,6 +27,7 @@ struct Options {
   std::string input;
   std::string schedule;
   ImportOptions import;
+  bool checkpoints = false;
 };
 
 void Print(const Options& options, const Json& json, const std::string& text) {
@@ -105,8 +106,25 @@ absl::Status Import(const Client& client, const Options& options) {
   return absl::OkStatus();
 }
 
+absl::Status Checkpoint(const Client& client, const Options& options) {
+  std::vector<Durable> models;
+  if (options.name.empty()) {
+    EMA_ASSIGN_OR_RETURN(models, client.Checkpoint());
+  } else {
+    EMA_ASSIGN_OR_RETURN(models.emplace_back(), client.Checkpoint(options.name));
+  }
+  Json rows = Json::array();
+  std::string text = models.empty() ? "no models\n" : "";
+  for (const auto& [name, step, bytes] : models) {
+    rows.push_back({{"name", name}, {"step", step}, {"bytes", bytes}});
+    absl::StrAppend(&text, "step ", step, " of ", name, " is durable (", BytesText(bytes), ")\n");
+  }
+  Print(options, options.name.empty() ? rows : rows.front(), text);
+  return absl::OkStatus();
+}
+
 absl::Status Delete(const Client& client, const Options& options) {
-  EMA_RETURN_IF_ERROR(client.Delete(options.name));
+  EMA_RETURN_IF_ERROR(client.Delete(options.name, options.checkpoints));
   Print(options, {{"deleted", options.name}}, absl::StrCat("deleted ", options.name, "\n"));
   return absl::OkStatus();
 }
@@ -154,9 +172,12 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
                      "The track (default: that of a pulled file, or else \"default\")");
   import->add_flag("--replace", options.import.replace,
                    "Take the place of a model with the same tensors and track, and no trainer");
-  add("delete", "Forget a model and its averages", Delete)
-      ->add_option("name", options.name, "The model")
-      ->required();
+  add("checkpoint", "Make the newest version of one model, or of all, durable", Checkpoint)
+      ->add_option("name", options.name, "The model");
+  CLI::App* forget = add("delete", "Forget a model and its averages", Delete);
+  forget->add_option("name", options.name, "The model")->required();
+  forget->add_flag("--checkpoints", options.checkpoints,
+                   "Also remove its checkpoints, even if it was deleted before");
 }
 
 }  // namespace

@@ -39,6 +39,17 @@ double Mean(double total, int64_t count) {
   return total / static_cast<double>(std::max<int64_t>(count, 1));
 }
 
+std::string CheckpointsText(const ModelStats& model) {
+  std::string text =
+      model.durable_step ? StrCat("step ", *model.durable_step, " is durable") : "none is durable";
+  absl::StrAppend(&text, ", ", model.checkpoints, " written");
+  if (model.checkpoints > 0) {
+    absl::StrAppendFormat(&text, " (the last in %.3f s)", model.last_checkpoint_seconds);
+  }
+  absl::StrAppend(&text, ", ", model.checkpoint_failures, " failed");
+  return model.checkpoint_error.empty() ? text : StrCat(text, ": ", model.checkpoint_error);
+}
+
 }  // namespace
 
 std::string BytesText(int64_t bytes) {
@@ -74,6 +85,7 @@ std::string StatsText(const ModelStats& model) {
                                        Milliseconds(Mean(model.trainer_wait_seconds, sent)))},
       {"memory", StrCat(BytesText(model.bytes_held), ", of which readers hold ",
                         BytesText(model.reader_bytes))},
+      {"checkpoints", CheckpointsText(model)},
       {"transport", StrCat(model.transport, " (", model.capture, ")")},
       {"shadow", StrCat(model.tensors, model.tensors == 1 ? " tensor, " : " tensors, ",
                         DtypeName(model.shadow_dtype), " on ", model.device)}};

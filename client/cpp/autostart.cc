@@ -75,7 +75,7 @@ absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
   const Address& address = channel.address();
   std::optional<std::string> announcement;
   if (address.is_default && !IsListening(address.path)) {
-    const std::string state_dir = DefaultStateDir();
+    const std::string state_dir = DefaultStateDir(address);
     EMA_ASSIGN_OR_RETURN(const bool started, StartDaemon(program, address, state_dir, patience));
     if (started) {
       announcement = absl::StrCat("started emad at ", address.text, ", with the state folder ",

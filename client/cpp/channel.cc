@@ -10,10 +10,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <filesystem>
 #include <thread>
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "common/fd_socket.h"
 #include "common/grpc_status.h"
 #include "common/mutex.h"
 #include "common/status.h"
@@ -25,6 +27,15 @@ namespace {
 using Codec = grpc::SerializationTraits<Message>;
 
 std::atomic<bool> forked = false;
+
+// A daemon that a trainer started exits when it is idle, and nobody saw it go.
+std::string CheckpointsHint(const Address& address) {
+  if (!address.is_default || IsListening(address.path)) return "";
+  const std::string folder = DefaultStateDir(address);
+  std::error_code error;
+  if (std::filesystem::is_empty(folder + "/models", error) || error) return "";
+  return absl::StrCat("; run emad to serve the models that are checkpointed in ", folder);
+}
 
 // What gRPC may touch until a call's last operation has completed.
 struct CallState {
@@ -156,7 +167,8 @@ class GrpcCall final : public Call {
     const size_t cut = reason.rfind(": ");  // Only the end of gRPC's message says anything.
     return absl::UnavailableError(
         absl::StrCat("cannot reach a daemon at ", owner_.address().text, " (",
-                     cut == absl::string_view::npos ? reason : reason.substr(cut + 2), ")"));
+                     cut == absl::string_view::npos ? reason : reason.substr(cut + 2), ")",
+                     CheckpointsHint(owner_.address())));
   }
 
   absl::Status Complete(Message& response) override {

@@ -112,6 +112,21 @@ absl::StatusOr<std::vector<ModelStats>> FetchStats(Channel& channel, const Clien
   return models;
 }
 
+absl::StatusOr<std::vector<Durable>> RequestCheckpoint(Channel& channel,
+                                                       const ClientOptions& options,
+                                                       const std::string& name) {
+  v1::CheckpointRequest request;
+  request.set_name(name);
+  v1::CheckpointResponse response;
+  EMA_RETURN_IF_ERROR(
+      channel.Unary("Checkpoint", request, response, channel.WhileHealthy(PatienceOf(options))));
+  std::vector<Durable> models;
+  for (const auto& model : response.models()) {
+    models.push_back({model.name(), model.step(), model.bytes()});
+  }
+  return models;
+}
+
 }  // namespace
 
 Client::Client(ClientOptions options, std::shared_ptr<Channel> channel)
@@ -181,12 +196,25 @@ absl::StatusOr<std::vector<std::string>> Client::Models() const {
   return std::vector<std::string>(response.names().begin(), response.names().end());
 }
 
-absl::Status Client::Delete(const std::string& name) const {
+absl::StatusOr<Durable> Client::Checkpoint(const std::string& name) const {
+  EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  EMA_ASSIGN_OR_RETURN(std::vector<Durable> models, RequestCheckpoint(*channel_, options_, name));
+  if (models.size() != 1) return absl::InternalError("the daemon named no checkpoint");
+  return std::move(models.front());
+}
+
+absl::StatusOr<std::vector<Durable>> Client::Checkpoint() const {
+  return RequestCheckpoint(*channel_, options_, "");
+}
+
+absl::Status Client::Delete(const std::string& name, bool checkpoints) const {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
   v1::DeleteRequest request;
   request.set_name(name);
+  request.set_checkpoints(checkpoints);
   v1::DeleteResponse response;
-  return channel_->Unary("Delete", request, response, PatienceOf(options_));
+  // It waits for a checkpoint that is being written.
+  return channel_->Unary("Delete", request, response, channel_->WhileHealthy(PatienceOf(options_)));
 }
 
 absl::Status Client::Health() const { return channel_->CheckHealth(PatienceOf(options_)); }

@@ -36,6 +36,11 @@ Json ToJson(const ModelStats& model) {
           {"capture", model.capture},
           {"device", model.device},
           {"shadow_dtype", std::string(DtypeName(model.shadow_dtype))},
+          {"durable_step", model.durable_step ? Json(*model.durable_step) : Json()},
+          {"checkpoints", model.checkpoints},
+          {"checkpoint_failures", model.checkpoint_failures},
+          {"checkpoint_error", model.checkpoint_error},
+          {"last_checkpoint_seconds", model.last_checkpoint_seconds},
           {"tracks", tracks}};
 }
 

@@ -31,6 +31,7 @@ def run(steps: int) -> tuple[dict[str, Any], Scores]:
     with tempfile.TemporaryDirectory() as folder:
         trained, scored = Path(folder, "trained.json"), Path(folder, "scored.json")
         os.environ["EMA_SIDECAR_ADDRESS"] = f"unix:{folder}/emad.sock"
+        os.environ["EMA_SIDECAR_STATE_DIR"] = f"{folder}/state"
         python = sys.executable
         with (
             running(Path(python).with_name("emad"), "--threads", 1, "--log-level", "warning"),

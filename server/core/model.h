@@ -16,6 +16,7 @@
 #include "common/mutex.h"
 #include "common/stats.h"
 #include "common/stopwatch.h"
+#include "server/core/saved_run.h"
 #include "server/core/shadow_gate.h"
 #include "server/core/snapshot.h"
 #include "server/core/update.h"
@@ -133,10 +134,20 @@ class Model {
   absl::StatusOr<RunStatus> Status(const std::string& track) const;
   ModelStats Stats() const;
 
+  RunMark Mark() const;
+  // Without the version.
+  SavedRun Describe() const;
+  // It holds the version as a reader does, unless `at_rest` says that no push can come. Tracks on a
+  // GPU are copied out, all at one step. ABORTED if the model is being replaced.
+  absl::StatusOr<SavedRun> Capture(bool at_rest);
+
   // See BufferPool::Tend.
   bool Tend();
 
  private:
+  RunMark MarkLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Without the manifest, and with the version as it lies.
+  SavedRun TakeRun() const;
   absl::Status CheckTrainer(uint64_t tracker_id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<size_t> FindTrack(const std::string& track) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

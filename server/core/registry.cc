@@ -184,6 +184,7 @@ std::vector<std::string> Registry::Disconnect(uint64_t connection_id) {
   {
     const MutexLock lock(mutex_);
     holds_.erase(connection_id);
+    if (frozen_) return {};
   }
   std::vector<std::string> crashed;
   for (const auto& [name, model] : All()) {
@@ -191,6 +192,14 @@ std::vector<std::string> Registry::Disconnect(uint64_t connection_id) {
   }
   if (!crashed.empty()) RequestTending();
   return crashed;
+}
+
+void Registry::FreezeRuns() {
+  {
+    const MutexLock lock(mutex_);
+    frozen_ = true;
+  }
+  NoteChange();
 }
 
 std::vector<std::string> Registry::DeleteSpent() {

@@ -45,6 +45,10 @@ class Registry {
   // Ends this connection's holds, marks its runs as crashed, and returns those models' names.
   std::vector<std::string> Disconnect(uint64_t connection_id);
 
+  // For a daemon that is about to end its connections, which is no trainer's crash: from now on
+  // Disconnect leaves the runs as they are. It counts as a change.
+  void FreezeRuns();
+
   // Deletes the transient models whose run is over and that nobody holds, and returns their names.
   // Call it after a run or a connection has ended.
   std::vector<std::string> DeleteSpent();
@@ -77,6 +81,7 @@ class Registry {
   std::map<std::string, std::shared_ptr<Model>> models_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, std::set<std::string>> holds_ ABSL_GUARDED_BY(mutex_);  // By connection.
   uint64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool frozen_ ABSL_GUARDED_BY(mutex_) = false;
   bool tend_ ABSL_GUARDED_BY(mutex_) = false;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread tending_thread_;

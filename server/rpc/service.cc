@@ -7,9 +7,11 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
+#include <grpcpp/support/server_interceptor.h>
 
 #include <atomic>
 #include <chrono>
+#include <latch>
 
 #include "common/grpc_status.h"
 #include "common/wire.h"
@@ -30,8 +32,10 @@ constexpr int kKeepaliveTimeoutMilliseconds = 240'000;
 
 class Service final : public v1::EmaService::Service {
  public:
-  Service(Registry& registry, Connections& connections)
-      : registry_(registry), connections_(connections) {}
+  Service(Registry& registry, Connections& connections, Checkpointer& checkpointer)
+      : registry_(registry), connections_(connections), checkpointer_(checkpointer) {}
+
+  void BeginServing() { serving_ = true; }
 
   std::optional<uint64_t> CallsIfQuiet() const {
     const uint64_t ended = ended_;
@@ -61,8 +65,11 @@ class Service final : public v1::EmaService::Service {
                         grpc::ServerReader<v1::RegisterRequest>* reader,
                         v1::RegisterResponse* response) override {
     return Run(context, "Register", [&](CallContext& call) {
-      return HandleRegister(
+      absl::Status status = HandleRegister(
           call, [&](v1::RegisterRequest& message) { return reader->Read(&message); }, *response);
+      const std::optional<std::string> warning = checkpointer_.WarningFor(call.model);
+      if (warning && !response->resumed()) response->add_warnings(*warning);
+      return status;
     });
   }
 
@@ -119,12 +126,12 @@ class Service final : public v1::EmaService::Service {
       call.model = request->name();
       if (call.model.empty()) {
         for (const auto& entry : registry_.All()) {
-          *response->add_models() = ToWire(entry.second->Stats());
+          *response->add_models() = ToWire(checkpointer_.WithCheckpoints(entry.second->Stats()));
         }
         return absl::OkStatus();
       }
       EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
-      *response->add_models() = ToWire(model->Stats());
+      *response->add_models() = ToWire(checkpointer_.WithCheckpoints(model->Stats()));
       return absl::OkStatus();
     });
   }
@@ -133,8 +140,29 @@ class Service final : public v1::EmaService::Service {
                       v1::DeleteResponse* /*response*/) override {
     return Run(context, "Delete", [&](CallContext& call) {
       call.model = request->name();
-      EMA_RETURN_IF_ERROR(registry_.Delete(call.model));
-      Log(LogLevel::kInfo, "deleted", {{"model", call.model}});
+      EMA_RETURN_IF_ERROR(checkpointer_.Delete(call.model, request->checkpoints()));
+      Log(LogLevel::kInfo, "deleted",
+          {{"model", call.model}, {"checkpoints", request->checkpoints() ? "removed" : "kept"}});
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Checkpoint(grpc::ServerContext* context, const v1::CheckpointRequest* request,
+                          v1::CheckpointResponse* response) override {
+    return Run(context, "Checkpoint", [&](CallContext& call) -> absl::Status {
+      call.model = request->name();
+      std::vector<Checkpointer::Durable> saved;
+      if (call.model.empty()) {
+        EMA_ASSIGN_OR_RETURN(saved, checkpointer_.SaveAll());
+      } else {
+        EMA_ASSIGN_OR_RETURN(saved.emplace_back(), checkpointer_.Save(call.model));
+      }
+      for (const auto& [name, step, bytes] : saved) {
+        v1::CheckpointResponse::Durable& model = *response->add_models();
+        model.set_name(name);
+        model.set_step(step);
+        model.set_bytes(bytes);
+      }
       return absl::OkStatus();
     });
   }
@@ -143,6 +171,7 @@ class Service final : public v1::EmaService::Service {
   // Counts the call, and names the model in its error and logs that.
   grpc::Status Run(grpc::ServerContext* context, const char* rpc,
                    absl::FunctionRef<absl::Status(CallContext&)> handler) {
+    if (!serving_) return {grpc::StatusCode::UNAVAILABLE, "it is restoring its checkpoints"};
     const auto cancelled = [context] { return context->IsCancelled(); };
     CallContext call{registry_, connections_, cancelled};
     ++begun_;
@@ -161,13 +190,38 @@ class Service final : public v1::EmaService::Service {
 
   Registry& registry_;
   Connections& connections_;
+  Checkpointer& checkpointer_;
+  std::atomic<bool> serving_ = false;
   std::atomic<uint64_t> begun_ = 0;
   std::atomic<uint64_t> ended_ = 0;
 };
 
+// gRPC's health service starts as SERVING, and can be changed only once the server runs. This keeps
+// calls waiting for that instant, and intercepts none.
+class StartLine final : public grpc::experimental::ServerInterceptorFactoryInterface {
+ public:
+  static void AddTo(grpc::ServerBuilder& builder, std::latch& open) {
+    std::vector<std::unique_ptr<ServerInterceptorFactoryInterface>> factories;
+    factories.push_back(std::make_unique<StartLine>(open));
+    builder.experimental().SetInterceptorCreators(std::move(factories));
+  }
+
+  explicit StartLine(std::latch& open) : open_(open) {}
+
+  grpc::experimental::Interceptor* CreateServerInterceptor(
+      grpc::experimental::ServerRpcInfo* /*call*/) override {
+    open_.wait();
+    return nullptr;
+  }
+
+ private:
+  std::latch& open_;
+};
+
 class RunningServer final : public GrpcServer {
  public:
-  RunningServer(Registry& registry, Connections& connections) : service_(registry, connections) {}
+  RunningServer(Registry& registry, Connections& connections, Checkpointer& checkpointer)
+      : service_(registry, connections, checkpointer) {}
 
   ~RunningServer() override {
     if (!server_) return;
@@ -189,14 +243,22 @@ class RunningServer final : public GrpcServer {
     int port = 0;
     builder.AddListeningPort(address.grpc_target(), grpc::InsecureServerCredentials(), &port);
     builder.RegisterService(&service_);
+    StartLine::AddTo(builder, health_is_set_);
     server_ = builder.BuildAndStart();
     if (!server_) {
       return absl::AlreadyExistsError(absl::StrCat(
           "cannot listen on ", address.text, ": it is in use, or is not this machine's address"));
     }
-    server_->GetHealthCheckService()->SetServingStatus(v1::EmaService::service_full_name(), true);
+    server_->GetHealthCheckService()->SetServingStatus(v1::EmaService::service_full_name(), false);
+    server_->GetHealthCheckService()->SetServingStatus(false);
+    health_is_set_.count_down();
     address_ = address.is_local() ? address.text : absl::StrCat(address.host, ":", port);
     return absl::OkStatus();
+  }
+
+  void BeginServing() override {
+    service_.BeginServing();
+    server_->GetHealthCheckService()->SetServingStatus(true);
   }
 
   std::string address() const override { return address_; }
@@ -204,6 +266,7 @@ class RunningServer final : public GrpcServer {
 
  private:
   Service service_;
+  std::latch health_is_set_{1};
   std::unique_ptr<grpc::Server> server_;
   std::string address_;
 };
@@ -212,8 +275,9 @@ class RunningServer final : public GrpcServer {
 
 absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& address,
                                                               Registry& registry,
-                                                              Connections& connections) {
-  auto server = std::make_unique<RunningServer>(registry, connections);
+                                                              Connections& connections,
+                                                              Checkpointer& checkpointer) {
+  auto server = std::make_unique<RunningServer>(registry, connections, checkpointer);
   EMA_RETURN_IF_ERROR(server->Listen(address));
   return server;
 }

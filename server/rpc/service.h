@@ -10,17 +10,22 @@
 #include "common/address.h"
 #include "server/core/registry.h"
 #include "server/rpc/connections.h"
+#include "server/storage/checkpointer.h"
 
 namespace ema {
 
 // Serves ema.v1, grpc.health.v1 and reflection. Destroying it ends every call.
 class GrpcServer {
  public:
-  // `registry` and `connections` outlive the server. ALREADY_EXISTS if the address cannot be bound.
+  // The references outlive the server. ALREADY_EXISTS if the address cannot be bound.
   static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Address& address,
                                                            Registry& registry,
-                                                           Connections& connections);
+                                                           Connections& connections,
+                                                           Checkpointer& checkpointer);
   virtual ~GrpcServer() = default;
+
+  // Until this is called, health is NOT_SERVING and every call of ema.v1 is UNAVAILABLE.
+  virtual void BeginServing() = 0;
 
   // With the port that was chosen, if port 0 was asked for.
   virtual std::string address() const = 0;

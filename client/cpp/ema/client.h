@@ -82,6 +82,13 @@ struct Imported {
   std::vector<std::string> warnings;
 };
 
+// A model's newest checkpoint.
+struct Durable {
+  std::string name;
+  int64_t step = 0;
+  int64_t bytes = 0;
+};
+
 // Keeps a transient model from being deleted, until it is destroyed or its process ends. In a
 // forked child, destruction does nothing.
 class ModelHold {
@@ -103,7 +110,11 @@ class Client {
   absl::StatusOr<ModelStats> Stats(const std::string& name) const;
   absl::StatusOr<std::vector<ModelStats>> Stats() const;
   absl::StatusOr<std::vector<std::string>> Models() const;
-  absl::Status Delete(const std::string& name) const;
+  // Returns once the newest version is on the disk: of one model, or of all that are not transient.
+  absl::StatusOr<Durable> Checkpoint(const std::string& name) const;
+  absl::StatusOr<std::vector<Durable>> Checkpoint() const;
+  // With `checkpoints` it removes those too, even of a model that was deleted before.
+  absl::Status Delete(const std::string& name, bool checkpoints = false) const;
   // Serves a safetensors file, or a sharded set by its index or folder, as a finished run that a
   // tracker can resume. An error names the file, and then nothing has changed.
   absl::StatusOr<Imported> Import(const std::string& name, const std::string& path,

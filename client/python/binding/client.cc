@@ -1,5 +1,7 @@
 // The client and its snapshots, as ema_sidecar/_client.py and _snapshot.py use them.
 
+#include <nanobind/stl/map.h>
+
 #include "client/python/binding/tuples.h"
 
 namespace ema::python {
@@ -104,8 +106,24 @@ void BindClient(nb::module_& module) {
       .def("all_stats",
            [](const Client& self) { return StatsJson(WithoutGil([&] { return self.Stats(); })); })
       .def("models", [](const Client& self) { return WithoutGil([&] { return self.Models(); }); })
-      .def("delete", [](const Client& self,
-                        const std::string& name) { WithoutGil([&] { return self.Delete(name); }); })
+      .def("checkpoint",
+           [](const Client& self, const std::string& name) {
+             return WithoutGil([&] { return self.Checkpoint(name); }).step;
+           })
+      .def("checkpoint_all",
+           [](const Client& self) {
+             std::map<std::string, int64_t> steps;
+             for (const Durable& model : WithoutGil([&] { return self.Checkpoint(); })) {
+               steps[model.name] = model.step;
+             }
+             return steps;
+           })
+      .def(
+          "delete",
+          [](const Client& self, const std::string& name, bool checkpoints) {
+            WithoutGil([&] { return self.Delete(name, checkpoints); });
+          },
+          nb::arg(), nb::arg() = false)
       .def(
           "hold",
           [](const Client& self, const std::string& name) {

@@ -70,6 +70,13 @@ class ModelStats:
     device: str
     shadow_dtype: str
     tracks: dict[str, TrackStats]
+    durable_step: int | None = None
+    """The step of this run's newest checkpoint, if it has one."""
+    checkpoints: int = 0
+    checkpoint_failures: int = 0
+    checkpoint_error: str = ""
+    """Why the last checkpoint failed. Empty if it did not."""
+    last_checkpoint_seconds: float = 0.0
 
 
 class Client:
@@ -167,9 +174,28 @@ class Client:
         """Returns the models' names, sorted."""
         return self._native.models()
 
-    def delete(self, name: str) -> None:
-        """Has the daemon forget a model. Snapshots that are held stay valid."""
-        self._native.delete(_arguments.text("name", name))
+    @overload
+    def checkpoint(self, name: None = None) -> dict[str, int]: ...
+    @overload
+    def checkpoint(self, name: str) -> int: ...
+    def checkpoint(self, name: str | None = None) -> int | dict[str, int]:
+        """Waits until a model's newest version is on the disk, and returns its step.
+
+        With no name it does so for every model that is not transient, and returns each one's step.
+        """
+        if name is None:
+            return self._native.checkpoint_all()
+        return self._native.checkpoint(_arguments.text("name", name))
+
+    def delete(self, name: str, checkpoints: bool = False) -> None:
+        """Has the daemon forget a model. Snapshots that are held stay valid.
+
+        Args:
+            name: The model.
+            checkpoints: Also removes its checkpoints, even if it was deleted before. Otherwise they
+                stay on the disk, and no daemon restores them.
+        """
+        self._native.delete(_arguments.text("name", name), bool(checkpoints))
 
     def health(self) -> bool:
         """Returns whether a daemon is serving at the address."""
@@ -196,7 +222,10 @@ def _selection(
 
 def _parse_stats(text: str) -> list[ModelStats]:
     def finite_or_not(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {key: math.inf if value is None else value for key, value in pairs}
+        return {
+            key: math.inf if value is None and key != "durable_step" else value
+            for key, value in pairs
+        }
 
     return [
         ModelStats(**{**model, "tracks": {t["name"]: TrackStats(**t) for t in model["tracks"]}})

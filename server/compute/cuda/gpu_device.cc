@@ -75,7 +75,9 @@ absl::Status GpuDevice::Fail(const absl::Status& cause) const {
   const MutexLock lock(mutex_);
   if (failure_.ok()) {
     failure_ = absl::UnavailableError(absl::StrCat(
-        name(), " has failed, so the daemon exits and its averages are lost: ", cause.message()));
+        name(),
+        " has failed, so the daemon exits and its averages there fall back to their checkpoints: ",
+        cause.message()));
     on_failure_(failure_);
   }
   return failure_;

@@ -24,8 +24,9 @@ class WithDaemon : public testing::Test {
   void SetUp() override {
     ASSERT_NE(mkdtemp(folder_.data()), nullptr);
     address_ = "unix:" + folder_ + "/emad.sock";
-    const std::array<const char*, 6> words = {EMAD_PROGRAM,  "--listen", address_.c_str(),
-                                              "--log-level", "error",    nullptr};
+    const std::array<const char*, 8> words = {EMAD_PROGRAM,  "--listen",      address_.c_str(),
+                                              "--state-dir", folder_.c_str(), "--log-level",
+                                              "error",       nullptr};
     ASSERT_EQ(posix_spawn(&daemon_, EMAD_PROGRAM, nullptr, nullptr,
                           const_cast<char* const*>(words.data()), environ),
               0);

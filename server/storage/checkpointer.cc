@@ -1,0 +1,425 @@
+#include "server/storage/checkpointer.h"
+
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "common/status.h"
+#include "common/stopwatch.h"
+#include "server/log.h"
+
+namespace ema {
+namespace {
+
+// A new run is often replaced at once, by the state that its trainer loads.
+constexpr double kNewRunSeconds = 10;
+// After a failure, the wait doubles from the one to the other.
+constexpr double kFirstRetrySeconds = 1;
+constexpr double kLongestRetrySeconds = 60;
+// A daemon that was killed a moment ago may not have let go yet.
+constexpr double kLockSeconds = 2;
+// The models are looked at no more often than the one, however fast pushes come, and no less often
+// than the other.
+constexpr std::chrono::milliseconds kPause(20);
+constexpr std::chrono::milliseconds kLongestSleep(500);
+// The writer gets a tenth of a core that is in demand. At 19 it could starve for many minutes.
+constexpr int kWriterNiceness = 10;
+
+bool IsSameVersion(const RunMark& a, const RunMark& b) {
+  return !a.version.owner_before(b.version) && !b.version.owner_before(a.version);
+}
+
+bool IsSameTrainerAndState(const RunMark& a, const RunMark& b) {
+  return a.identity.tracker_id == b.identity.tracker_id && a.state == b.state;
+}
+
+bool IsSame(const RunMark& a, const RunMark& b) {
+  return IsSameVersion(a, b) && IsSameTrainerAndState(a, b) && a.last_step == b.last_step;
+}
+
+absl::Status TurnedOff() {
+  return InvalidError("this daemon writes no checkpoints; start it without --no-checkpoints");
+}
+
+}  // namespace
+
+// What is known of one name.
+struct Checkpointer::Slot {
+  // About the run that has the name now.
+  struct Progress {
+    std::string run_id;
+    std::optional<RunMark> durable;
+    Stopwatch since_saved;  // Or since the run was first seen.
+    Stopwatch since_failed;
+    double retry_seconds = 0;
+    int64_t checkpoints = 0;
+    int64_t failures = 0;
+    std::string error;
+    double seconds = 0;
+  };
+
+  explicit Slot(ModelFolder model_folder) : folder(std::move(model_folder)) {}
+
+  Progress& Of(const RunMark& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex) {
+    if (progress.run_id != run.identity.run_id) progress = {run.identity.run_id};
+    return progress;
+  }
+
+  // Guards the next three. The model is looked up under it, so checkpoints and deletions reach the
+  // disk in the order in which they happened.
+  Mutex disk;
+  ModelFolder folder;
+  Checkpoint last;
+  RunMark last_mark;
+
+  Mutex mutex;
+  Progress progress ABSL_GUARDED_BY(mutex);
+};
+
+Checkpointer::Checkpointer(Registry& registry, FileSystem& files, CheckpointOptions options)
+    : registry_(registry), options_(std::move(options)), state_(files, options_.folder) {}
+
+Checkpointer::~Checkpointer() { Interrupt(); }
+
+std::shared_ptr<Checkpointer::Slot> Checkpointer::SlotOf(const std::string& name) {
+  const MutexLock lock(mutex_);
+  std::shared_ptr<Slot>& slot = slots_[name];
+  if (!slot) {
+    slot = std::make_shared<Slot>(ModelFolder(state_, state_.PathOf(name), options_.retention));
+  }
+  return slot;
+}
+
+std::shared_ptr<Checkpointer::Slot> Checkpointer::FindSlot(const std::string& name) const {
+  const MutexLock lock(mutex_);
+  const auto found = slots_.find(name);
+  return found == slots_.end() ? nullptr : found->second;
+}
+
+absl::Status Checkpointer::Start(int threads) {
+  if (!enabled()) return absl::OkStatus();
+  absl::Status claimed = state_.Claim();
+  for (const Stopwatch waited; absl::IsAlreadyExists(claimed); claimed = state_.Claim()) {
+    if (waited.Seconds() > kLockSeconds) return absl::FailedPreconditionError(claimed.message());
+    std::this_thread::sleep_for(kPause);
+  }
+  if (!claimed.ok()) {
+    Log(LogLevel::kError, "state_folder_unwritable", {{"error", claimed.message()}});
+  } else if (state_.IsUnguarded()) {
+    Log(LogLevel::kWarning, "state_folder_unlocked",
+        {{"folder", state_.path()}, {"reason", "its file system has no locks"}});
+  }
+  const absl::StatusOr<std::vector<std::string>> paths = state_.ListModels();
+  if (!paths.ok()) {
+    Log(LogLevel::kError, "restore_failed", {{"error", paths.status().message()}});
+  } else if (!paths->empty()) {
+    ThreadPool readers(threads);
+    for (const std::string& path : *paths) Restore(path, readers);
+  }
+  thread_ = std::thread([this] { Run(); });
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Model>> Checkpointer::Install(const ModelFolder::Loaded& loaded) {
+  Registration run = loaded.checkpoint.manifest.run;
+  const auto install = [&]() -> absl::Status {
+    EMA_ASSIGN_OR_RETURN(const auto admitted, registry_.Admit(run));
+    return registry_.Install(run, std::get<Placement>(admitted), loaded.version).status();
+  };
+  absl::Status status = install();
+  if (!status.ok() && run.device != "cpu") {
+    Log(LogLevel::kWarning, "restoring_to_host",
+        {{"model", run.name}, {"reason", status.message()}});
+    run.device = "cpu";
+    status = install();
+  }
+  EMA_RETURN_IF_ERROR(WithContext(status, loaded.checkpoint.path));
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, registry_.Find(run.name));
+  const RunState state = loaded.checkpoint.manifest.state;
+  if (run.imported()) return model;
+  if (state == RunState::kRunning) {
+    model->AwaitTrainer();
+  } else {
+    EMA_RETURN_IF_ERROR(model->Finish(run.recovery->tracker_id, state == RunState::kCrashed, 0));
+  }
+  return model;
+}
+
+void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
+  const Stopwatch time;
+  const auto slot = std::make_shared<Slot>(ModelFolder(state_, path, options_.retention));
+  std::vector<std::string> damage;
+  const auto restore = [&]() -> absl::Status {
+    EMA_ASSIGN_OR_RETURN(const Placement host, registry_.devices().Find("cpu"));
+    const auto loaded = slot->folder.Load(*host.host, threads, damage);
+    for (const std::string& text : damage) {
+      Log(LogLevel::kWarning, "checkpoint_damaged", {{"error", text}});
+    }
+    EMA_RETURN_IF_ERROR(loaded.status());
+    if (!loaded->has_value()) {
+      return damage.empty() ? absl::OkStatus()
+                            : absl::DataLossError(path + " has no checkpoint that is whole");
+    }
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Install(**loaded));
+    slot->folder.Adopt(**loaded);
+    slot->last = (*loaded)->checkpoint;
+    slot->last_mark = model->Mark();
+    const CheckpointManifest& manifest = slot->last.manifest;
+    Log(LogLevel::kInfo, "restored",
+        {{"model", manifest.run.name},
+         {"run_id", manifest.run.recovery->run_id},
+         {"step", manifest.step()},
+         {"state", RunStateName(manifest.state)},
+         {"bytes", manifest.bytes()},
+         {"seconds", time.Seconds()},
+         {"path", slot->last.path}});
+    {
+      const MutexLock lock(slot->mutex);
+      slot->Of(slot->last_mark).durable = slot->last_mark;
+    }
+    const MutexLock lock(mutex_);
+    slots_[manifest.run.name] = slot;
+    return absl::OkStatus();
+  };
+  const absl::Status status = restore();
+  if (status.ok()) return;
+  Log(LogLevel::kError, "restore_failed", {{"error", status.message()}});
+  const MutexLock lock(mutex_);
+  unrestored_[path] = status;
+}
+
+// On a thread of its own, since a priority cannot be raised again, and one that is low must not
+// hold a model's locks.
+absl::StatusOr<Checkpoint> Checkpointer::WriteGently(ModelFolder& folder,
+                                                     CheckpointManifest manifest,
+                                                     const Version& version) {
+  if (at_rest_) return folder.Write(std::move(manifest), version, /*cancel=*/false);
+  absl::StatusOr<Checkpoint> written;
+  std::thread([&] {
+    const auto self = static_cast<id_t>(gettid());
+    setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + kWriterNiceness);
+    written = folder.Write(std::move(manifest), version, interrupted_);
+  }).join();
+  return written;
+}
+
+absl::StatusOr<const char*> Checkpointer::Write(Slot& slot, Model& model) {
+  if (const SavedRun now = model.Describe();
+      IsSameVersion(now.mark, slot.last_mark) && slot.folder.Has(slot.last)) {
+    if (IsSame(now.mark, slot.last_mark)) return nullptr;
+    Checkpoint amended = slot.last;
+    amended.manifest.run = now.registration;
+    amended.manifest.state = now.mark.state;
+    EMA_RETURN_IF_ERROR(slot.folder.Amend(amended));
+    slot.last = std::move(amended);
+    slot.last_mark = now.mark;
+    return "checkpoint_amended";
+  }
+  {
+    EMA_ASSIGN_OR_RETURN(SavedRun run, model.Capture(at_rest_));
+    registry_.RequestTending();
+    EMA_ASSIGN_OR_RETURN(
+        slot.last,
+        WriteGently(slot.folder, {std::move(run.registration), run.mark.state}, run.version));
+    slot.last_mark = run.mark;
+  }
+  if (const absl::Status rotated = slot.folder.Rotate(); !rotated.ok()) {
+    Log(LogLevel::kWarning, "rotation_failed",
+        {{"model", slot.last.manifest.run.name}, {"error", rotated.message()}});
+  }
+  return "checkpoint";
+}
+
+absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name) {
+  if (!enabled()) return TurnedOff();
+  const auto find = [&]() -> absl::StatusOr<std::shared_ptr<Model>> {
+    EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, registry_.Find(name));
+    if (model->Mark().transient) return InvalidError("it is transient, and so has no checkpoints");
+    return model;
+  };
+  EMA_RETURN_IF_ERROR(find().status());  // So that a stray name gets no slot.
+  const std::shared_ptr<Slot> slot = SlotOf(name);
+  const MutexLock disk(slot->disk);
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, find());
+  const Stopwatch time;
+  const absl::StatusOr<const char*> event = Write(*slot, *model);
+  // The daemon is stopping, or the model is being replaced. Neither is the disk's fault.
+  if (absl::IsCancelled(event.status()) || absl::IsAborted(event.status())) return event.status();
+
+  const RunMark mark = model->Mark();
+  const CheckpointManifest& manifest = slot->last.manifest;
+  if (!event.ok()) {
+    Log(LogLevel::kError, "checkpoint_failed",
+        {{"model", name}, {"error", event.status().message()}});
+  } else if (*event != nullptr) {
+    Log(LogLevel::kInfo, *event,
+        {{"model", name},
+         {"step", manifest.step()},
+         {"state", RunStateName(manifest.state)},
+         {"bytes", manifest.bytes()},
+         {"seconds", time.Seconds()},
+         {"path", slot->last.path}});
+  }
+  const MutexLock lock(slot->mutex);
+  Slot::Progress& progress = slot->Of(mark);
+  if (!event.ok()) {
+    ++progress.failures;
+    progress.error = std::string(event.status().message());
+    progress.since_failed = Stopwatch();
+    progress.retry_seconds =
+        std::clamp(2 * progress.retry_seconds, kFirstRetrySeconds, kLongestRetrySeconds);
+    // NOT_FOUND would say that there is no such model.
+    return absl::IsNotFound(event.status()) ? absl::InternalError(progress.error) : event.status();
+  }
+  if (*event != nullptr && absl::string_view(*event) == "checkpoint") {
+    ++progress.checkpoints;
+    progress.seconds = time.Seconds();
+  }
+  progress.durable = slot->last_mark;
+  progress.since_saved = Stopwatch();
+  progress.retry_seconds = 0;
+  progress.error.clear();
+  return Durable{name, manifest.step(), manifest.bytes()};
+}
+
+absl::StatusOr<std::vector<Checkpointer::Durable>> Checkpointer::SaveAll() {
+  if (!enabled()) return TurnedOff();
+  std::vector<std::string> names;
+  for (const auto& [name, model] : registry_.All()) {
+    if (!model->Mark().transient) names.push_back(name);
+  }
+  std::vector<Durable> saved;
+  absl::Status status;
+  for (const std::string& name : names) {
+    absl::StatusOr<Durable> durable = Save(name);
+    if (durable.ok()) {
+      saved.push_back(*std::move(durable));
+    } else if (!absl::IsNotFound(durable.status())) {
+      status.Update(AboutModel(durable.status(), name));
+    }
+  }
+  status.Update(ForgetTheGone());
+  EMA_RETURN_IF_ERROR(status);
+  return saved;
+}
+
+absl::Status Checkpointer::Delete(const std::string& name, bool checkpoints) {
+  if (!enabled()) return registry_.Delete(name);
+  EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  const std::shared_ptr<Slot> slot = SlotOf(name);
+  const MutexLock disk(slot->disk);
+  absl::Status deleted = registry_.Delete(name);
+  const absl::StatusOr<bool> found =
+      checkpoints ? slot->folder.Erase() : slot->folder.MarkDeleted();
+  if (!found.ok()) {
+    return absl::InternalError(absl::StrCat("it is not served now, but the next start may restore ",
+                                            "it: ", found.status().message()));
+  }
+  const MutexLock lock(mutex_);
+  unrestored_.erase(state_.PathOf(name));
+  return *found ? absl::OkStatus() : deleted;
+}
+
+ModelStats Checkpointer::WithCheckpoints(ModelStats stats) const {
+  const std::shared_ptr<Slot> slot = FindSlot(stats.name);
+  if (!slot) return stats;
+  const MutexLock lock(slot->mutex);
+  const Slot::Progress& progress = slot->progress;
+  if (progress.run_id != stats.run_id) return stats;
+  if (progress.durable) stats.durable_step = progress.durable->step;
+  stats.checkpoints = progress.checkpoints;
+  stats.checkpoint_failures = progress.failures;
+  stats.checkpoint_error = progress.error;
+  stats.last_checkpoint_seconds = progress.seconds;
+  return stats;
+}
+
+std::optional<std::string> Checkpointer::WarningFor(const std::string& name) const {
+  const MutexLock lock(mutex_);
+  const auto found = unrestored_.find(state_.PathOf(name));
+  if (found == unrestored_.end()) return std::nullopt;
+  return absl::StrCat("an earlier average of this name was not restored, and stays on the disk: ",
+                      found->second.message());
+}
+
+bool Checkpointer::IsDue(Slot& slot, const RunMark& now) const {
+  const MutexLock lock(slot.mutex);
+  const Slot::Progress& progress = slot.Of(now);
+  const std::optional<RunMark>& durable = progress.durable;
+  if (durable && IsSame(now, *durable)) return false;
+  if (progress.retry_seconds > 0) return progress.since_failed.Seconds() >= progress.retry_seconds;
+  const double waited = progress.since_saved.Seconds();
+  if (options_.seconds > 0 && waited >= options_.seconds) return true;
+  if (const int64_t steps = options_.steps;
+      steps > 0 && now.step / steps > (durable ? durable->step / steps : 0)) {
+    return true;
+  }
+  if (durable) return !IsSameTrainerAndState(now, *durable);
+  return now.state != RunState::kRunning || waited >= kNewRunSeconds;
+}
+
+// A model also goes without Delete: a transient one takes its name, or a trainer makes it one.
+absl::Status Checkpointer::ForgetTheGone() {
+  const auto is_gone = [&](const std::string& name) {
+    const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(name);
+    return !model.ok() || (*model)->Mark().transient;
+  };
+  std::vector<std::string> names;
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& entry : slots_) names.push_back(entry.first);
+  }
+  absl::Status status;
+  for (const std::string& name : names) {
+    const std::shared_ptr<Slot> slot = is_gone(name) ? FindSlot(name) : nullptr;
+    if (!slot) continue;
+    const MutexLock disk(slot->disk);
+    if (!is_gone(name)) continue;
+    const absl::Status marked = slot->folder.MarkDeleted().status();
+    status.Update(AboutModel(marked, name));
+    if (!marked.ok()) continue;
+    slot->last_mark = {};
+    {
+      const MutexLock lock(slot->mutex);
+      slot->progress = {};
+    }
+    const MutexLock lock(mutex_);
+    if (slot.use_count() == 2) slots_.erase(name);  // Nobody else is about to use it.
+  }
+  return status;
+}
+
+void Checkpointer::Run() {
+  while (true) {
+    const uint64_t seen = registry_.changes();
+    if (interrupted_) return;
+    std::vector<std::string> due;
+    for (const auto& [name, model] : registry_.All()) {
+      const RunMark now = model->Mark();
+      if (!now.transient && IsDue(*SlotOf(name), now)) due.push_back(name);
+    }
+    // A failure is in the log and the stats, and a later round tries again.
+    for (const std::string& name : due) {
+      if (!interrupted_) Save(name).IgnoreError();
+    }
+    ForgetTheGone().IgnoreError();
+    std::this_thread::sleep_for(kPause);
+    registry_.WaitForChange(seen, kLongestSleep);
+  }
+}
+
+void Checkpointer::Interrupt() {
+  interrupted_ = true;
+  registry_.FreezeRuns();
+  if (thread_.joinable()) thread_.join();
+}
+
+absl::Status Checkpointer::SaveAtStop() {
+  at_rest_ = true;
+  return enabled() ? SaveAll().status() : absl::OkStatus();
+}
+
+}  // namespace ema

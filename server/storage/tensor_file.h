@@ -1,0 +1,38 @@
+// One buffer of a version as a safetensors file, with a checksum that threads can share.
+
+#ifndef EMA_SERVER_STORAGE_TENSOR_FILE_H_
+#define EMA_SERVER_STORAGE_TENSOR_FILE_H_
+
+#include <atomic>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/thread_pool.h"
+#include "server/core/version.h"
+#include "server/storage/file_system.h"
+#include "server/storage/manifest.h"
+
+namespace ema {
+
+// A track of a version on the host, or else its constants.
+struct VersionPart {
+  const Version& version;
+  std::optional<size_t> track;
+};
+
+// Writes and syncs the file. CANCELLED soon after `cancel` is set.
+absl::StatusOr<FileSum> WriteTensorFile(FileSystem& files, const std::string& path,
+                                        const VersionPart& from,
+                                        std::map<std::string, std::string> metadata,
+                                        const std::atomic<bool>& cancel);
+
+// Reads straight into the buffer, which need not have been touched. DATA_LOSS unless the file is
+// there, and is the one of `sum`.
+absl::Status ReadTensorFile(FileSystem& files, const std::string& path, const FileSum& sum,
+                            const VersionPart& to, ThreadPool& threads);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_STORAGE_TENSOR_FILE_H_
