@@ -31,13 +31,17 @@ class Daemon:
 
 @contextlib.contextmanager
 def start_daemon(threads: int, state: Path | None = None) -> Iterator[Daemon]:
-    """It writes checkpoints only if it is given a `state` folder."""
+    """It writes checkpoints only if it is given a `state` folder, and then logs to a file there."""
     with tempfile.TemporaryDirectory() as folder:
         client = es.Client(f"unix:{folder}/emad.sock")
         program = Path(es.__file__).parent / "bin" / "emad"
-        options = ["--listen", client.address, "--threads", str(threads), "--log-level", "warning"]
+        options = ["--listen", client.address, "--threads", str(threads)]
         options += ["--state-dir", str(state)] if state else ["--no-checkpoints"]
-        with subprocess.Popen([program, *options]) as process:
+        options += ["--log-level", "info" if state else "warning"]
+        with (
+            (state / "emad.log").open("w") if state else contextlib.nullcontext() as log,
+            subprocess.Popen([program, *options], stderr=log) as process,
+        ):
             try:
                 while not client.health():
                     if process.poll() is not None:

@@ -150,7 +150,7 @@ class Real final : public FileSystem {
   }
 
   absl::StatusOr<std::unique_ptr<StoredFile>> Open(const std::string& path) override {
-    Fd fd(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    Fd fd(open(path.c_str(), O_RDONLY | O_CLOEXEC));
     if (!fd.valid()) return Failure("open", path);
     EMA_ASSIGN_OR_RETURN(const int64_t size, FileSize(fd));
     return std::make_unique<RealStoredFile>(std::move(fd), path, size);
