@@ -1,7 +1,7 @@
 add_library(ema_client STATIC
   cpp/autostart.cc cpp/capture.cc cpp/channel.cc cpp/client.cc cpp/gpu_copier.cc
   cpp/gpu_exports.cc cpp/hold.cc cpp/import.cc cpp/initial_state.cc cpp/lending.cc cpp/lent_block.cc
-  cpp/live_tracker.cc cpp/local_link.cc cpp/patience.cc cpp/pull.cc cpp/safetensors.cc
+  cpp/live_tracker.cc cpp/local_link.cc cpp/patience.cc cpp/pull.cc cpp/reconnect.cc cpp/safetensors.cc
   cpp/safetensors_format.cc cpp/safetensors_reader.cc cpp/sender.cc cpp/session.cc cpp/slot.cc
   cpp/snapshot.cc cpp/stats_json.cc cpp/tracked_model.cc cpp/tracker.cc cpp/transports.cc)
 target_include_directories(ema_client PUBLIC cpp)

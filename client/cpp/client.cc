@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "client/cpp/channel.h"
 #include "client/cpp/pull.h"
 #include "common/status.h"
@@ -21,6 +22,12 @@ Patience PatienceOf(const ClientOptions& options) {
 absl::Status CheckTimeout(double seconds) {
   if (seconds >= 0) return absl::OkStatus();
   return InvalidError("a timeout takes 0 or more seconds, not ", seconds);
+}
+
+// As against a daemon that is hung, or that answers with an error about the model.
+bool IsInterruptedByRestart(const absl::Status& status) {
+  return absl::IsUnavailable(status) && !IsTimeout(status) &&
+         !absl::StartsWith(status.message(), "model \"");
 }
 
 // Waits until a track's status is one that is wanted, through times with no daemon or no model.
@@ -66,7 +73,7 @@ class StatusWait {
     for (v1::WatchResponse message; call->Read(message);) {
       lost_ = absl::OkStatus();
       seen_ = RunStatus{message.run_id(), FromWire(message.state()).value_or(RunState::kRunning),
-                        message.step()};
+                        message.step(), message.daemon_id()};
       if (wanted(*seen_)) return *seen_;
     }
     EMA_RETURN_IF_ERROR(call->Finish());
@@ -144,7 +151,8 @@ absl::StatusOr<Snapshot> Client::GetSnapshot(const std::string& name,
     StatusWait wait(*channel_, options_, name, options.selection.track, min_step);
     EMA_RETURN_IF_ERROR(wait.Until(reached, timeout, kForever).status());
     absl::StatusOr<Snapshot> snapshot = pull();
-    // It is behind only if the model was replaced in between.
+    if (IsInterruptedByRestart(snapshot.status())) continue;
+    // It is behind only if the model was replaced or restored in between.
     if (!snapshot.ok() || snapshot->step() >= min_step) return snapshot;
   }
 }
@@ -213,20 +221,31 @@ absl::StatusOr<std::optional<Snapshot>> Watcher::Next() {
   while (!last_ || last_->state == RunState::kRunning) {
     StatusWait wait(*client_.channel_, client_.options_, name_, options_.selection.track,
                     Target(last_ ? last_->run_id : ""));
-    EMA_ASSIGN_OR_RETURN(
-        const RunStatus status,
-        wait.Until(is_news, options_.timeout, last_ ? client_.options_.timeout : kForever));
+    const double patience = client_.options_.timeout;
+    EMA_ASSIGN_OR_RETURN(const RunStatus status,
+                         wait.Until(is_news, options_.timeout, last_ ? patience : kForever));
     if (status.run_id.empty()) {
+      // A new daemon gets the run from its trainer.
+      const auto is_back = [](const RunStatus& now) { return !now.run_id.empty(); };
+      if (status.daemon_id != last_->daemon_id) {
+        const absl::Status back = wait.Until(is_back, patience, patience).status();
+        if (back.ok()) continue;
+        if (!absl::IsUnavailable(back)) return back;
+      }
       return AboutModel(absl::NotFoundError("it was deleted, or its daemon was restarted"), name_);
     }
     if (last_ && status.run_id != last_->run_id) {
       last_.reset();
-    } else if (last_ && status.step == last_->step) {
-      last_ = status;
+    } else if (last_ && status.step <= last_->step) {
+      last_->state = status.state;
     } else {
-      EMA_ASSIGN_OR_RETURN(Snapshot snapshot, client_.GetSnapshot(name_, {options_.selection}));
-      last_ = RunStatus{snapshot.run_id, snapshot.state, snapshot.step()};
-      return snapshot;
+      absl::StatusOr<Snapshot> snapshot = client_.GetSnapshot(name_, {options_.selection});
+      // The daemon has ended meanwhile, and the next one may have only an older step so far.
+      if (IsInterruptedByRestart(snapshot.status())) continue;
+      EMA_RETURN_IF_ERROR(snapshot.status());
+      if (snapshot->run_id == status.run_id && snapshot->step() < status.step) continue;
+      last_ = RunStatus{snapshot->run_id, snapshot->state, snapshot->step(), status.daemon_id};
+      return *std::move(snapshot);
     }
   }
   if (last_->state == RunState::kFinished) return std::nullopt;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "common/layout.h"
 #include "common/status.h"
 
 namespace ema {
@@ -59,10 +60,10 @@ absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& c
   if (gpu_bytes > 0) {
     EMA_RETURN_IF_ERROR(
         WithContext(CheckMemoryAvailable(gpu_bytes), "cannot register the weights"));
-    EMA_ASSIGN_OR_RETURN(initial.downloaded, Mapping::Anonymous(gpu_bytes));
-    initial.downloaded.Prefault();
+    EMA_ASSIGN_OR_RETURN(initial.memory.emplace_back(), Mapping::Anonymous(gpu_bytes));
+    initial.memory.back().Prefault();
   }
-  std::byte* next = initial.downloaded.data();
+  std::byte* next = gpu_bytes > 0 ? initial.memory.back().data() : nullptr;
   for (const size_t i : sent) {
     StridedView view = model.View(i);
     if (model.weight(i).gpu != kOnHost) {
@@ -70,6 +71,31 @@ absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& c
       view.data = std::exchange(next, next + *model.Extent(i));
     }
     initial.data.push_back({view, initial.manifest[i].elements()});
+  }
+  return initial;
+}
+
+absl::StatusOr<InitialState> FromKeptVersion(const KeptVersion& version, const Manifest& manifest,
+                                             Dtype shadow) {
+  const Layout layout(manifest, shadow);
+  InitialState initial{.manifest = manifest, .tracks = version.tracks};
+  if (version.buffers.size() != version.tracks.size() + 1) {
+    return absl::InternalError("the daemon sent a version with too few buffers");
+  }
+  for (const Fd& buffer : version.buffers) {
+    const int64_t bytes =
+        std::max<int64_t>(initial.memory.empty() ? layout.constant_bytes : layout.track_bytes, 1);
+    EMA_RETURN_IF_ERROR(CheckSealedMemfd(buffer, bytes));
+    EMA_ASSIGN_OR_RETURN(initial.memory.emplace_back(),
+                         Mapping::OfFile(buffer, bytes, Mapping::Access::kPrivate));
+  }
+  for (size_t track = 0; track < version.tracks.size(); ++track) {
+    for (size_t i = 0; i < manifest.size(); ++i) {
+      const bool constant = manifest[i].rule == Rule::kOnce;
+      if (!IsPushed(manifest[i].rule) && (!constant || track > 0)) continue;
+      const Mapping& buffer = initial.memory[constant ? 0 : track + 1];
+      initial.data.push_back({{buffer.data() + layout.offsets[i], 1}, layout.StoredBytes(i)});
+    }
   }
   return initial;
 }

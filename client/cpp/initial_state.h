@@ -18,6 +18,10 @@ absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& c
 absl::StatusOr<InitialState> FromSavedState(const TrackerState& state, const Manifest& manifest,
                                             const TrackerOptions& options, const Notify& notify);
 
+// `manifest` has the version's rules. The step and the samples are left to the caller.
+absl::StatusOr<InitialState> FromKeptVersion(const KeptVersion& version, const Manifest& manifest,
+                                             Dtype shadow);
+
 }  // namespace ema
 
 #endif  // EMA_CLIENT_CPP_INITIAL_STATE_H_

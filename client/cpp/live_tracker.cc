@@ -16,6 +16,8 @@ constexpr size_t kSlots = 2;
 // A second slot that takes more of a GPU than this is not worth it. With one, the trainer's thread
 // still runs a whole step ahead of its GPU.
 constexpr int64_t kMostGpuBytesTwice = int64_t{64} << 20;
+// For one call of the trainer's own, in case it is that call which ends each daemon.
+constexpr int kMostReconnections = 20;
 constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 
 // PyTorch counts a write to a tensor when the write ends. So a loan is confirmed from another
@@ -116,9 +118,20 @@ absl::Status LiveTracker::Wait() {
 
 absl::StatusOr<Snapshot> LiveTracker::GetSnapshot(const std::string& track) {
   EMA_RETURN_IF_ERROR(Wait());
-  EMA_RETURN_IF_ERROR(lasting_failure_);
-  absl::StatusOr<Snapshot> snapshot = client_.GetSnapshot(options_.name, {{track}});
-  if (absl::IsUnavailable(snapshot.status())) sender_->NoteOutage(snapshot.status());
+  absl::StatusOr<Snapshot> snapshot;
+  // A daemon that has just restored the run serves an older step, until the run is claimed again.
+  for (int tries = 0;; ++tries) {
+    EMA_RETURN_IF_ERROR(lasting_failure_);
+    const uint64_t reconnections = sender_->reconnections();
+    snapshot = client_.GetSnapshot(options_.name, {{track}});
+    EMA_ASSIGN_OR_RETURN(const bool again, HasReconnected(snapshot.status(), reconnections));
+    if (IsTimeout(snapshot.status())) return snapshot;
+    EMA_RETURN_IF_ERROR(Collect());
+    if (!again && lasting_failure_.ok()) break;
+    if (tries == kMostReconnections) {
+      return snapshot.ok() ? absl::UnavailableError("the daemon keeps ending") : snapshot;
+    }
+  }
   if (!snapshot.ok() || snapshot->run_id == sender_->session().welcome().run_id) return snapshot;
   return absl::PermissionDeniedError("another trainer has replaced it");
 }
@@ -151,8 +164,18 @@ absl::Status LiveTracker::WaitAtEnd() {
 
 absl::Status LiveTracker::EndRun(bool failed) {
   if (!sender_ || sender_->IsDropping()) return absl::OkStatus();
-  const absl::Status status = sender_->session().Finish(
-      failed, waited_seconds_, {options_.client.timeout, options_.client.check_interrupt});
+  absl::Status status;
+  for (int tries = 0; tries <= kMostReconnections; ++tries) {
+    const uint64_t reconnections = sender_->reconnections();
+    status = sender_->session().Finish(failed, waited_seconds_,
+                                       {options_.client.timeout, options_.client.check_interrupt});
+    if (status.ok()) break;
+    EMA_ASSIGN_OR_RETURN(const bool again, HasReconnected(status, reconnections));
+    if (!again) break;
+  }
+  const Sender::Report report = sender_->TakeReport();
+  for (const Notice& notice : report.notices) notify_(notice.kind, notice.text);
+  if (!report.new_failure.ok()) status = report.new_failure;
   // Every push was applied. If the model has since been deleted or taken, there is no run to end.
   if (absl::IsNotFound(status) || absl::IsPermissionDenied(status)) return absl::OkStatus();
   return absl::IsCancelled(status) ? status : Judge(status);
@@ -189,7 +212,8 @@ absl::StatusOr<PushJob> LiveTracker::JobFor(const PushOptions& push) {
   PushJob job{++last_job_, push.step.value_or(last_step_ + (last_step_ < kLargest ? 1 : 0))};
   if (job.step < last_step_ || (job.step == last_step_ && needs_step_)) {
     return StepError("step ", job.step, " is not ahead of step ", last_step_,
-                     "; load_state_dict takes the average back to an earlier step");
+                     "; load_state_dict takes the average back to an earlier step, and "
+                     "if_exists=\"replace\" starts it again");
   }
   const int64_t samples = push.samples.value_or(0);
   if (push.samples && (samples < 1 || samples > kLargest - last_samples_)) {
@@ -247,7 +271,7 @@ absl::Status LiveTracker::PlanCapture(PushJob& job) {
   if (transports.NeedsProbe(model_.gpus())) {  // Weights have moved there since the registration.
     EMA_RETURN_IF_ERROR(AwaitSender([&] { return sender_->WaitASlice(job.number); }));
     if (sender_->IsDropping()) return absl::OkStatus();
-    absl::Status probed = transports.ProbeGpus(
+    absl::Status probed = sender_->session().ProbeGpus(
         model_.gpus(), {options_.client.timeout, options_.client.check_interrupt}, notify_);
     if (!probed.ok() && !absl::IsUnavailable(probed)) return probed;
     if (!probed.ok()) {
@@ -329,11 +353,23 @@ absl::Status LiveTracker::Drain() {
   return AwaitSender([&] { return sender_->WaitASlice(last_job_); });
 }
 
+absl::StatusOr<bool> LiveTracker::HasReconnected(const absl::Status& outcome,
+                                                 uint64_t reconnections) {
+  if (absl::IsCancelled(outcome)) return outcome;
+  if (IsTimeout(outcome)) {
+    sender_->NoteOutage(outcome);
+    return false;
+  }
+  sender_->Submit({.number = ++last_job_, .check = outcome});
+  EMA_RETURN_IF_ERROR(Drain());
+  return sender_->reconnections() != reconnections;
+}
+
 absl::Status LiveTracker::Collect() {
   Sender::Report report = sender_->TakeReport();
   lasting_failure_ = report.lasting_failure;
   absl::Status status = Judge(report.new_failure);
-  for (const std::string& warning : report.warnings) notify_(Notice::Kind::kWarning, warning);
+  for (const Notice& notice : report.notices) notify_(notice.kind, notice.text);
   if (options_.on_error == OnError::kRaise) status.Update(lasting_failure_);
   return status;
 }

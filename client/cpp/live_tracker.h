@@ -76,6 +76,10 @@ class LiveTracker {
   absl::Status SettleLoan();
   absl::Status Drain();
 
+  // After a call of the trainer's own that ended with `outcome`: has the sender claim the run again
+  // if need be, and says whether it has done that since it counted `reconnections`.
+  absl::StatusOr<bool> HasReconnected(const absl::Status& outcome, uint64_t reconnections);
+
   // Passes on what the sender has to say.
   absl::Status Collect();
 

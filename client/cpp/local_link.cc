@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <mutex>
@@ -16,6 +17,7 @@
 #include "common/fd_socket.h"
 #include "common/random_id.h"
 #include "common/status.h"
+#include "common/wire.h"
 #include "ema/v1/fd_socket.pb.h"
 
 namespace ema {
@@ -53,6 +55,11 @@ void CloseSocket(Fd socket) {
 // Whether the daemon has closed its end, which it does after it has unmapped every region.
 bool AwaitHangUp(const Fd& socket, int milliseconds) {
   pollfd polled{socket.get(), POLLRDHUP};
+  return poll(&polled, 1, milliseconds) > 0;
+}
+
+bool IsReadable(const Fd& socket, int milliseconds) {
+  pollfd polled{socket.get(), POLLIN};
   return poll(&polled, 1, milliseconds) > 0;
 }
 
@@ -118,18 +125,55 @@ LocalLink::~LocalLink() {
   }).detach();
 }
 
-absl::StatusOr<std::vector<Fd>> LocalLink::Receive(v1::FdResponse& response,
-                                                   const Patience& patience) {
-  EMA_RETURN_IF_ERROR(channel_.Explain(Await(patience, [&] {
-    pollfd polled{socket_.get(), POLLIN};
-    return poll(&polled, 1, kWaitSlice.count()) > 0;
-  })));
+absl::StatusOr<std::vector<Fd>> LocalLink::Read(v1::FdResponse& response) {
   absl::StatusOr<Packet> packet = ReceivePacket(socket_);
   if (!packet.ok()) return WithContext(packet.status(), "the daemon at " + channel_.address().text);
   if (!response.ParseFromString(packet->bytes)) {
     return absl::InternalError("the daemon's packet cannot be parsed");
   }
-  return std::move(packet->fds);
+  if (!response.has_version()) return std::move(packet->fds);
+
+  KeptVersion version{response.version().ticket(), std::move(packet->fds)};
+  for (const v1::TrackProgress& track : response.version().tracks()) {
+    version.tracks.push_back(FromWire(track));
+  }
+  for (const char rule : response.version().rules()) {
+    EMA_ASSIGN_OR_RETURN(version.rules.emplace_back(), FromWire(static_cast<v1::Rule>(rule)));
+  }
+  versions_.push_back(std::move(version));
+  response.Clear();
+  return std::vector<Fd>();
+}
+
+absl::StatusOr<std::vector<Fd>> LocalLink::Receive(v1::FdResponse& response,
+                                                   const Patience& patience) {
+  while (true) {
+    EMA_RETURN_IF_ERROR(
+        channel_.Explain(Await(patience, [&] { return IsReadable(socket_, kWaitSlice.count()); })));
+    EMA_ASSIGN_OR_RETURN(std::vector<Fd> fds, Read(response));
+    if (response.kind_case() != v1::FdResponse::KIND_NOT_SET) return fds;
+  }
+}
+
+bool LocalLink::HasEnded() const { return AwaitHangUp(socket_, 0); }
+
+std::optional<KeptVersion> LocalLink::TakeVersion(uint32_t ticket) {
+  // If the daemon died with a request unread, one read fails before its last packets come.
+  for (int failures = 0; failures < 2 && IsReadable(socket_, 0);) {
+    v1::FdResponse response;
+    if (!Read(response).ok()) {
+      ++failures;
+    } else if (response.kind_case() != v1::FdResponse::KIND_NOT_SET) {
+      --unread_answers_;
+    }
+  }
+  // A registration that timed out may have left one of the same ticket.
+  const auto found = std::find_if(versions_.rbegin(), versions_.rend(),
+                                  [&](const KeptVersion& one) { return one.ticket == ticket; });
+  std::optional<KeptVersion> version;
+  if (found != versions_.rend()) version = std::move(*found);
+  versions_.erase(versions_.begin(), version ? found.base() : versions_.end());
+  return version;
 }
 
 absl::StatusOr<v1::FdResponse> LocalLink::Exchange(const v1::FdRequest& request,

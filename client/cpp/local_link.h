@@ -6,12 +6,14 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "client/cpp/channel.h"
+#include "client/cpp/kept_version.h"
 #include "common/cuda/gpu.h"
 #include "common/memfd.h"
 
@@ -69,6 +71,13 @@ class LocalLink {
   // Holds a model's name for as long as the link lasts.
   absl::Status Hold(const std::string& name, const Patience& patience);
 
+  // Whether the daemon has closed its end, which it does only when it stops or dies.
+  bool HasEnded() const;
+
+  // The version that the daemon has sent for this ticket, if it has, even if it has died since.
+  // Drops those that came before it. It never waits.
+  std::optional<KeptVersion> TakeVersion(uint32_t ticket);
+
   // The descriptors that a Snapshot call has sent.
   absl::StatusOr<std::vector<Fd>> ReceiveBuffers(const Patience& patience);
 
@@ -80,6 +89,8 @@ class LocalLink {
 
   LocalLink(const Channel& channel, Fd socket) : channel_(channel), socket_(std::move(socket)) {}
 
+  // Reads one packet that is there. A version is set aside, and leaves `response` empty.
+  absl::StatusOr<std::vector<Fd>> Read(v1::FdResponse& response);
   absl::StatusOr<std::vector<Fd>> Receive(v1::FdResponse& response, const Patience& patience);
   absl::StatusOr<v1::FdResponse> Exchange(const v1::FdRequest& request, std::span<const int> fds,
                                           const Patience& patience);
@@ -94,6 +105,7 @@ class LocalLink {
   uint64_t id_ = 0;
   int unread_answers_ = 0;
   std::map<uint64_t, Offered> offered_;
+  std::vector<KeptVersion> versions_;
 };
 
 }  // namespace ema

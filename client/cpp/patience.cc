@@ -2,10 +2,16 @@
 
 #include <algorithm>
 
+#include "absl/strings/match.h"
 #include "common/status.h"
 #include "common/stopwatch.h"
 
 namespace ema {
+namespace {
+
+constexpr const char* kNoProgress = "no progress in ";
+
+}  // namespace
 
 absl::Status Await(const Patience& patience, absl::FunctionRef<bool()> wait_a_slice) {
   // A round that took longer than this was spent suspended, which is not the daemon's fault.
@@ -17,7 +23,11 @@ absl::Status Await(const Patience& patience, absl::FunctionRef<bool()> wait_a_sl
     const bool progress = patience.made_progress && patience.made_progress();
     waited = progress ? 0 : waited + std::min(round.Seconds(), kLongestRoundSeconds);
   }
-  return absl::DeadlineExceededError(absl::StrCat("no progress in ", patience.timeout, " s"));
+  return absl::DeadlineExceededError(absl::StrCat(kNoProgress, patience.timeout, " s"));
+}
+
+bool IsTimeout(const absl::Status& status) {
+  return absl::StrContains(status.message(), kNoProgress);
 }
 
 }  // namespace ema

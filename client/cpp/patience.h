@@ -24,6 +24,9 @@ struct Patience {
 // Calls `wait_a_slice` until it returns true. Past the timeout the error is DEADLINE_EXCEEDED.
 absl::Status Await(const Patience& patience, absl::FunctionRef<bool()> wait_a_slice);
 
+// Whether an error, of whatever code it has been given since, comes from Await's timeout.
+bool IsTimeout(const absl::Status& status);
+
 }  // namespace ema
 
 #endif  // EMA_CLIENT_CPP_PATIENCE_H_

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/status.h"
+#include "common/stopwatch.h"
 
 namespace ema {
 namespace {
@@ -24,7 +25,6 @@ Sender::Sender(std::unique_ptr<Session> session, double timeout)
     : session_(std::move(session)),
       patience_{timeout,
                 [this] { return stopping_ ? absl::CancelledError("closed") : absl::OkStatus(); }},
-      answered_step_(session_->welcome().step),
       thread_([this] { Run(); }) {}
 
 Sender::~Sender() {
@@ -83,10 +83,9 @@ void Sender::Run() {
   YieldToTrainer();
   const MutexLock lock(mutex_);
   while (!stopping_) {
-    if (absl::IsUnavailable(report_.lasting_failure)) {
-      Recover();
-    } else if (jobs_.empty()) {
-      submitted_.Wait(mutex_);
+    if (jobs_.empty()) {
+      submitted_.WaitFor(mutex_, kRetryInterval);
+      if (jobs_.empty() && !stopping_) Recover();
     } else {
       PushJob& job = jobs_.front();  // A deque does not move it when others are added.
       mutex_.Unlock();
@@ -94,7 +93,11 @@ void Sender::Run() {
       const absl::Status status = Send(job);
       mutex_.Lock();
       // The failure is on record before the trainer is woken by the revoke.
-      if (!status.ok()) Fail(status);
+      if (!status.ok()) {
+        Fail(status);
+        Revoke(job);
+        session_->Conclude(job);
+      }
       do {
         Revoke(jobs_.front());
         jobs_.pop_front();
@@ -119,11 +122,17 @@ absl::Status Sender::AwaitWeights(const PushJob& job) const {
 }
 
 absl::Status Sender::Send(const PushJob& job) {
+  if (job.check) {
+    if (!session_->IsCut(*job.check, patience_)) return absl::OkStatus();
+    return Reconnect(nullptr, patience_.timeout);
+  }
   // To a daemon that never saw the step, its repeat would be a push without weights.
-  if (!job.plan && job.step != answered_step_) return absl::OkStatus();
+  if (!job.plan && job.step != session_->answered_step()) return absl::OkStatus();
   if (job.plan) EMA_RETURN_IF_ERROR(AwaitWeights(job));
-  EMA_ASSIGN_OR_RETURN(Session::Answer answer, session_->Push(job, patience_));
-  if (answer.sent) answered_step_ = job.step;
+  EMA_ASSIGN_OR_RETURN(Session::Answer answer, Deliver(job));
+  // A loan that was read and not committed may have a verdict yet to come.
+  Revoke(job);
+  session_->Conclude(job);
   if (answer.applied) rejected_in_a_row_ = 0;
   if (answer.rejected && ++rejected_in_a_row_ > kRejectionsAllWarnedOf) {
     if (!std::has_single_bit(rejected_in_a_row_)) return absl::OkStatus();
@@ -131,9 +140,35 @@ absl::Status Sender::Send(const PushJob& job) {
       absl::StrAppend(&warning, "; that makes ", rejected_in_a_row_, " pushes in a row");
     }
   }
-  const MutexLock lock(mutex_);
-  report_.warnings.insert(report_.warnings.end(), answer.warnings.begin(), answer.warnings.end());
+  for (const std::string& warning : answer.warnings) Tell(Notice::Kind::kWarning, warning);
   return absl::OkStatus();
+}
+
+absl::StatusOr<Session::Answer> Sender::Deliver(const PushJob& job) {
+  std::optional<Stopwatch> failing;
+  while (true) {
+    absl::StatusOr<Session::Answer> answer = session_->Push(job, patience_);
+    if (answer.ok() || !session_->IsCut(answer.status(), patience_)) return answer;
+    // A push that ends every daemon is not tried for ever.
+    if (failing && failing->Seconds() > patience_.timeout) {
+      return absl::UnavailableError(answer.status().message());
+    }
+    EMA_RETURN_IF_ERROR(Reconnect(&job, patience_.timeout));
+    if (!session_->PrepareReplay(job)) return Session::Answer();
+    if (!failing) failing.emplace();
+  }
+}
+
+absl::Status Sender::Reconnect(const PushJob* job, double wait) {
+  const auto tell = [this](Notice::Kind kind, const std::string& text) { Tell(kind, text); };
+  EMA_RETURN_IF_ERROR(session_->Reconnect(job, wait, patience_, tell));
+  ++reconnections_;
+  return absl::OkStatus();
+}
+
+void Sender::Tell(Notice::Kind kind, const std::string& text) {
+  const MutexLock lock(mutex_);
+  report_.notices.push_back({kind, text});
 }
 
 void Sender::Fail(const absl::Status& status) {
@@ -144,21 +179,22 @@ void Sender::Fail(const absl::Status& status) {
 }
 
 void Sender::Recover() {
-  submitted_.WaitFor(mutex_, kRetryInterval);
-  if (stopping_) return;
+  const bool in_outage = absl::IsUnavailable(report_.lasting_failure);
+  if (!in_outage && !report_.lasting_failure.ok()) return;
   mutex_.Unlock();
-  const absl::Status status = session_->CheckRun(patience_);
+  const bool tries = session_->HasLostDaemon() || in_outage;
+  const absl::Status status = tries ? Reconnect(nullptr, 0) : absl::OkStatus();
   mutex_.Lock();
-  if (status.ok()) {
-    report_.lasting_failure = status;
-    report_.warnings.push_back(absl::StrCat(
-        "the daemon answers again; the steps that it missed are a gap",
-        session_->transports().shadow_gpu().empty()
-            ? ""
-            : ", but one that its GPU had begun stays in, and may have mixed in later weights"));
-  } else if (absl::IsNotFound(status)) {
-    Fail(status);
-  }
+  if (absl::IsNotFound(status) || absl::IsPermissionDenied(status)) Fail(status);
+  if (!in_outage || !status.ok()) return;
+  report_.lasting_failure = status;
+  report_.notices.push_back(
+      {Notice::Kind::kWarning,
+       absl::StrCat("the daemon answers again; the steps that it missed are a gap",
+                    session_->transports().shadow_gpu().empty()
+                        ? ""
+                        : ", but one that its GPU had begun stays in, and may have mixed in later "
+                          "weights")});
 }
 
 }  // namespace ema

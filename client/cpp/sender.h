@@ -15,14 +15,15 @@
 
 namespace ema {
 
-// Sends pushes one at a time, in order. When the daemon has made no progress for `timeout`, an
-// outage begins: every push is revoked and dropped at once, until the daemon answers again. So an
-// outage costs the trainer one timeout, however long it lasts. Thread-safe.
+// Sends pushes one at a time, in order, and takes the run to the next daemon if this one goes. When
+// none has made progress for `timeout`, an outage begins: every push is revoked and dropped at
+// once, until a daemon answers again. So an outage costs the trainer one timeout, however long it
+// lasts. Thread-safe.
 class Sender {
  public:
   // What has happened since the last report.
   struct Report {
-    std::vector<std::string> warnings;
+    std::vector<Notice> notices;
     absl::Status new_failure;
     absl::Status lasting_failure;  // Why pushes are being dropped, if they are.
   };
@@ -32,7 +33,7 @@ class Sender {
   // Revokes the pushes that are left.
   ~Sender();
 
-  // `Push` and `CheckRun` are the sender's. Probe only while no push is pending.
+  // Pushing and reconnecting are the sender's.
   Session& session() const { return *session_; }
 
   // The job's commit word is open. Whatever happens, it ends up committed or revoked.
@@ -40,6 +41,9 @@ class Sender {
 
   // Begins an outage that a call on another thread has met, while no push is pending.
   void NoteOutage(const absl::Status& failure);
+
+  // How often the run has been claimed again.
+  uint64_t reconnections() const { return reconnections_; }
 
   bool IsDropping() const;
   bool IsPending(uint64_t number) const;
@@ -53,16 +57,20 @@ class Sender {
   // Waits, for as long as it takes, until the trainer's side of the push is complete.
   absl::Status AwaitWeights(const PushJob& job) const;
   absl::Status Send(const PushJob& job);
+  // Pushes it, and again after each reconnection that calls for that.
+  absl::StatusOr<Session::Answer> Deliver(const PushJob& job);
+  absl::Status Reconnect(const PushJob* job, double wait);
+  void Tell(Notice::Kind kind, const std::string& text);
   void Fail(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Looks once for a daemon, while no push waits for one.
   void Recover() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool Pending(uint64_t number) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::unique_ptr<Session> session_;
   std::atomic<bool> stopping_ = false;
   const Patience patience_;
-  // Only the thread uses these two.
-  int64_t answered_step_;
-  uint64_t rejected_in_a_row_ = 0;
+  std::atomic<uint64_t> reconnections_ = 0;
+  uint64_t rejected_in_a_row_ = 0;  // Only the thread uses it.
 
   mutable Mutex mutex_;
   CondVar submitted_;

@@ -20,30 +20,6 @@ void WriteData(Call& call, std::span<const StreamedTensor> tensors) {
   }).IgnoreError();
 }
 
-v1::RegisterRequest RegisterHeader(const TrackerOptions& options, const InitialState& initial,
-                                   const std::string& device, uint64_t connection_id,
-                                   uint64_t replaced) {
-  v1::RegisterRequest request;
-  v1::RegisterHeader& header = *request.mutable_header();
-  header.set_name(options.name);
-  for (const TrackSpec& track : options.tracks) *header.add_tracks() = ToWire(track);
-  header.set_tensor_count(std::ssize(initial.manifest));
-  header.set_shadow_dtype(ToWire(options.shadow_dtype));
-  header.set_shadow_device(device);
-  header.set_if_exists(static_cast<v1::IfExists>(options.if_exists));
-  header.set_connection_id(connection_id);
-  header.set_transient(options.transient);
-  if (initial.tracks.empty()) return request;
-  // A tracker that has lost its model to another must not take it back by loading a state.
-  if (replaced != 0) header.set_if_exists(v1::IF_EXISTS_ERROR);
-  v1::SavedState& state = *header.mutable_state();
-  state.set_step(initial.step);
-  state.set_samples(initial.samples);
-  state.set_tracker_id(replaced);
-  for (const TrackProgress& track : initial.tracks) *state.add_tracks() = ToWire(track);
-  return request;
-}
-
 std::vector<StreamedTensor> StagedData(const PushJob& job) {
   std::vector<StreamedTensor> data;
   data.reserve(job.plan->places.size());
@@ -69,8 +45,8 @@ void WriteManifest(Call& call, const Manifest& manifest) {
   }
 }
 
-Session::Session(std::shared_ptr<Channel> channel, std::string name)
-    : channel_(std::move(channel)), name_(std::move(name)) {}
+Session::Session(std::shared_ptr<Channel> channel, TrackerOptions options, Manifest manifest)
+    : channel_(std::move(channel)), options_(std::move(options)), manifest_(std::move(manifest)) {}
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                                                        const TrackerOptions& options,
@@ -78,7 +54,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                                                        const InitialState& initial,
                                                        uint64_t replaced, const Notify& notify) {
   EMA_ASSIGN_OR_RETURN(const std::string device, NameShadowDevice(options, model));
-  std::unique_ptr<Session> session(new Session(client.channel_, options.name));
+  std::unique_ptr<Session> session(new Session(client.channel_, options, initial.manifest));
   Channel& channel = *session->channel_;
   const Patience patience{options.client.timeout, options.client.check_interrupt};
   EMA_ASSIGN_OR_RETURN(const std::optional<std::string> started,
@@ -86,21 +62,24 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   if (started) notify(Notice::Kind::kDaemonStarted, *started);
   EMA_ASSIGN_OR_RETURN(session->transports_, Transports::Probe(channel, options.transport, device,
                                                                model.gpus(), patience, notify));
-  EMA_ASSIGN_OR_RETURN(const uint64_t connection_id, session->Attach(patience));
+  EMA_ASSIGN_OR_RETURN(const uint64_t connection_id,
+                       session->Attach(session->attachment_, patience));
 
-  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
-                       channel.Start("Register", channel.WhileHealthy(patience)));
-  call->Write(RegisterHeader(options, initial, device, connection_id, replaced), false);
-  WriteManifest(*call, initial.manifest);
-  WriteData<v1::RegisterRequest>(*call, initial.data);
-  v1::RegisterResponse response;
-  EMA_RETURN_IF_ERROR(call->Complete(response));
+  v1::RegisterRequest request = session->Header(initial, connection_id);
+  v1::RegisterHeader& header = *request.mutable_header();
+  header.set_shadow_device(device);
+  // A tracker that has lost its model to another must not take it back by loading a state.
+  header.set_if_exists(replaced != 0 ? v1::IF_EXISTS_ERROR
+                                     : static_cast<v1::IfExists>(options.if_exists));
+  if (header.has_state()) header.mutable_state()->set_tracker_id(replaced);
+  EMA_ASSIGN_OR_RETURN(const v1::RegisterResponse response,
+                       session->Register(request, initial, patience));
 
   session->welcome_ = {response.run_id(), response.tracker_id(), response.resumed(),
-                       response.step(), response.samples()};
-  for (int i = 0; i < response.rules_size(); ++i) {
-    EMA_ASSIGN_OR_RETURN(session->welcome_.rules.emplace_back(), FromWire(response.rules(i)));
-  }
+                       response.step(),   response.samples(),    /*rules=*/{},
+                       response.since()};
+  for (const TensorSpec& tensor : session->manifest_)
+    session->welcome_.rules.push_back(tensor.rule);
   notify(Notice::Kind::kInfo,
          absl::StrCat(response.resumed() ? "resumed" : "registered", " at step ", response.step(),
                       " with ", channel.address().text, "; its shadow is ",
@@ -110,16 +89,85 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                                                                  " (", response.gpu_uuid(), ")")));
   for (const std::string& warning : response.warnings()) notify(Notice::Kind::kWarning, warning);
   session->transports_->SetShadowGpu(response.gpu_uuid());
-  EMA_RETURN_IF_ERROR(session->transports_->ProbeGpus(model.gpus(), patience, notify));
+  EMA_RETURN_IF_ERROR(session->ProbeGpus(model.gpus(), patience, notify));
   return session;
 }
 
-absl::StatusOr<uint64_t> Session::Attach(const Patience& patience) {
+absl::Status Session::ProbeGpus(const std::set<int>& gpus, const Patience& patience,
+                                const Notify& notify) {
+  const MutexLock lock(link_mutex_);
+  return transports_->ProbeGpus(gpus, patience, notify);
+}
+
+absl::StatusOr<uint64_t> Session::Attach(std::unique_ptr<Call>& attachment,
+                                         const Patience& patience) {
   if (const LocalLink* link = transports_->link()) return link->id();
-  EMA_ASSIGN_OR_RETURN(attachment_, channel_->Start("Attach", patience));
+  EMA_ASSIGN_OR_RETURN(attachment, channel_->Start("Attach", patience));
   v1::AttachResponse response;
-  if (!attachment_->Read(response)) EMA_RETURN_IF_ERROR(attachment_->Finish());
+  if (!attachment->Read(response)) EMA_RETURN_IF_ERROR(attachment->Finish());
   return response.connection_id();
+}
+
+v1::RegisterRequest Session::Header(const InitialState& initial, uint64_t connection_id) const {
+  v1::RegisterRequest request;
+  v1::RegisterHeader& header = *request.mutable_header();
+  header.set_name(options_.name);
+  for (const TrackSpec& track : options_.tracks) *header.add_tracks() = ToWire(track);
+  header.set_tensor_count(std::ssize(initial.manifest));
+  header.set_shadow_dtype(ToWire(options_.shadow_dtype));
+  header.set_connection_id(connection_id);
+  header.set_transient(options_.transient);
+  header.set_send_version(KeepsVersions());
+  if (initial.tracks.empty()) return request;
+  v1::SavedState& state = *header.mutable_state();
+  state.set_step(initial.step);
+  state.set_samples(initial.samples);
+  for (const TrackProgress& track : initial.tracks) *state.add_tracks() = ToWire(track);
+  return request;
+}
+
+absl::StatusOr<v1::RegisterResponse> Session::Register(const v1::RegisterRequest& header,
+                                                       const InitialState& initial,
+                                                       const Patience& patience) {
+  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
+                       channel_->Start("Register", channel_->WhileHealthy(patience)));
+  call->Write(header, false);
+  WriteManifest(*call, initial.manifest);
+  WriteData<v1::RegisterRequest>(*call, initial.data);
+  v1::RegisterResponse response;
+  EMA_RETURN_IF_ERROR(call->Complete(response));
+  if (response.rules_size() != std::ssize(manifest_)) {
+    return absl::InternalError("the daemon sent no rules");
+  }
+  for (int i = 0; i < response.rules_size(); ++i) {
+    EMA_ASSIGN_OR_RETURN(manifest_[i].rule, FromWire(response.rules(i)));
+  }
+  answered_step_ = response.step();
+  answered_samples_ = response.samples();
+  if (header.header().send_version()) kept_ = transports_->link()->TakeVersion(0);
+  return response;
+}
+
+bool Session::KeepsVersions() const {
+  return transports_->shares_memory() && transports_->shadow_gpu().empty();
+}
+
+void Session::Conclude(const PushJob& job) {
+  if (!job.plan || !KeepsVersions() || kept_job_ == job.number) return;
+  std::optional<KeptVersion> version =
+      transports_->link()->TakeVersion(static_cast<uint32_t>(job.number));
+  if (job.slot->Word(job.number).state() == PushState::kCommitted) Keep(job, std::move(version));
+}
+
+void Session::Keep(const PushJob& job, std::optional<KeptVersion> version) {
+  kept_job_ = job.number;
+  answered_step_ = job.step;
+  answered_samples_ = job.samples;
+  // Past one that is missing, the rules are not known either.
+  const bool has_rules = version && version->rules.size() == manifest_.size();
+  if (!kept_ && !has_rules) return;
+  kept_ = std::move(version);
+  for (size_t i = 0; has_rules && i < manifest_.size(); ++i) manifest_[i].rule = kept_->rules[i];
 }
 
 absl::Status Session::Share(const PushJob& job, v1::SharedWeights& shared,
@@ -134,6 +182,7 @@ absl::Status Session::Share(const PushJob& job, v1::SharedWeights& shared,
   EMA_RETURN_IF_ERROR(link.Offer(regions, transports_->shadow_gpu(), patience));
 
   shared.set_connection_id(link.id());
+  shared.set_send_version(KeepsVersions());
   shared.mutable_commit()->set_region_id(slot.region->id);
   shared.mutable_commit()->set_ticket(static_cast<uint32_t>(job.number));
   for (const CapturePlan::Place& place : job.plan->places) {
@@ -150,7 +199,7 @@ absl::Status Session::Share(const PushJob& job, v1::SharedWeights& shared,
 absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patience) {
   v1::PushRequest request;
   v1::PushHeader& header = *request.mutable_header();
-  header.set_name(name_);
+  header.set_name(options_.name);
   header.set_tracker_id(welcome_.tracker_id);
   header.set_step(job.step);
   header.set_samples(job.samples);
@@ -197,36 +246,26 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
   WriteData<v1::PushRequest>(*call, data);
   v1::PushResponse response;
   const absl::Status status = call->Complete(response);
-  if (absl::IsNotFound(status)) {
-    return AboutModel(absl::NotFoundError("it was deleted, or its daemon was restarted"), name_);
-  }
+  if (absl::IsNotFound(status))
+    return AboutModel(absl::NotFoundError("it was deleted"), options_.name);
   EMA_RETURN_IF_ERROR(status);
-  return Answer{true,
-                response.outcome() == v1::PUSH_OUTCOME_APPLIED,
+  answered_step_ = job.step;
+  answered_samples_ = job.samples;
+  return Answer{response.outcome() == v1::PUSH_OUTCOME_APPLIED,
                 response.outcome() == v1::PUSH_OUTCOME_REJECTED,
                 {response.warnings().begin(), response.warnings().end()}};
 }
 
-absl::Status Session::CheckRun(const Patience& patience) {
-  v1::StatsRequest request;
-  request.set_name(name_);
-  v1::StatsResponse response;
-  absl::Status status = channel_->Unary("Stats", request, response, patience);
-  if (!status.ok() && !absl::IsNotFound(status)) return status;
-  if (response.models_size() == 1 && response.models(0).run_id() == welcome_.run_id) return status;
-  return AboutModel(absl::NotFoundError("the daemon is back, but no longer holds this run; "
-                                        "load_state_dict starts it again from a saved state"),
-                    name_);
-}
-
 absl::Status Session::Finish(bool failed, double trainer_wait_seconds, const Patience& patience) {
   v1::FinishRequest request;
-  request.set_name(name_);
+  request.set_name(options_.name);
   request.set_tracker_id(welcome_.tracker_id);
   request.set_failed(failed);
   request.set_trainer_wait_seconds(trainer_wait_seconds);
   v1::FinishResponse response;
-  return channel_->Unary("Finish", request, response, patience);
+  EMA_RETURN_IF_ERROR(channel_->Unary("Finish", request, response, patience));
+  finished_ = true;
+  return absl::OkStatus();
 }
 
 }  // namespace ema

@@ -3,8 +3,10 @@
 #ifndef EMA_CLIENT_CPP_SESSION_H_
 #define EMA_CLIENT_CPP_SESSION_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,13 +15,16 @@
 #include "client/cpp/channel.h"
 #include "client/cpp/transports.h"
 #include "common/byte_stream.h"
+#include "common/mutex.h"
 #include "ema/tracker.h"
 
 namespace ema {
 
 namespace v1 {
+class RegisterRequest;
+class RegisterResponse;
 class SharedWeights;
-}
+}  // namespace v1
 
 // What a registration sends.
 struct InitialState {
@@ -29,7 +34,7 @@ struct InitialState {
   int64_t step = 0;
   int64_t samples = 0;
   std::vector<TrackProgress> tracks;
-  Mapping downloaded;  // Holds the data that came from GPUs.
+  std::vector<Mapping> memory;  // Holds the data that is not the caller's.
 };
 
 // Sends a Register call its manifest, in as many messages as it takes.
@@ -48,9 +53,14 @@ struct PushJob {
   bool verdict_first = false;
   // Slots that are no longer used. Freeing one may wait for the GPU, which the trainer must not.
   std::vector<std::shared_ptr<const Slot>> retired;
+  // If set, this is no push. It makes sure that the daemon still has the run, after a call of the
+  // trainer's own that ended like this.
+  std::optional<absl::Status> check;
 };
 
-// The daemon counts the trainer as alive for as long as this object is. One push at a time.
+// The daemon counts the trainer as alive for as long as this object is. It lasts through cut
+// connections and from one daemon to the next. `Push`, `Conclude` and all that reconnects are for
+// one thread.
 class Session {
  public:
   struct Welcome {
@@ -60,10 +70,10 @@ class Session {
     int64_t step = 0;
     int64_t samples = 0;
     std::vector<Rule> rules;
+    int64_t since = 0;
   };
 
   struct Answer {
-    bool sent = false;
     bool applied = false;
     bool rejected = false;
     std::vector<std::string> warnings;
@@ -80,27 +90,72 @@ class Session {
   const Welcome& welcome() const { return welcome_; }
   Transports& transports() const { return *transports_; }
 
+  // As Transports::ProbeGpus. Call it while no push is pending.
+  absl::Status ProbeGpus(const std::set<int>& gpus, const Patience& patience, const Notify& notify);
+
   // Returns once the daemon has dealt with the push.
   absl::StatusOr<Answer> Push(const PushJob& job, Patience patience);
 
-  // UNAVAILABLE while the daemon is away, and NOT_FOUND if it came back without this run.
-  absl::Status CheckRun(const Patience& patience);
+  // Call it when a push's commit word can no longer move, and before the next push.
+  void Conclude(const PushJob& job);
+
+  // The last step that the daemon is known to have dealt with.
+  int64_t answered_step() const { return answered_step_; }
 
   absl::Status Finish(bool failed, double trainer_wait_seconds, const Patience& patience);
 
- private:
-  Session(std::shared_ptr<Channel> channel, std::string name);
+  // The rest is in reconnect.cc.
 
-  // Returns the connection's id.
-  absl::StatusOr<uint64_t> Attach(const Patience& patience);
+  // Whether a local daemon has ended while the run was going on. It never waits.
+  bool HasLostDaemon();
+  // Whether the run has to be claimed again, as far as that can be told after a call that ended
+  // with `outcome`. Over TCP it may ask the daemon.
+  bool IsCut(const absl::Status& outcome, const Patience& patience);
+
+  // Claims the run again: with the version that was kept if the daemon is a new one, and otherwise
+  // at whatever version the daemon has. UNAVAILABLE if none is back within `wait` seconds. `job` is
+  // the push that was cut short, or null.
+  absl::Status Reconnect(const PushJob* job, double wait, const Patience& patience,
+                         const Notify& notify);
+
+  // After Reconnect: whether the job still has to be applied and still can be. Readies it if so.
+  bool PrepareReplay(const PushJob& job) const;
+
+ private:
+  Session(std::shared_ptr<Channel> channel, TrackerOptions options, Manifest manifest);
+
+  // Returns the connection's id. `attachment` stands in for the link where there is no fd socket.
+  absl::StatusOr<uint64_t> Attach(std::unique_ptr<Call>& attachment, const Patience& patience);
+  v1::RegisterRequest Header(const InitialState& initial, uint64_t connection_id) const;
+  // Also takes the daemon's step and rules as they are now, and keeps the version if it was sent.
+  absl::StatusOr<v1::RegisterResponse> Register(const v1::RegisterRequest& header,
+                                                const InitialState& initial,
+                                                const Patience& patience);
   // Offers the job's memory to the daemon, and says where each tensor is in it.
   absl::Status Share(const PushJob& job, v1::SharedWeights& shared, const Patience& patience);
 
+  bool KeepsVersions() const;
+  // For a job that has been committed. With no version, the one that was kept is of no more use.
+  void Keep(const PushJob& job, std::optional<KeptVersion> version);
+  // Commits a push whose version was complete when its daemon died.
+  absl::Status Salvage(const PushJob& job, const Patience& patience);
+  absl::Status Rejoin(const Patience& patience, const Notify& notify);
+
   const std::shared_ptr<Channel> channel_;
-  const std::string name_;
+  const TrackerOptions options_;
+  Manifest manifest_;  // With the rules of `kept_`.
   std::unique_ptr<Transports> transports_;
-  std::unique_ptr<Call> attachment_;  // Stands in for the link where there is no fd socket.
+  std::unique_ptr<Call> attachment_;
   Welcome welcome_;
+
+  // The trainer's thread probes GPUs over the link, which an idle sender may be replacing.
+  Mutex link_mutex_;
+  std::optional<KeptVersion> kept_;
+  uint64_t kept_job_ = 0;
+  int64_t answered_step_ = 0;
+  int64_t answered_samples_ = 0;
+  bool lost_daemon_ = false;  // Until another has the run.
+  std::atomic<bool> finished_ = false;
 };
 
 }  // namespace ema

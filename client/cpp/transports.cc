@@ -15,8 +15,7 @@ constexpr const char* kIpcAdvice =
     "daemon; containers need `pid: host`; it does not cross MIG instances";
 constexpr const char* kShmAdvice =
     "for shm and cuda-ipc, run the daemon on this machine at a unix: address, and share its "
-    "socket's "
-    "folder";
+    "socket's folder";
 
 // The daemon is away or the user has interrupted, which says nothing about a transport.
 bool IsNoAnswer(const absl::Status& probe) {

@@ -39,6 +39,8 @@ class Transports {
 
   // Null where there is no fd socket.
   LocalLink* link() const { return link_.get(); }
+  // Takes a link to the daemon's successor, which is trusted to reach what the daemon did.
+  void Relink(std::unique_ptr<LocalLink> link) { link_ = std::move(link); }
   Reach reach() const;
   bool shares_memory() const { return shares_memory_.ok(); }
 

@@ -259,7 +259,7 @@ def test_memory_outlives_a_tracker_whose_daemon_is_hung(double, double_daemon, t
 
 def test_a_daemon_killed_in_mid_update_ends_the_fence(double, double_daemon, track):
     daemon, weights = double_daemon(), Weights(double)
-    tracker, _ = lend(track, daemon, weights)
+    tracker, _ = lend(track, daemon, weights, timeout=2)
     with double.fault("stall", daemon):
         weights.run(1, tracker)
         stalled_in(daemon)

@@ -167,7 +167,7 @@ RESTLESS_TRAINER = """
     weights = {str(i): torch.zeros(1 << 26, device="cuda") for i in range(4)}
     tracks = {str(i): es.Constant(0) for i in range(4)}
     tracker = es.Tracker(
-        weights, name=NAME, schedule=tracks, optimizer="manual", shadow_device=os.environ["SHADOW"]
+        weights, name=NAME, schedule=tracks, optimizer="manual", shadow_device=os.environ["SHADOW"], timeout=5
     )
     try:
         for step in range(1, 10**9):

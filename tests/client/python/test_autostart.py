@@ -33,8 +33,9 @@ def home(monkeypatch):
     monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setenv("EMA_SIDECAR_STATE_DIR", str(folder / "state"))
     yield folder
-    with contextlib.suppress(FileNotFoundError):
-        for pid in re.findall(r"pid=(\d+)", (folder / "state" / "emad.log").read_text()):
+    log = folder / "state" / "emad.log"
+    for pid in re.findall(r"pid=(\d+)", log.read_text() if log.exists() else ""):
+        with contextlib.suppress(ProcessLookupError):
             os.kill(int(pid), signal.SIGKILL)
     shutil.rmtree(folder)
 
@@ -57,6 +58,19 @@ def test_two_trainers_start_one_private_daemon_that_outlives_their_ctrl_c(home, 
     wait_until(lambda: [(s.step, s.state) for s in client.stats()] == [(1, "crashed")] * 2)
     for folder in home.glob("[es][mt]a*"):
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_a_trainer_starts_its_daemon_again_and_loses_no_step(home, track, caplog):
+    weights = {"w": torch.zeros(1)}
+    tracker = track(weights, es.Uniform())
+    for step in range(1, 4):
+        weights["w"].fill_(step)
+        tracker.push()
+        if step == 2:
+            os.kill(int(re.findall(r"pid=(\d+)", (home / "state/emad.log").read_text())[-1]), 9)
+    assert tracker.snapshot().state_dict()["w"] == 2
+    assert caplog.text.count("started emad at") == 2
+    tracker.close()
 
 
 def test_a_client_alone_starts_nothing_and_each_slurm_job_has_its_own_socket(home, monkeypatch):

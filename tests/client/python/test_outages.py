@@ -79,21 +79,20 @@ def test_a_hang_that_a_snapshot_meets_is_not_waited_for_again(start):
         tracker.push()
 
 
-def test_a_dead_daemon_is_noticed_without_a_timeout_and_a_saved_state_goes_on(start):
-    daemon, training, tracker, oracle = start(timeout=None)
+def test_a_daemon_that_stays_dead_costs_one_timeout_and_a_saved_state_goes_on(start):
+    daemon, training, tracker, oracle = start(timeout=2)
     state = tracker.state_dict()
     daemon.kill()
-    with pytest.raises(es.Unavailable):  # noqa: PT012
-        training.run(2, tracker)
-        tracker.wait()
-
-    def told_of_the_loss():
-        with pytest.raises(es.Error) as caught:
-            tracker.wait()
-        return isinstance(caught.value, es.NotFound) and str(caught.value)
-
+    failures = []
+    for _ in range(200):
+        training.step()
+        try:
+            tracker.push()
+        except es.Unavailable as error:
+            failures.append(str(error))
+    assert len(failures) >= 198
+    assert f"lost the daemon at {daemon.address}, and none was back within 2 s" in failures[0]
     daemon.start()
-    assert "no longer holds this run" in wait_until(told_of_the_loss)
     tracker.load_state_dict(state)
     training.run(3, tracker, oracle)
     oracle.check(tracker.snapshot())

@@ -93,7 +93,7 @@ def test_a_local_snapshot_is_the_daemons_memory_mapped_privately(follow):
 
 def test_tensors_outlive_their_snapshot_their_model_and_their_daemon(follow, new_daemon):
     daemon = new_daemon().start()
-    advance = follow(address=daemon.address)
+    advance = follow(address=daemon.address, timeout=1)
     with advance(1).snapshot() as snapshot:
         tensor = snapshot.state_dict()["w"]
     with pytest.raises(es.Error, match="is closed"):

@@ -19,7 +19,7 @@ import torch
 from torch import distributed
 
 from ema_sidecar import _client
-from ema_sidecar._errors import Error, Unavailable
+from ema_sidecar._errors import Error, NotFound, Unavailable
 from ema_sidecar._snapshot import Snapshot
 from ema_sidecar.compat._samples import sample
 
@@ -107,16 +107,24 @@ class Follower:
         """Waits until the leader's push of `step` has been applied, or left out."""
         seen, since = None, time.monotonic()
         while True:
-            stats = self._client.stats(self.name)
-            left_out = max(stats.rejected + stats.revoked - stats.skipped, 0)
-            turns = stats.step // self._every + left_out
-            if turns >= step // self._every:
-                return self._client.snapshot(self.name)
-            if turns != seen:
-                seen, since = turns, time.monotonic()
-            elif time.monotonic() - since > self._client._timeout:
+            try:
+                stats = self._client.stats(self.name)
+                left_out = max(stats.rejected + stats.revoked - stats.skipped, 0)
+                turns = stats.step // self._every + left_out
+                if turns >= step // self._every:
+                    # A hold does not outlast its daemon.
+                    self._hold = self._client._native.hold(self.name)
+                    snapshot = self._client.snapshot(self.name)
+                    if snapshot.step >= stats.step:
+                        return snapshot
+                if turns != seen:
+                    seen, since = turns, time.monotonic()
+                problem = f"the rank that pushes has stayed at step {stats.step}"
+            except (NotFound, Unavailable) as error:  # Until the leader has a new daemon.
+                problem = str(error)
+            if time.monotonic() - since > self._client._timeout:
                 raise Unavailable(
-                    f'model "{self.name}": this rank is at step {step}, and the rank that pushes '
-                    f"has stayed at step {stats.step}; every rank must update its average alike"
+                    f'model "{self.name}": this rank waited for step {step}, but {problem}; '
+                    "every rank must update its average alike"
                 )
             time.sleep(_POLL_SECONDS)

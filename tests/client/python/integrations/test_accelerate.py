@@ -100,7 +100,7 @@ def test_a_resumed_run_equals_the_unbroken_one(same_objects, name, tmp_path):
 
 def test_a_checkpoint_from_an_outage_starts_the_average_again(name, follower, new_daemon, tmp_path):
     daemon = new_daemon().start()
-    loop = Loop(name, address=daemon.address, on_error="continue")
+    loop = Loop(name, address=daemon.address, on_error="continue", timeout=2)
     loop.run(2)
     daemon.kill()
     with pytest.warns(es.AverageWarning) as caught:  # noqa: PT031

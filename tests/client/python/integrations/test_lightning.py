@@ -373,7 +373,7 @@ def test_a_tuners_trial_steps_stay_out_of_the_average(ema, trainer, followed, cl
 def test_on_error_decides_what_a_dead_daemon_costs(on_error, ema, trainer, new_daemon, tmp_path):
     daemon, module = new_daemon().start(), Module()
     kill = LambdaCallback(on_train_epoch_end=lambda *_: daemon.kill())
-    callback = ema(address=daemon.address, on_error=on_error)
+    callback = ema(address=daemon.address, on_error=on_error, timeout=2)
     fit = trainer(callback, kill, ModelCheckpoint(tmp_path, "last")).fit
     if on_error == "raise":
         with pytest.raises(es.Unavailable):
