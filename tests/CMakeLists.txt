@@ -17,7 +17,8 @@ ema_add_test(core_test core
     common/thread_pool_test.cc server/compute/cuda/kernel_test.cc
     server/compute/host_buffer_test.cc server/compute/kernel_test.cc
     server/core/decay_test.cc server/core/registry_test.cc server/core/shadow_gate_test.cc
-  LIBRARIES ema_core ema_libtorch PkgConfig::HWY)
+    server/storage/model_folder_test.cc
+  LIBRARIES ema_storage ema_libtorch PkgConfig::HWY)
 target_include_directories(core_test SYSTEM PRIVATE ${TORCH_DIR}/../nvidia/cu13/include)
 
 # It takes only headers from the product.

@@ -79,6 +79,7 @@ def test_it_leaves_alone_a_file_or_a_socket_that_is_not_its_own(new_daemon):
         (["--device", "cuda:63"], "is not available"),
         (["--device", "gpu"], "a device is cpu, cuda, cuda:N or a UUID"),
         (["--threads", "0"], "--threads"),
+        (["--checkpoint-keep", "0"], "--checkpoint-keep"),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(flags, words):
@@ -101,15 +102,17 @@ def test_every_log_line_is_keys_and_values_whatever_the_names(new_daemon, track)
     name = 'a "model" event=forged'
     with track({"w": torch.ones(1)}, address=daemon.address, name=name) as tracker:
         tracker.push()
-    wait_until(lambda: "event=finished" in daemon.log)
+    wait_until(lambda: "event=finished" in daemon.log and "event=checkpoint" in daemon.log)
     lines = [dict(w.split("=", 1) for w in shlex.split(line)) for line in daemon.log.splitlines()]
-    events = ["listening", "placement", "registered", "push", "finished"]
-    assert [line["event"] for line in lines] == events
+    events = ["listening", "placement", "registered", "push", "finished", "checkpoint"]
+    assert sorted(line["event"] for line in lines) == sorted(events)
     assert all(line["model"] == name for line in lines[1:])
 
 
-def test_it_exits_when_idle_but_never_while_it_holds_an_average(new_daemon, track):
-    holding = new_daemon("--idle-exit", "2").start()
+def test_with_no_checkpoints_it_exits_when_idle_but_never_while_it_holds_an_average(
+    new_daemon, track
+):
+    holding = new_daemon("--idle-exit", "2", "--no-checkpoints").start()
     track({"w": torch.ones(1)}, address=holding.address).close()
     for _ in range(2):
         assert new_daemon("--idle-exit", "2").start().process.wait(60) == 0
@@ -117,3 +120,4 @@ def test_it_exits_when_idle_but_never_while_it_holds_an_average(new_daemon, trac
     holding.client.delete(name)
     assert holding.process.wait(60) == 0
     assert "reason=idle" in holding.log
+    assert not holding.state.exists()

@@ -310,7 +310,13 @@ def test_a_trainer_killed_in_mid_update_is_unmapped_and_its_step_is_whole(
 @pytest.mark.parametrize("during", ["update", "snapshot"])
 def test_a_sticky_error_serves_nothing_and_ends_the_daemon(double, double_daemon, track, during):
     daemon, weights = double_daemon(), Weights(double)
-    tracker, _ = lend(track, daemon, weights)
+    tracker, oracle = lend(track, daemon, weights)
+    daemon.client.checkpoint()
+    weights.run(1, tracker)
+    tracker.wait()
+    beside = track({"w": torch.ones(1)}, name="on the host", address=daemon.address)
+    beside.push()
+    beside.wait()
 
     def work():
         if during == "update":
@@ -324,3 +330,21 @@ def test_a_sticky_error_serves_nothing_and_ends_the_daemon(double, double_daemon
     assert daemon.process.wait(60) == 4
     assert "event=gpu_failed" in daemon.log
     assert "illegal memory access" in daemon.log
+
+    # Elsewhere, so that no trainer comes back to it.
+    daemon.address += "2"
+    assert daemon.start().client.stats(beside.name).step == 1
+    oracle.check(daemon.client.snapshot(tracker.name))
+
+
+def test_a_shadow_is_restored_to_its_gpu_or_else_to_the_host(double, double_daemon, track):
+    daemon = double_daemon()
+    tracker, oracle = lend(track, daemon, Weights(double))
+    tracker.close()
+    daemon.client.checkpoint()
+    for gpus, device in (("01", "cuda:0"), ("1", "cpu")):
+        daemon.kill()
+        daemon.environment["EMA_DOUBLE_GPUS"] = gpus
+        assert daemon.start().client.stats(tracker.name).device == device
+        assert ("level=warning event=restoring_to_host" in daemon.log) == (device == "cpu")
+        oracle.check(daemon.client.snapshot(tracker.name))
