@@ -18,7 +18,8 @@ class GpuBuffer final : public Buffer {
   std::byte* data() const override { return memory_.get(); }
   int64_t size() const override { return size_; }
   void Prefault() override {}
-  absl::StatusOr<Fd> Share() const override {
+  absl::StatusOr<Fd> Share() const override { return Open(); }
+  absl::StatusOr<Fd> Open() const override {
     return absl::InternalError("GPU memory has no descriptor");
   }
   bool IsShared() const override { return false; }
@@ -74,7 +75,9 @@ absl::Status GpuDevice::Fail(const absl::Status& cause) const {
   const MutexLock lock(mutex_);
   if (failure_.ok()) {
     failure_ = absl::UnavailableError(absl::StrCat(
-        name(), " has failed, so the daemon exits and its averages are lost: ", cause.message()));
+        name(),
+        " has failed, so the daemon exits and its averages there fall back to their checkpoints: ",
+        cause.message()));
     on_failure_(failure_);
   }
   return failure_;
