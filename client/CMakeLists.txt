@@ -6,7 +6,7 @@ add_library(ema_client STATIC
   cpp/snapshot.cc cpp/stats_json.cc cpp/tracked_model.cc cpp/tracker.cc cpp/transports.cc)
 target_include_directories(ema_client PUBLIC cpp)
 target_link_libraries(ema_client PUBLIC ema_common PRIVATE
-  ema_wire PkgConfig::GRPC nlohmann_json::nlohmann_json)
+  ema_secrets ema_wire PkgConfig::GRPC nlohmann_json::nlohmann_json)
 add_library(ema_sidecar::client ALIAS ema_client)
 
 add_executable(emactl cli/main.cc cli/parse_schedule.cc cli/table.cc)

@@ -1,10 +1,13 @@
 add_library(ema_common STATIC
   address.cc byte_stream.cc commit_word.cc cuda/driver.cc cuda/gpu.cc dtype.cc fd_socket.cc
-  layout.cc memfd.cc schedule.cc status.cc strided.cc tensor.cc thread_pool.cc)
+  layout.cc memfd.cc schedule.cc status.cc strided.cc tensor.cc text.cc thread_pool.cc)
 target_include_directories(ema_common PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_features(ema_common PUBLIC cxx_std_20)
 target_link_libraries(ema_common PUBLIC
   absl::status absl::statusor absl::strings absl::str_format Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(ema_secrets STATIC secrets.cc)
+target_link_libraries(ema_secrets PUBLIC ema_common PRIVATE OpenSSL::Crypto)
 
 add_library(ema_wire STATIC wire.cc)
 target_link_libraries(ema_wire PUBLIC ema_common ema_proto)

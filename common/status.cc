@@ -4,6 +4,7 @@
 #include <system_error>
 
 #include "absl/strings/escaping.h"
+#include "common/text.h"
 
 namespace ema {
 
@@ -31,7 +32,8 @@ std::string Quoted(absl::string_view text) {
   const bool cut = text.size() > kLongest;
   size_t length = cut ? kLongest : text.size();
   while (cut && length > 0 && (text[length] & 0xC0) == 0x80) --length;  // Keep UTF-8 whole.
-  return absl::StrCat("\"", absl::Utf8SafeCEscape(text.substr(0, length)), cut ? "...\"" : "\"");
+  return absl::StrCat("\"", Printable(absl::Utf8SafeCEscape(text.substr(0, length))),
+                      cut ? "...\"" : "\"");
 }
 
 }  // namespace ema

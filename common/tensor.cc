@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "common/status.h"
+#include "common/text.h"
 
 namespace ema {
 namespace {
@@ -101,6 +102,7 @@ absl::Status ValidateName(absl::string_view kind, absl::string_view name) {
   if (std::any_of(name.begin(), name.end(), absl::ascii_iscntrl)) {
     return InvalidError("the ", kind, " name ", Quoted(name), " holds a control character");
   }
+  if (!IsUtf8(name)) return InvalidError("the ", kind, " name ", Quoted(name), " is not UTF-8");
   return absl::OkStatus();
 }
 
@@ -118,6 +120,7 @@ absl::Status ValidateManifest(const Manifest& manifest) {
         return InvalidError("a tensor's name takes 1 to ", kMaxTensorNameBytes, " bytes, not ",
                             name.size());
       }
+      if (!IsUtf8(name)) return InvalidError("the name of ", TensorText(name), " is not UTF-8");
       if (!seen.insert(name).second) return InvalidError(TensorText(name), " is listed twice");
     }
     if (const absl::Status status = ValidateTensor(tensor); !status.ok()) {
@@ -138,8 +141,8 @@ absl::Status CheckSameType(const TensorSpec& given, const TensorSpec& registered
   }
   if (given.dtype != registered.dtype || given.opaque_name != registered.opaque_name ||
       given.opaque_size != registered.opaque_size) {
-    return MismatchError(TensorText(given.name), " has dtype ", given.dtype_name(),
-                         ", registered as ", registered.dtype_name());
+    return MismatchError(TensorText(given.name), " has dtype ", Printable(given.dtype_name()),
+                         ", registered as ", Printable(registered.dtype_name()));
   }
   return absl::OkStatus();
 }

@@ -7,7 +7,7 @@ target_link_libraries(ema_libtorch PUBLIC ema_common PRIVATE LibTorch)
 add_library(ema_compute STATIC
   compute/cuda/gpu_device.cc compute/cuda/kernel_image.cc compute/cuda/launcher.cc
   compute/cuda/transfers.cc compute/cuda/work_table.cc compute/devices.cc compute/host_buffer.cc
-  compute/host_device.cc compute/kernel.cc)
+  compute/host_device.cc compute/kernel.cc compute/memory_budget.cc)
 ema_embed_gpu_kernels(compute/cuda/kernel.cu compute/cuda/kernel_image.cc)
 target_link_libraries(ema_compute PUBLIC ema_common PRIVATE ema_libtorch PkgConfig::HWY)
 
@@ -20,11 +20,11 @@ add_library(ema_log STATIC log.cc)
 target_link_libraries(ema_log PUBLIC ema_common PRIVATE spdlog::spdlog)
 
 add_library(ema_rpc STATIC
-  rpc/connections.cc rpc/fd_server.cc rpc/push.cc rpc/register.cc rpc/service.cc
+  rpc/access.cc rpc/connections.cc rpc/fd_server.cc rpc/push.cc rpc/register.cc rpc/service.cc
   rpc/shared_weights.cc rpc/snapshot.cc rpc/watch.cc)
-target_link_libraries(ema_rpc PUBLIC ema_core PRIVATE
+target_link_libraries(ema_rpc PUBLIC ema_core ema_secrets PRIVATE
   ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})
 
-add_executable(emad detach.cc main.cc socket_claim.cc)
+add_executable(emad detach.cc group.cc main.cc socket_claim.cc)
 target_compile_definitions(emad PRIVATE EMA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(emad PRIVATE ema_rpc ema_log ema_proto_health CLI11::CLI11)

@@ -46,7 +46,8 @@ void CloseInheritedFiles() {
 
 absl::StatusOr<Fd> Detach(const std::string& log_file) {
   CloseInheritedFiles();
-  const Fd log(open(log_file.c_str(), O_WRONLY | O_CREAT | O_APPEND, S_IRUSR | S_IWUSR));
+  const Fd log(
+      open(log_file.c_str(), O_WRONLY | O_CREAT | O_APPEND, S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP));
   if (!log.valid()) return ErrnoError(absl::StrCat("cannot open ", log_file));
   const Fd nothing(open("/dev/null", O_RDONLY));
   std::array<int, 2> ends{};

@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "common/text.h"
 
 namespace ema {
 namespace {
@@ -33,8 +34,9 @@ void Log(LogLevel level, const char* event, std::initializer_list<LogField> fiel
   if (!spdlog::should_log(ToSpdlog(level))) return;
   std::string line = absl::StrCat("event=", event);
   for (const auto& [key, value] : fields) {
-    absl::StrAppend(&line, " ", key, "=",
-                    IsBare(value) ? value : absl::StrCat("\"", absl::Utf8SafeCEscape(value), "\""));
+    absl::StrAppend(
+        &line, " ", key, "=",
+        IsBare(value) ? value : absl::StrCat("\"", Printable(absl::Utf8SafeCEscape(value)), "\""));
   }
   spdlog::default_logger_raw()->log(ToSpdlog(level), spdlog::string_view_t(line));
 }

@@ -1,23 +1,25 @@
 // emad: the daemon that owns the shadow weights.
 
 #include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
+#include <limits>
 #include <map>
 #include <string>
 #include <utility>
 
+#include "absl/strings/numbers.h"
 #include "common/address.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 #include "server/compute/kernel.h"
 #include "server/compute/libtorch.h"
 #include "server/detach.h"
+#include "server/group.h"
 #include "server/log.h"
 #include "server/rpc/fd_server.h"
 #include "server/rpc/service.h"
@@ -28,16 +30,21 @@ namespace {
 
 // The update is bound by memory, which a few threads saturate. More would only crowd the trainer.
 constexpr int kMostDefaultThreads = 8;
+// The rest is for the daemon's own code and heap, and for whatever runs beside it.
+constexpr int kDefaultMemoryPercent = 80;
 constexpr int kGpuFailedExit = 4;
 
 struct Options {
   std::string listen;
+  AccessOptions access;
+  std::string group;
+  Limits limits;
+  int64_t max_memory = MemoryOfThisProcess() / 100 * kDefaultMemoryPercent;
   std::string state_dir = DefaultStateDir();
   std::string device = "cpu";
   int threads = std::min(AvailableCpus(), kMostDefaultThreads);
   LogLevel log_level = LogLevel::kInfo;
   int idle_exit_seconds = 0;
-  bool insecure = false;
   bool detach = false;
 };
 
@@ -66,19 +73,77 @@ void AddOptions(CLI::App& app, Options& options) {
   app.add_option("--idle-exit", options.idle_exit_seconds,
                  "Exit after this many seconds with no client and no model (default: never)")
       ->check(CLI::Range(1, 1'000'000'000));
-  app.add_flag("--insecure", options.insecure,
-               "Allow a TCP address beyond loopback. Anyone who reaches it has full access");
   app.add_flag("--detach", options.detach, "Run in the background, and log to the state folder");
 }
 
-absl::Status CheckExposure(const Address& address, bool insecure) {
-  const std::string& host = address.host;
-  const bool loopback =
-      host == "localhost" || host == "[::1]" ||
-      (host.starts_with("127.") && host.find_first_not_of("0123456789.") == std::string::npos);
-  if (address.is_local() || loopback || insecure) return absl::OkStatus();
-  return InvalidError(address.text, " can be reached from other machines, and emad has no ",
-                      "authentication; pass --insecure to listen there anyway");
+// Takes the likes of "8GiB", "1.5GB" and "4096".
+std::string AsBytes(std::string& text) {
+  const std::map<std::string, double> units = {
+      {"", 1},     {"B", 1},    {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40},
+      {"kB", 1e3}, {"KB", 1e3}, {"MB", 1e6},     {"GB", 1e9},     {"TB", 1e12}};
+  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  const auto unit = units.find(text.substr(digits));
+  double bytes = 0;
+  if (unit != units.end() && absl::SimpleAtod(text.substr(0, digits), &bytes))
+    bytes *= unit->second;
+  if (bytes < 1 || bytes > 0x1p62) return Quoted(text) + " is not a size, such as 8GiB or 500MB";
+  text = absl::StrCat(static_cast<int64_t>(bytes));
+  return "";
+}
+
+void AddLimitOptions(CLI::App& app, Options& options) {
+  app.add_option("--max-memory", options.max_memory,
+                 "Host memory for averages and snapshots, such as 8GiB (default: 80% of the "
+                 "cgroup's or the machine's)")
+      ->transform(CLI::Validator(AsBytes, ""))
+      ->type_name("SIZE")
+      ->group("Limits");
+  const auto add = [&](Limit& limit, bool can_rise, const char* description) {
+    const int64_t most = can_rise ? std::numeric_limits<int64_t>::max() : limit.value;
+    const auto check = [most](std::string& text) {
+      int64_t number = 0;
+      if (!absl::SimpleAtoi(text, &number) || number < 1 || number > most) {
+        return absl::StrCat(Quoted(text), " is not a number from 1 to ", most);
+      }
+      text = absl::StrCat(number);  // CLI11 would read 010 as octal.
+      return std::string();
+    };
+    app.add_option(limit.flag, limit.value, description)
+        ->transform(CLI::Validator(check, ""))
+        ->capture_default_str()
+        ->group("Limits");
+  };
+  Limits& limits = options.limits;
+  add(limits.models, true, "Models");
+  add(limits.tensors, true, "A model's tensors, aliases included");
+  add(limits.tracks, false, "A model's tracks");
+  add(limits.name_bytes, false, "The length of a model's or a track's name");
+  add(limits.tensor_name_bytes, false, "The length of a tensor's name");
+  add(limits.rank, false, "A tensor's dimensions");
+  add(limits.snapshots, true, "Snapshots that readers hold");
+  add(limits.connections, true, "Readers' connections and streams");
+  add(limits.step_gap, true, "How far a push may be ahead of the one before it");
+}
+
+void AddAccessOptions(CLI::App& app, Options& options) {
+  const auto add = [&](const char* flag, std::string& value, const char* description) {
+    app.add_option(flag, value, description)->group("Access");
+  };
+  AccessOptions& access = options.access;
+  add("--group", options.group, "A group that may use the sockets and the state folder");
+  add("--token-file", access.token_file,
+      "A file with the token that clients need (default: $EMA_SIDECAR_TOKEN_FILE, or the token in "
+      "$EMA_SIDECAR_TOKEN)");
+  add("--read-token-file", access.read_token_file,
+      "The same for a token that can only read ($EMA_SIDECAR_READ_TOKEN_FILE, "
+      "$EMA_SIDECAR_READ_TOKEN)");
+  add("--tls-cert", access.tls_cert, "A PEM file with the daemon's certificate chain");
+  add("--tls-key", access.tls_key, "A PEM file with its key");
+  add("--tls-client-ca", access.tls_client_ca,
+      "A PEM file of authorities. Clients need a certificate from one of them");
+  app.add_flag("--insecure", access.insecure,
+               "Allow a TCP address beyond loopback, where anyone who reaches it has full access")
+      ->group("Access");
 }
 
 // Each buffer is a file descriptor, and the usual soft limit is 1024.
@@ -115,9 +180,10 @@ const char* AwaitStop(const sigset_t& signals, int idle_seconds,
 
 // Returns the exit status, unless it cannot start.
 absl::StatusOr<int> Serve(const Options& options) {
-  umask(S_IRWXG | S_IRWXO);
+  EMA_ASSIGN_OR_RETURN(const Group group, Group::Adopt(options.group));
   EMA_ASSIGN_OR_RETURN(const Address address, ResolveAddress(options.listen));
-  EMA_RETURN_IF_ERROR(CheckExposure(address, options.insecure));
+  EMA_ASSIGN_OR_RETURN(const Access access, Access::Load(options.access, address));
+  EMA_RETURN_IF_ERROR(group.ShareFolder(options.state_dir));
   Fd parent;
   if (options.detach) {
     EMA_RETURN_IF_ERROR(CreateFolder(options.state_dir));
@@ -129,29 +195,34 @@ absl::StatusOr<int> Serve(const Options& options) {
   ConfigureLibTorch();
 
   std::atomic<bool> gpu_failed = false;
-  Devices devices(options.device, options.threads, [&](const absl::Status& failure) {
+  const auto on_failure = [&](const absl::Status& failure) {
     Log(LogLevel::kError, "gpu_failed", {{"error", failure.message()}});
     gpu_failed = true;
     kill(getpid(), SIGTERM);
-  });
+  };
+  Devices devices(options.device, options.threads, on_failure, options.max_memory);
   const absl::StatusOr<Placement> placement = devices.Find("");
   if (!placement.ok()) {
     return InvalidError("device ", Quoted(options.device),
                         " is not available: ", placement.status().message());
   }
   std::unique_ptr<SocketClaim> claim;
-  Registry registry(devices);
-  Connections connections(registry);
+  Registry registry(devices, options.limits);
+  Connections connections(registry, access);
   std::unique_ptr<FdServer> fd_server;
+  EMA_RETURN_IF_ERROR(group.BeforeListening(address));
   if (address.is_local()) {
     EMA_ASSIGN_OR_RETURN(claim, SocketClaim::Take(address));
     EMA_ASSIGN_OR_RETURN(fd_server, FdServer::Start(address.fd_socket_path(), connections));
   }
   EMA_ASSIGN_OR_RETURN(const std::unique_ptr<GrpcServer> server,
                        GrpcServer::Start(address, registry, connections));
+  EMA_RETURN_IF_ERROR(group.ShareSockets(address));
   Log(LogLevel::kInfo, "listening",
       {{"address", server->address()},
        {"pid", getpid()},
+       {"access", access.Summary()},
+       {"max_memory", options.max_memory},
        {"version", EMA_VERSION},
        {"device", placement->shadow().name()},
        {"kernel", KernelTarget()},
@@ -174,6 +245,8 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   CLI::App app("Keeps exponential moving averages of the weights that trainers push.", "emad");
   ema::Options options;
   ema::AddOptions(app, options);
+  ema::AddLimitOptions(app, options);
+  ema::AddAccessOptions(app, options);
   CLI11_PARSE(app, argc, argv);
 
   ema::StartLog(options.log_level);

@@ -5,11 +5,14 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <utility>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "client/cli/parse_schedule.h"
 #include "client/cli/table.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "ema/client.h"
 
 namespace ema {
@@ -30,8 +33,14 @@ struct Options {
 };
 
 void Print(const Options& options, const Json& json, const std::string& text) {
-  std::cout << (options.json ? json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n"
-                             : text);
+  if (options.json) {
+    std::cout << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
+    return;
+  }
+  const char* separator = "";
+  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
+    std::cout << std::exchange(separator, "\n") << Printable(line);
+  }
 }
 
 absl::Status Health(const Client& client, const Options& options) {
@@ -91,7 +100,7 @@ absl::Status Import(const Client& client, const Options& options) {
   EMA_ASSIGN_OR_RETURN(wanted.schedule, ParseSchedule(options.schedule));
   EMA_ASSIGN_OR_RETURN(const Imported imported, client.Import(options.name, options.input, wanted));
   for (const std::string& warning : imported.warnings) {
-    std::cerr << "emactl: warning: " << warning << '\n';
+    std::cerr << "emactl: warning: " << Printable(warning) << '\n';
   }
   Print(options,
         {{"name", options.name},
@@ -171,6 +180,15 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
                  "unix:PATH or HOST:PORT (default: $EMA_SIDECAR_ADDRESS, or the private socket)");
   app.add_option("--timeout", options.client.timeout, "Seconds without progress before giving up")
       ->capture_default_str();
+  ema::Credentials& credentials = options.client.credentials;
+  app.add_option("--token-file", credentials.token_file,
+                 "A file with the token (default: $EMA_SIDECAR_TOKEN_FILE, or the token in "
+                 "$EMA_SIDECAR_TOKEN)");
+  app.add_option("--tls-ca", credentials.tls_ca,
+                 "Use TLS, and trust this PEM file, or \"system\" (default: $EMA_SIDECAR_TLS_CA)");
+  app.add_option("--tls-cert", credentials.tls_cert,
+                 "This client's certificate (default: $EMA_SIDECAR_TLS_CERT)");
+  app.add_option("--tls-key", credentials.tls_key, "Its key (default: $EMA_SIDECAR_TLS_KEY)");
   app.add_flag("--json", options.json, "Print JSON for programs");
   app.require_subcommand(0, 1)->fallthrough();
   ema::AddCommands(app, options, command);
@@ -184,6 +202,6 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   const absl::StatusOr<ema::Client> client = ema::Client::Create(options.client);
   const absl::Status status = client.ok() ? command(*client, options) : client.status();
   if (status.ok()) return 0;
-  std::cerr << "emactl: " << status.message() << '\n';
+  std::cerr << "emactl: " << ema::Printable(status.message()) << '\n';
   return 1;
 }

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/text.h"
 
 namespace ema {
 namespace {
@@ -18,7 +19,8 @@ size_t Width(const std::string& cell) {
   return std::count_if(cell.begin(), cell.end(), [](char c) { return (c & 0xC0) != 0x80; });
 }
 
-std::string Columns(const std::vector<Row>& rows) {
+std::string Columns(std::vector<Row> rows) {
+  for (Row& row : rows) std::transform(row.begin(), row.end(), row.begin(), Printable);
   std::vector<size_t> widths(rows.front().size());
   for (const Row& row : rows) {
     for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));

@@ -10,12 +10,14 @@
 
 #include <algorithm>
 #include <atomic>
+#include <optional>
 #include <thread>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "common/grpc_status.h"
 #include "common/mutex.h"
+#include "common/secrets.h"
 #include "common/status.h"
 #include "common/stopwatch.h"
 
@@ -24,7 +26,38 @@ namespace {
 
 using Codec = grpc::SerializationTraits<Message>;
 
+// For the health checks that find out why a daemon hangs up.
+constexpr double kDiagnosisSeconds = 2;
+constexpr const char* kUntrusted = "its certificate is not trusted";
+
 std::atomic<bool> forked = false;
+
+// Credentials, with their files read.
+struct Secrets {
+  std::string token;
+  std::optional<grpc::SslCredentialsOptions> tls;
+};
+
+absl::StatusOr<Secrets> LoadSecrets(const Address& address, const Credentials& given) {
+  Secrets secrets;
+  EMA_ASSIGN_OR_RETURN(secrets.token,
+                       FindToken(given.token, given.token_file, "EMA_SIDECAR_TOKEN"));
+  if (address.is_local()) return secrets;
+  const std::string ca = GivenOrVariable(given.tls_ca, "EMA_SIDECAR_TLS_CA");
+  EMA_ASSIGN_OR_RETURN(const TlsIdentity identity,
+                       ReadTlsIdentity(GivenOrVariable(given.tls_cert, "EMA_SIDECAR_TLS_CERT"),
+                                       GivenOrVariable(given.tls_key, "EMA_SIDECAR_TLS_KEY")));
+  if (!ca.empty() || !identity.key.empty()) {
+    secrets.tls = {.pem_private_key = identity.key, .pem_cert_chain = identity.certificates};
+  }
+  if (!ca.empty() && ca != "system") {
+    EMA_ASSIGN_OR_RETURN(secrets.tls->pem_root_certs, ReadCertificates(ca));
+  }
+  if (secrets.tls || secrets.token.empty() || StaysOnMachine(address)) return secrets;
+  return absl::UnauthenticatedError(
+      absl::StrCat("a token is not sent to ", address.text,
+                   " as plain text; set $EMA_SIDECAR_TLS_CA to use TLS"));
+}
 
 // What gRPC may touch until a call's last operation has completed.
 struct CallState {
@@ -54,9 +87,11 @@ struct CallState {
 
 class GrpcChannel final : public Channel {
  public:
-  explicit GrpcChannel(Address address) : address_(std::move(address)) {}
+  GrpcChannel(Address address, Secrets secrets, bool is_probe = false)
+      : address_(std::move(address)), secrets_(std::move(secrets)), is_probe_(is_probe) {}
 
   const Address& address() const override { return address_; }
+  const std::string& token() const override { return secrets_.token; }
 
   absl::StatusOr<std::unique_ptr<Call>> Start(const std::string& rpc, Patience patience) override {
     return StartMethod("/ema.v1.EmaService/" + rpc, std::move(patience));
@@ -81,7 +116,46 @@ class GrpcChannel final : public Channel {
     if (channel_ == failed) channel_.reset();
   }
 
+  // gRPC calls every connection that fails UNAVAILABLE. This is an error if, given gRPC's `reason`,
+  // the daemon is there and TLS is what failed.
+  absl::Status CheckTls(absl::string_view reason) const {
+    if (address_.is_local() || !absl::StrContains(reason, "failed to connect") ||
+        absl::StrContains(reason, "Connection refused")) {
+      return absl::OkStatus();
+    }
+    const std::string fault = TlsFault(reason);
+    if (fault.empty()) return absl::OkStatus();
+    return absl::UnauthenticatedError(absl::StrCat("the daemon at ", address_.text, ": ", fault));
+  }
+
  private:
+  std::string TlsFault(absl::string_view reason) const {
+    if (absl::StrContains(reason, "certificate verify failed")) {
+      return absl::StrCat(kUntrusted, ", or has expired; check $EMA_SIDECAR_TLS_CA");
+    }
+    if (absl::StrContains(reason, "is not in peer certificate")) {
+      return absl::StrCat(kUntrusted, ", since it is not for ", address_.host);
+    }
+    if (absl::StrContains(reason, "wrong version number")) {
+      return "it does not use TLS, and this client is set to";
+    }
+    if (is_probe_) return "";
+    // For the rest the daemon just hangs up, so see whether it answers to something else.
+    const auto probe = [&](const grpc::SslCredentialsOptions& tls) {
+      return GrpcChannel(address_, {.tls = tls}, true).CheckHealth({kDiagnosisSeconds});
+    };
+    if (!secrets_.tls) {
+      const absl::Status with_tls = probe({});
+      const bool needed = with_tls.ok() || absl::StrContains(with_tls.message(), kUntrusted);
+      return needed ? "it needs TLS; set $EMA_SIDECAR_TLS_CA" : "";
+    }
+    const auto answers_a_stranger = [&] { return probe({secrets_.tls->pem_root_certs}).ok(); };
+    // Before and after, so that a daemon that is starting or stopping is not blamed.
+    const bool refused = !secrets_.tls->pem_private_key.empty() && answers_a_stranger() &&
+                         !probe(*secrets_.tls).ok() && answers_a_stranger();
+    return refused ? "it refuses this client's certificate; check $EMA_SIDECAR_TLS_CERT" : "";
+  }
+
   absl::StatusOr<std::unique_ptr<Call>> StartMethod(const std::string& method, Patience patience);
 
   std::shared_ptr<grpc::Channel> Current() {
@@ -92,12 +166,16 @@ class GrpcChannel final : public Channel {
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-    channel_ = grpc::CreateCustomChannel(address_.grpc_target(), grpc::InsecureChannelCredentials(),
-                                         arguments);
+    channel_ = grpc::CreateCustomChannel(
+        address_.grpc_target(),
+        secrets_.tls ? grpc::SslCredentials(*secrets_.tls) : grpc::InsecureChannelCredentials(),
+        arguments);
     return channel_;
   }
 
   const Address address_;
+  const Secrets secrets_;
+  const bool is_probe_;
   Mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
 };
@@ -108,6 +186,8 @@ class GrpcCall final : public Call {
            Patience patience)
       : owner_(owner), patience_(std::move(patience)), state_(std::make_unique<CallState>()) {
     state_->channel = std::move(channel);
+    if (!owner.token().empty())
+      state_->context.AddMetadata(kTokenField, kTokenPrefix + owner.token());
     state_->stream =
         grpc::GenericStub(state_->channel).PrepareCall(&state_->context, method, &state_->queue);
     state_->stream->StartCall(this);
@@ -151,8 +231,10 @@ class GrpcCall final : public Call {
     if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) return status;
     owner_.Forget(state_->channel);
     const absl::string_view reason = status.message();
-    if (absl::IsUnavailable(status) && absl::StartsWith(reason, "model \""))
-      return status;                        // The daemon's own.
+    if (absl::IsUnavailable(status) && absl::StartsWith(reason, "model \"")) {
+      return status;  // The daemon's own.
+    }
+    EMA_RETURN_IF_ERROR(owner_.CheckTls(reason));
     const size_t cut = reason.rfind(": ");  // Only the end of gRPC's message says anything.
     return absl::UnavailableError(
         absl::StrCat("cannot reach a daemon at ", owner_.address().text, " (",
@@ -209,16 +291,19 @@ absl::StatusOr<std::unique_ptr<Call>> GrpcChannel::StartMethod(const std::string
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Channel>> Channel::Create(const Address& address) {
+absl::StatusOr<std::shared_ptr<Channel>> Channel::Create(const Address& address,
+                                                         const Credentials& credentials) {
   [[maybe_unused]] static const bool started = [] {
     // Never shut down: gRPC does that on a thread that races with the process's exit.
     grpc_init();
     return pthread_atfork(nullptr, nullptr, [] { forked = true; }) == 0;
   }();
   EMA_RETURN_IF_ERROR(CheckNotForked());
-  return std::shared_ptr<Channel>(new GrpcChannel(address), [](const Channel* channel) {
-    if (!forked) delete channel;
-  });
+  EMA_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(address, credentials));
+  return std::shared_ptr<Channel>(new GrpcChannel(address, std::move(secrets)),
+                                  [](const Channel* channel) {
+                                    if (!forked) delete channel;
+                                  });
 }
 
 absl::Status Channel::Unary(const std::string& rpc, const Message& request, Message& response,

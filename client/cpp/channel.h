@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "client/cpp/patience.h"
 #include "common/address.h"
+#include "ema/credentials.h"
 
 namespace google::protobuf {
 class Message;
@@ -39,10 +40,13 @@ class Call {
 class Channel {
  public:
   // Fails in the forked child of a process that has used gRPC.
-  static absl::StatusOr<std::shared_ptr<Channel>> Create(const Address& address);
+  static absl::StatusOr<std::shared_ptr<Channel>> Create(const Address& address,
+                                                         const Credentials& credentials = {});
   virtual ~Channel() = default;
 
   virtual const Address& address() const = 0;
+  // Empty if there is none. For the daemon's eyes alone.
+  virtual const std::string& token() const = 0;
 
   // Starts an RPC of ema.v1.EmaService. The channel outlives the call.
   virtual absl::StatusOr<std::unique_ptr<Call>> Start(const std::string& rpc,

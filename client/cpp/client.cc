@@ -122,7 +122,8 @@ absl::StatusOr<Client> Client::Create(ClientOptions options) {
     return InvalidError("timeout must be above 0 seconds, not ", options.timeout);
   }
   EMA_ASSIGN_OR_RETURN(const Address address, ResolveAddress(options.address));
-  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Channel> channel, Channel::Create(address));
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Channel> channel,
+                       Channel::Create(address, options.credentials));
   return Client(std::move(options), std::move(channel));
 }
 
@@ -131,7 +132,9 @@ const std::string& Client::address() const { return channel_->address().text; }
 absl::StatusOr<Snapshot> Client::GetSnapshot(const std::string& name,
                                              const SnapshotOptions& options) const {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
-  const auto pull = [&] { return Pull(*channel_, name, options.selection, PatienceOf(options_)); };
+  const auto pull = [&] {
+    return Pull(*channel_, name, options.selection, PatienceOf(options_), options.tracker_id);
+  };
   if (!options.min_step) return pull();
 
   const int64_t min_step = *options.min_step;

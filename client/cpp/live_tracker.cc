@@ -117,7 +117,8 @@ absl::Status LiveTracker::Wait() {
 absl::StatusOr<Snapshot> LiveTracker::GetSnapshot(const std::string& track) {
   EMA_RETURN_IF_ERROR(Wait());
   EMA_RETURN_IF_ERROR(lasting_failure_);
-  absl::StatusOr<Snapshot> snapshot = client_.GetSnapshot(options_.name, {{track}});
+  absl::StatusOr<Snapshot> snapshot = client_.GetSnapshot(
+      options_.name, {.selection = {track}, .tracker_id = sender_->session().welcome().tracker_id});
   if (absl::IsUnavailable(snapshot.status())) sender_->NoteOutage(snapshot.status());
   if (!snapshot.ok() || snapshot->run_id == sender_->session().welcome().run_id) return snapshot;
   return absl::PermissionDeniedError("another trainer has replaced it");
@@ -191,6 +192,13 @@ absl::StatusOr<PushJob> LiveTracker::JobFor(const PushOptions& push) {
     return StepError("step ", job.step, " is not ahead of step ", last_step_,
                      "; load_state_dict takes the average back to an earlier step");
   }
+  // The daemon would refuse it too, but only after this tracker had moved on to that step.
+  const int64_t max_gap = sender_->session().welcome().max_step_gap;
+  if (max_gap > 0 && job.step - last_step_ > max_gap) {
+    return StepError("step ", job.step, " is ", job.step - last_step_, " ahead of step ",
+                     last_step_, "; the limit is ", max_gap, " (emad --max-step-gap)");
+  }
+  job.previous_step = last_step_;
   const int64_t samples = push.samples.value_or(0);
   if (push.samples && (samples < 1 || samples > kLargest - last_samples_)) {
     return InvalidError("samples must be above 0 and keep the total in 63 bits, not ", samples);

@@ -101,6 +101,11 @@ absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Connect(const Channel& cha
   v1::FdResponse response;
   EMA_RETURN_IF_ERROR(link->Receive(response, patience).status());
   link->id_ = response.hello().connection_id();
+  if (!response.hello().needs_token()) return link;
+  v1::FdRequest request;
+  request.mutable_authenticate()->set_token(channel.token());
+  EMA_ASSIGN_OR_RETURN(response, link->Exchange(request, {}, patience));
+  if (response.has_refused()) return absl::UnauthenticatedError(response.refused().message());
   return link;
 }
 

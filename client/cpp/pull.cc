@@ -98,9 +98,11 @@ absl::Status StreamData(Call& call, Snapshot& snapshot) {
 
 // Streams if there is no `link`.
 absl::StatusOr<Snapshot> PullThrough(Channel& channel, LocalLink* link, const std::string& name,
-                                     const Selection& selection, const Patience& patience) {
+                                     const Selection& selection, const Patience& patience,
+                                     uint64_t tracker_id) {
   v1::SnapshotRequest request;
   request.set_name(name);
+  request.set_tracker_id(tracker_id);
   request.set_track(selection.track);
   if (selection.dtype) request.set_dtype(ToWire(*selection.dtype));
   request.mutable_names()->Add(selection.names.begin(), selection.names.end());
@@ -125,16 +127,18 @@ absl::StatusOr<Snapshot> PullThrough(Channel& channel, LocalLink* link, const st
 }  // namespace
 
 absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const Selection& selection,
-                              const Patience& patience) {
+                              const Patience& patience, uint64_t tracker_id) {
   const absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(channel, patience);
   if (link.ok()) {
     absl::StatusOr<Snapshot> snapshot =
-        PullThrough(channel, link->get(), name, selection, patience);
-    if (!absl::IsUnimplemented(snapshot.status())) return snapshot;
+        PullThrough(channel, link->get(), name, selection, patience, tracker_id);
+    // Past a limit, the daemon still streams to the trainer.
+    const bool may_stream = tracker_id != 0 && absl::IsResourceExhausted(snapshot.status());
+    if (!absl::IsUnimplemented(snapshot.status()) && !may_stream) return snapshot;
   } else if (!absl::IsNotFound(link.status())) {
     return link.status();
   }
-  return PullThrough(channel, nullptr, name, selection, patience);
+  return PullThrough(channel, nullptr, name, selection, patience, tracker_id);
 }
 
 }  // namespace ema

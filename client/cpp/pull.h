@@ -10,8 +10,9 @@
 namespace ema {
 
 // Takes a model's newest version: mapped where the daemon is local, and streamed otherwise.
+// `tracker_id` is as in SnapshotOptions.
 absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const Selection& selection,
-                              const Patience& patience);
+                              const Patience& patience, uint64_t tracker_id = 0);
 
 }  // namespace ema
 

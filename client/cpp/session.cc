@@ -98,6 +98,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
 
   session->welcome_ = {response.run_id(), response.tracker_id(), response.resumed(),
                        response.step(), response.samples()};
+  session->welcome_.max_step_gap = response.max_step_gap();
   for (int i = 0; i < response.rules_size(); ++i) {
     EMA_ASSIGN_OR_RETURN(session->welcome_.rules.emplace_back(), FromWire(response.rules(i)));
   }
@@ -153,6 +154,7 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
   header.set_name(name_);
   header.set_tracker_id(welcome_.tracker_id);
   header.set_step(job.step);
+  header.set_previous_step(job.previous_step);
   header.set_samples(job.samples);
   header.set_trainer_wait_seconds(job.trainer_wait_seconds);
   for (const auto& [track, decay] : job.decays) (*header.mutable_decays())[track] = decay;

@@ -39,6 +39,7 @@ struct PushJob {
   uint64_t number;  // Rises from job to job, and is the ticket of its commit word.
   int64_t step;
   int64_t samples = 0;
+  int64_t previous_step = 0;
   DecayOverrides decays;
   double trainer_wait_seconds = 0;
   // Both are null for a repeat of the last step, which is only counted.
@@ -60,6 +61,7 @@ class Session {
     int64_t step = 0;
     int64_t samples = 0;
     std::vector<Rule> rules;
+    int64_t max_step_gap = 0;
   };
 
   struct Answer {

@@ -44,7 +44,7 @@ Json ToJson(const ModelStats& model) {
 std::string StatsJson(const std::vector<ModelStats>& models) {
   Json all = Json::array();
   for (const ModelStats& model : models) all.push_back(ToJson(model));
-  return all.dump(2, ' ', false, Json::error_handler_t::replace);
+  return all.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
 }  // namespace ema

@@ -18,9 +18,9 @@ constexpr const char* kShmAdvice =
     "socket's "
     "folder";
 
-// The daemon is away or the user has interrupted, which says nothing about a transport.
+// The daemon is away or refuses us, or the user has interrupted: no fault of a transport.
 bool IsNoAnswer(const absl::Status& probe) {
-  return absl::IsUnavailable(probe) || absl::IsCancelled(probe);
+  return absl::IsUnavailable(probe) || absl::IsCancelled(probe) || absl::IsUnauthenticated(probe);
 }
 
 }  // namespace

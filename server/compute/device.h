@@ -18,6 +18,7 @@
 #include "common/dtype.h"
 #include "common/memfd.h"
 #include "common/strided.h"
+#include "server/compute/quota.h"
 
 namespace ema {
 
@@ -34,8 +35,9 @@ class Buffer {
 
   // A descriptor through which another process can read host memory, and cannot write it.
   virtual absl::StatusOr<Fd> Open() const = 0;
-  // The same for a reader, whom IsShared counts.
-  virtual absl::StatusOr<Fd> Share() const = 0;
+  // The same for a reader, whom IsShared counts. `claim` is kept for as long as that reader can see
+  // the buffer.
+  virtual absl::StatusOr<Fd> Share(Claim claim = nullptr) const = 0;
 
   // Whether any process can still see the buffer through a descriptor from Share.
   virtual bool IsShared() const = 0;

@@ -6,8 +6,11 @@
 
 namespace ema {
 
-Devices::Devices(std::string fallback, int threads, GpuDevice::OnFailure on_failure)
-    : fallback_(std::move(fallback)), on_failure_(std::move(on_failure)), host_(threads) {}
+Devices::Devices(std::string fallback, int threads, GpuDevice::OnFailure on_failure,
+                 int64_t budget_bytes)
+    : fallback_(std::move(fallback)),
+      on_failure_(std::move(on_failure)),
+      host_(threads, budget_bytes) {}
 
 absl::StatusOr<Placement> Devices::Find(const std::string& name) {
   const std::string& wanted = name.empty() ? fallback_ : name;

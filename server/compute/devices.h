@@ -30,7 +30,10 @@ struct Placement {
 class Devices {
  public:
   // `fallback` is what an empty name means. See GpuDevice for `on_failure`.
-  Devices(std::string fallback, int threads, GpuDevice::OnFailure on_failure);
+  Devices(std::string fallback, int threads, GpuDevice::OnFailure on_failure,
+          int64_t budget_bytes = MemoryBudget::kUnlimited);
+
+  MemoryBudget& budget() { return host_.budget(); }
 
   // `name` is "cpu", "cuda", "cuda:N" or a GPU's UUID. An error says only why it is not to be had.
   absl::StatusOr<Placement> Find(const std::string& name);

@@ -1,6 +1,6 @@
 // The kernel counts a buffer's readers. Each gets an open file description of its own, with a read
-// lock on it. That lock lasts as long as any descriptor or mapping of the description, in the
-// reader or in its forked children, and not a moment longer, however they end.
+// lock on a byte of its own. That lock lasts as long as any descriptor or mapping of the
+// description, in the reader or in its forked children, and not a moment longer, however they end.
 
 #include "server/compute/host_buffer.h"
 
@@ -17,17 +17,32 @@
 namespace ema {
 namespace {
 
-struct flock WholeFile(int16_t type) {
+// A `length` of 0 has no end.
+struct flock LockOn(int16_t type, int64_t start, int64_t length) {
   struct flock lock{};
   lock.l_type = type;
   lock.l_whence = SEEK_SET;
+  lock.l_start = start;
+  lock.l_len = length;
   return lock;
 }
 
+// What is left of a buffer while only readers hold it.
+struct MemoryFile {
+  bool IsLocked(int64_t start, int64_t length) const {
+    struct flock lock = LockOn(F_WRLCK, start, length);
+    return fcntl(fd.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+  }
+
+  Claim charge;
+  Fd fd;
+};
+
 class HostBuffer final : public Buffer {
  public:
-  HostBuffer(Fd fd, Mapping mapping, int64_t size, bool write_sealed)
-      : fd_(std::move(fd)),
+  HostBuffer(MemoryBudget& budget, Fd fd, Mapping mapping, int64_t size, bool write_sealed)
+      : budget_(budget),
+        file_(std::make_shared<const MemoryFile>(MemoryFile{budget.Charge(size), std::move(fd)})),
         mapping_(std::move(mapping)),
         size_(size),
         write_sealed_(write_sealed) {}
@@ -40,45 +55,45 @@ class HostBuffer final : public Buffer {
     if (!write_sealed_) {
       return absl::UnimplementedError("this kernel cannot seal shared memory against writes");
     }
-    Fd reader(open(absl::StrCat("/proc/self/fd/", fd_.get()).c_str(), O_RDONLY | O_CLOEXEC));
+    Fd reader(open(absl::StrCat("/proc/self/fd/", file_->fd.get()).c_str(), O_RDONLY | O_CLOEXEC));
     if (!reader.valid()) return ErrnoError("cannot open a buffer for another process");
     return reader;
   }
 
-  absl::StatusOr<Fd> Share() const override {
+  absl::StatusOr<Fd> Share(Claim claim) const override {
     EMA_ASSIGN_OR_RETURN(Fd reader, Open());
-    struct flock lock = WholeFile(F_RDLCK);
+    const int64_t byte = shares_++;
+    struct flock lock = LockOn(F_RDLCK, byte, 1);
     if (fcntl(reader.get(), F_OFD_SETLK, &lock) != 0) {
       return ErrnoError("cannot lock a buffer for a reader");
     }
-    ever_shared_ = true;
+    budget_.AddLease(
+        [file = file_, byte, claim = std::move(claim)] { return file->IsLocked(byte, 1); });
     return reader;
   }
 
-  bool IsShared() const override {
-    if (!ever_shared_) return false;
-    struct flock lock = WholeFile(F_WRLCK);
-    return fcntl(fd_.get(), F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
-  }
+  bool IsShared() const override { return shares_ > 0 && file_->IsLocked(0, 0); }
 
  private:
-  const Fd fd_;
+  MemoryBudget& budget_;
+  const std::shared_ptr<const MemoryFile> file_;
   const Mapping mapping_;
   const int64_t size_;
   const bool write_sealed_;
-  mutable std::atomic<bool> ever_shared_ = false;
+  mutable std::atomic<int64_t> shares_ = 0;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes) {
+absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes, MemoryBudget& budget) {
   const int64_t mapped = std::max<int64_t>(bytes, 1);
   EMA_ASSIGN_OR_RETURN(Fd fd, CreateMemfd("ema-shadow", mapped));
   EMA_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd, mapped, Mapping::Access::kWrite));
   // A reader could open its descriptor again for writing, through /proc. The seal leaves the
   // mapping above as the only way to write.
   const bool write_sealed = fcntl(fd.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL) == 0;
-  return std::make_unique<HostBuffer>(std::move(fd), std::move(mapping), bytes, write_sealed);
+  return std::make_unique<HostBuffer>(budget, std::move(fd), std::move(mapping), bytes,
+                                      write_sealed);
 }
 
 }  // namespace ema

@@ -6,11 +6,13 @@
 
 #include "absl/status/statusor.h"
 #include "server/compute/device.h"
+#include "server/compute/memory_budget.h"
 
 namespace ema {
 
-// Host memory in a sealed memfd that only this process can write.
-absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes);
+// Host memory in a sealed memfd that only this process can write. It is charged to `budget`, which
+// outlives the buffer, until no reader has it either.
+absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes, MemoryBudget& budget);
 
 }  // namespace ema
 

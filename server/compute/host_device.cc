@@ -100,7 +100,7 @@ bool Overflowed(const std::byte* from, Dtype from_dtype, const std::byte* to, Dt
 absl::Status HostDevice::CheckRoom(int64_t bytes) const { return CheckMemoryAvailable(bytes); }
 
 absl::StatusOr<std::unique_ptr<Buffer>> HostDevice::Allocate(int64_t bytes) {
-  return AllocateHostBuffer(bytes);
+  return AllocateHostBuffer(bytes, budget_);
 }
 
 absl::StatusOr<BlendResult> HostDevice::Blend(std::span<const BlendInput> inputs,

@@ -3,13 +3,18 @@
 
 #include "common/thread_pool.h"
 #include "server/compute/device.h"
+#include "server/compute/memory_budget.h"
 
 namespace ema {
 
 // Shadows in host memory, updated by a pool of threads. Given no tracks, Blend only checks.
 class HostDevice final : public Device {
  public:
-  explicit HostDevice(int threads) : pool_(threads) {}
+  explicit HostDevice(int threads, int64_t budget_bytes = MemoryBudget::kUnlimited)
+      : pool_(threads), budget_(budget_bytes) {}
+
+  // Allocate charges it, but neither that nor CheckRoom asks it.
+  MemoryBudget& budget() { return budget_; }
 
   std::string name() const override { return "cpu"; }
   absl::Status CheckRoom(int64_t bytes) const override;
@@ -23,6 +28,7 @@ class HostDevice final : public Device {
 
  private:
   ThreadPool pool_;
+  MemoryBudget budget_;
 };
 
 }  // namespace ema

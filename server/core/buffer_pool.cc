@@ -42,10 +42,14 @@ std::shared_ptr<Buffer> BufferPool::Lease(Entry& entry) {
 }
 
 absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Hold(
-    const std::shared_ptr<const Buffer>& buffer) {
+    const std::shared_ptr<const Buffer>& buffer, MemoryBudget* budget) {
+  constexpr const char* kRefusal = "there is no room for a snapshot";
+  const absl::Status overdrawn = budget != nullptr ? budget->Reserve(0).status() : absl::OkStatus();
   Entry* entry = nullptr;
   {
     const MutexLock lock(mutex_);
+    // A spare that was allocated past the budget must go again, and not become a reader's.
+    if (reserve_ > 0) EMA_RETURN_IF_ERROR(WithContext(overdrawn, kRefusal));
     entry = &*std::find_if(entries_.begin(), entries_.end(),
                            [&](const Entry& other) { return other.buffer == buffer; });
     ++entry->holds;
@@ -58,7 +62,7 @@ absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Hold(
         const MutexLock lock(self->mutex_);
         --entry->holds;
       });
-  EMA_RETURN_IF_ERROR(WithContext(Replenish(), "there is no room for a snapshot"));
+  EMA_RETURN_IF_ERROR(WithContext(Replenish(budget), kRefusal));
   return held;
 }
 
@@ -67,13 +71,15 @@ void BufferPool::SetReserve(int reserve) {
   reserve_ = reserve;
 }
 
-absl::Status BufferPool::Replenish() {
+absl::Status BufferPool::Replenish(MemoryBudget* budget) {
   const MutexLock one_at_a_time(replenishing_);
   while (true) {
     {
       const MutexLock lock(mutex_);
       if (CountWithoutReaders() >= reserve_) return absl::OkStatus();
     }
+    const absl::StatusOr<Claim> room = budget != nullptr ? budget->Reserve(buffer_bytes_) : Claim();
+    EMA_RETURN_IF_ERROR(room.status());
     EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, device_.Allocate(buffer_bytes_));
     const MutexLock lock(mutex_);
     entries_.push_back({.buffer = std::move(buffer)});

@@ -10,6 +10,7 @@
 #include "common/mutex.h"
 #include "common/stopwatch.h"
 #include "server/compute/device.h"
+#include "server/compute/memory_budget.h"
 
 namespace ema {
 
@@ -30,13 +31,15 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   absl::StatusOr<std::shared_ptr<Buffer>> Acquire();
 
   // Counts `buffer`, which came from Acquire, as a reader's while the result lives. Its
-  // replacement is allocated here, so if memory is short it is the reader who is refused.
-  absl::StatusOr<std::shared_ptr<const Buffer>> Hold(const std::shared_ptr<const Buffer>& buffer);
+  // replacement is allocated here, so if memory is short it is the reader who is refused. With no
+  // `budget`, only the machine's memory can be short.
+  absl::StatusOr<std::shared_ptr<const Buffer>> Hold(const std::shared_ptr<const Buffer>& buffer,
+                                                     MemoryBudget* budget = nullptr);
 
   void SetReserve(int reserve);
 
   // Allocates what the reserve lacks, without touching it.
-  absl::Status Replenish();
+  absl::Status Replenish(MemoryBudget* budget = nullptr);
 
   // The slow work: touches new buffers, and frees those that have been surplus for a while.
   // Returns whether it should be called again soon.

@@ -112,8 +112,9 @@ absl::StatusOr<Version> FitToTrainer(const Placement& placement, const Version& 
   }
   Layout layout(std::move(manifest), trainer.shadow);
   HostDevice& host = *placement.host;
-  EMA_RETURN_IF_ERROR(
-      host.CheckRoom(layout.constant_bytes + (placement.in_place() ? 1 : 2) * layout.track_bytes));
+  const int64_t bytes = layout.constant_bytes + (placement.in_place() ? 1 : 2) * layout.track_bytes;
+  EMA_ASSIGN_OR_RETURN(const Claim room, host.budget().Reserve(bytes));
+  EMA_RETURN_IF_ERROR(host.CheckRoom(bytes));
   EMA_ASSIGN_OR_RETURN(Version fitted, AllocateVersion(host, std::move(layout), 1));
   fitted.tracks[0].progress = imported.tracks[0].progress;
   for (size_t i = 0; i < sources.size(); ++i) {

@@ -274,6 +274,11 @@ absl::StatusOr<std::variant<Update, PushOutcome>> Model::BeginPush(const PushSpe
     if (push.step <= last_step_) {
       return StepError("step ", push.step, " is not ahead of step ", last_step_);
     }
+    if (const int64_t from = std::clamp(push.previous_step, last_step_, push.step);
+        push.step - from > push.max_gap.value) {
+      return StepError("step ", push.step, " is ", push.step - from, " ahead of step ", from,
+                       push.max_gap.Text());
+    }
     EMA_RETURN_IF_ERROR(
         ValidatePush(tracks_, push.decays, last_step_, last_samples_, push.samples));
     bool due = false;

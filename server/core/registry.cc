@@ -20,10 +20,19 @@ absl::Status NoSuchModel() { return absl::NotFoundError("no model of this name i
 absl::Status Deleted() { return absl::NotFoundError("it was deleted"); }
 absl::Status Replaced() { return absl::PermissionDeniedError("another trainer has replaced it"); }
 
+// A run on the host gives up its spare buffers when it ends, and needs them again to go on.
+absl::Status CheckRoomForSpares(const Model& model, MemoryBudget& budget) {
+  const ModelStats stats = model.Stats();
+  const BufferPool::Usage usage = model.version()->pool->usage();
+  const int64_t lacking = 2 * std::ssize(stats.tracks) * stats.tracks.front().bytes -
+                          (usage.bytes - usage.reader_bytes);
+  return stats.device == "cpu" && lacking > 0 ? budget.Reserve(lacking).status() : absl::OkStatus();
+}
+
 }  // namespace
 
-Registry::Registry(Devices& devices)
-    : devices_(devices), tending_thread_([this] { TendBuffers(); }) {}
+Registry::Registry(Devices& devices, const Limits& limits)
+    : devices_(devices), limits_(limits), tending_thread_([this] { TendBuffers(); }) {}
 
 Registry::~Registry() {
   {
@@ -34,9 +43,24 @@ Registry::~Registry() {
   tending_thread_.join();
 }
 
+absl::Status Registry::CheckCount(const Registration& registration) const {
+  const MutexLock lock(mutex_);
+  return CheckRoomForName(registration);
+}
+
+absl::Status Registry::CheckRoomForName(const Registration& registration) const {
+  // A run that is recovered was admitted once, and to refuse it would lose its average.
+  if (std::ssize(models_) < limits_.models.value || models_.contains(registration.name) ||
+      registration.recovery) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the daemon has ", models_.size(), " models", limits_.models.Text()));
+}
+
 absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
   const auto found = models_.find(registration.name);
-  if (found == models_.end()) return absl::OkStatus();
+  if (found == models_.end()) return CheckRoomForName(registration);
   if (registration.imported()) return found->second->CheckReplaceableBy(registration);
   if (registration.recovery) return found->second->CheckNotTakenFrom(*registration.recovery);
   if (registration.if_exists == IfExists::kReplace) return absl::OkStatus();
@@ -64,7 +88,10 @@ absl::StatusOr<Placement> Registry::Place(const Registration& registration) cons
 absl::StatusOr<Registered> Registry::Resume(const Registration& registration) {
   while (true) {
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> earlier, Find(registration.name));
-    if (!earlier->imported()) return earlier->Resume(registration);
+    if (!earlier->imported()) {
+      EMA_RETURN_IF_ERROR(CheckRoomForSpares(*earlier, devices_.budget()));
+      return earlier->Resume(registration);
+    }
     EMA_ASSIGN_OR_RETURN(const Placement placement, Place(registration));
     EMA_ASSIGN_OR_RETURN(const auto successor, earlier->Successor(placement, registration));
     EMA_ASSIGN_OR_RETURN(Registered resumed, successor->Resume(registration));

@@ -15,6 +15,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/mutex.h"
+#include "server/core/limits.h"
 #include "server/core/model.h"
 
 namespace ema {
@@ -23,10 +24,14 @@ namespace ema {
 class Registry {
  public:
   // `devices` outlives it.
-  explicit Registry(Devices& devices);
+  explicit Registry(Devices& devices, const Limits& limits = {});
   ~Registry();
 
   Devices& devices() const { return devices_; }
+  const Limits& limits() const { return limits_; }
+
+  // Refuses one model too many, which needs no manifest. Admit and Install check it again.
+  absl::Status CheckCount(const Registration& registration) const;
 
   // The first half of a registration, before any weights: it checks the request and the name.
   // Unless the model was resumed, upload a version to the placement and call Install.
@@ -60,6 +65,8 @@ class Registry {
  private:
   absl::Status CheckNameIsFree(const Registration& registration) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status CheckRoomForName(const Registration& registration) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Where the shadow will live, if it is to be had.
   absl::StatusOr<Placement> Place(const Registration& registration) const;
   // NOT_FOUND if there is no model to resume.
@@ -71,6 +78,7 @@ class Registry {
   void TendBuffers();
 
   Devices& devices_;
+  const Limits limits_;
   mutable Mutex mutex_;
   mutable CondVar changed_;
   CondVar tending_requested_;

@@ -31,6 +31,13 @@ size_t IndexIn(HeldSnapshot& snapshot, const std::shared_ptr<const Buffer>& buff
   return snapshot.buffers.size() - 1;
 }
 
+absl::StatusOr<std::unique_ptr<Buffer>> Allocate(HostDevice& host, int64_t bytes,
+                                                 MemoryBudget* budget) {
+  const absl::StatusOr<Claim> room = budget != nullptr ? budget->Reserve(bytes) : Claim();
+  EMA_RETURN_IF_ERROR(room.status());
+  return host.Allocate(bytes);
+}
+
 }  // namespace
 
 absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(const Placement& placement,
@@ -41,8 +48,9 @@ absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(const Placement& placem
                         DtypeName(*filter.dtype));
   }
   PendingSnapshot pending(placement.shadow());
+  MemoryBudget* budget = filter.past_budget ? nullptr : &placement.host->budget();
   if (!placement.in_place()) {
-    EMA_ASSIGN_OR_RETURN(pending.held_, version.pool->Hold(version.tracks[track].buffer));
+    EMA_ASSIGN_OR_RETURN(pending.held_, version.pool->Hold(version.tracks[track].buffer, budget));
   }
   const Layout& layout = *version.layout;
   HeldSnapshot& snapshot = pending.snapshot_;
@@ -72,7 +80,7 @@ absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(const Placement& placem
   }
   if (from_constants.empty() && pending.from_track_.empty()) return pending;
 
-  absl::StatusOr<std::unique_ptr<Buffer>> buffer = placement.host->Allocate(copied_bytes);
+  absl::StatusOr<std::unique_ptr<Buffer>> buffer = Allocate(*placement.host, copied_bytes, budget);
   EMA_RETURN_IF_ERROR(WithContext(buffer.status(), "there is no room for a snapshot"));
   (*buffer)->Prefault();
   const size_t index = IndexIn(snapshot, *std::move(buffer));

@@ -18,6 +18,7 @@ namespace ema {
 struct SnapshotFilter {
   std::optional<Dtype> dtype;      // What real floats are cast to.
   std::vector<std::string> names;  // Globs. Empty means every tensor.
+  bool past_budget = false;        // For the trainer, which must be able to save its state.
 };
 
 // Its bytes stay as they are while it lives, or a descriptor from one of its buffers does.

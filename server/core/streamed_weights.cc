@@ -22,6 +22,7 @@ absl::StatusOr<StreamedWeights> StreamedWeights::For(Update& update) {
   }
   if (update.placement().in_place()) {
     EMA_RETURN_IF_ERROR(CheckMemoryAvailable(weights.capacity_));
+    weights.charge_ = update.placement().host->budget().Charge(weights.capacity_);
   } else {
     weights.capacity_ = std::min(kWindowBytes, weights.capacity_);
   }

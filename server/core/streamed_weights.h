@@ -36,6 +36,7 @@ class StreamedWeights {
   ByteStreamReader reader_;
   int64_t capacity_ = 0;
   std::unique_ptr<std::byte[]> window_;
+  Claim charge_;  // For a window that holds all the weights.
   int64_t used_ = 0;
   std::vector<WeightsPart> parts_;
   int64_t missing_ = 0;  // The bytes that the last part still lacks.

@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "common/schedule.h"
 #include "server/core/decay.h"
+#include "server/core/limits.h"
 #include "server/core/version.h"
 
 namespace ema {
@@ -27,6 +28,8 @@ struct PushSpec {
   DecayOverrides decays;
   std::vector<std::pair<int64_t, Rule>> rule_changes;
   double trainer_wait_seconds = 0;
+  int64_t previous_step = 0;
+  Limit max_gap = Limits().step_gap;  // The daemon's.
 };
 
 // Some of one tensor's weights. A part that is not the whole tensor has no strides.

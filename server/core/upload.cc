@@ -1,5 +1,6 @@
 #include "server/core/upload.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/status.h"
@@ -60,16 +61,27 @@ absl::StatusOr<Upload> Upload::Begin(const Placement& placement, const Registrat
   const int64_t bytes = static_cast<int64_t>(tracks) * layout.track_bytes;
   // On the way to a GPU, the host holds the weights as they came and one track, or all saved ones.
   const int64_t on_the_way = registration.saved ? bytes : 2 * layout.track_bytes;
-  EMA_RETURN_IF_ERROR(placement.host->CheckRoom(
-      layout.constant_bytes + (placement.gpu != nullptr ? on_the_way : 2 * bytes)));
+  const int64_t needed =
+      layout.constant_bytes + (placement.gpu != nullptr ? on_the_way : 2 * bytes);
   if (!registration.saved) {
     // Which tensors are masks is not known yet, so the weights arrive as plain bytes.
     for (const size_t i : layout.pushed) layout.manifest[i].rule = Rule::kMask;
     layout = Layout(std::move(layout.manifest), layout.shadow);
   }
+  const int64_t at_once = layout.constant_bytes + (registration.saved ? bytes : layout.track_bytes);
+  // Weights can be wider than their shadow, and both are held for a moment.
+  const int64_t peak =
+      std::max(needed, at_once + (registration.saved || placement.in_place() ? 0 : bytes));
+  MemoryBudget& budget = placement.host->budget();
+  const bool exempt = registration.recovery && peak <= budget.limit();
+  const absl::StatusOr<Claim> room = exempt ? Claim() : budget.Reserve(peak);
+  EMA_RETURN_IF_ERROR(room.status());
+  EMA_RETURN_IF_ERROR(placement.host->CheckRoom(peak));
   EMA_ASSIGN_OR_RETURN(Version received, AllocateVersion(*placement.host, std::move(layout),
                                                          registration.saved ? tracks : 1));
-  return Upload(placement, registration, std::move(received));
+  Upload upload(placement, registration, std::move(received));
+  upload.room_ = budget.Charge(std::max<int64_t>(peak - at_once, 0));
+  return upload;
 }
 
 Upload::Upload(const Placement& placement, const Registration& registration, Version received)
@@ -113,6 +125,7 @@ absl::StatusOr<Version> Upload::Finish() && {
                                                 placement_.gpu != nullptr ? 1 : tracks_));
   }
   if (placement_.gpu == nullptr) EMA_RETURN_IF_ERROR(PrepareSpares(placement_, received_));
+  room_.reset();
   return std::move(received_);
 }
 

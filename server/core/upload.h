@@ -54,7 +54,8 @@ absl::Status ValidateRegistration(const Registration& registration);
 // caller installs the result. For one thread.
 class Upload {
  public:
-  // `registration` is valid. Refuses a model that the host has no room for.
+  // `registration` is valid. Refuses a model that the host has no room for. A run that is
+  // recovered need only fit in the whole budget, and not in what is left of it.
   static absl::StatusOr<Upload> Begin(const Placement& placement, const Registration& registration);
 
   absl::Status Read(absl::string_view data) { return scatter_.Read(data); }
@@ -73,6 +74,7 @@ class Upload {
   size_t tracks_;
   bool saved_;
   Version received_;
+  Claim room_;  // For what Finish allocates.
   ByteStreamScatter scatter_;
 };
 

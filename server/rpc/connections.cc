@@ -1,5 +1,8 @@
 #include "server/rpc/connections.h"
 
+#include <sys/socket.h>
+
+#include <algorithm>
 #include <utility>
 
 #include "common/commit_word.h"
@@ -13,6 +16,8 @@ namespace {
 // On the host a tracker needs a handful, and on a GPU up to one for each large tensor. The kernel
 // allows a process some 65,000 mappings in all.
 constexpr size_t kMaxRegions = 16384;
+// Beyond the limit on readers, so that trainers that come together do not push each other out.
+constexpr int64_t kSpareStrangers = 64;
 
 absl::Status CheckRegionSize(uint64_t size) {
   if (size >= CommitWord::kBytes) return absl::OkStatus();
@@ -72,11 +77,65 @@ absl::StatusOr<std::shared_ptr<const Region>> Connection::FindRegion(uint64_t re
   return found->second;
 }
 
-std::shared_ptr<Connection> Connections::Open(Fd socket) {
+Connections::Connections(Registry& registry, Access access)
+    : registry_(registry),
+      access_(std::move(access)),
+      readers_(registry.limits().connections.value),
+      snapshots_(registry.limits().snapshots.value) {}
+
+std::shared_ptr<Connection> Connections::Open(Fd socket, std::function<void()> hang_up) {
+  if (!hang_up) hang_up = [fd = socket.get()] { shutdown(fd, SHUT_RDWR); };
   auto connection = std::make_shared<Connection>(RandomId(), std::move(socket));
-  const MutexLock lock(mutex_);
-  open_.emplace(connection->id(), connection);
+  if (!access_.needs_token()) connection->set_right(Right::kFull);
+  {
+    const MutexLock lock(mutex_);
+    open_.emplace(connection->id(), connection);
+    strangers_.push_back({connection->id(), std::move(hang_up)});
+    if (std::ssize(strangers_) - kSpareStrangers <= readers_.limit()) return connection;
+    strangers_.front().hang_up();
+    strangers_.pop_front();
+  }
+  Log(LogLevel::kWarning, "connection_dropped",
+      {{"reason",
+        "it was the oldest of too many that do nothing" + registry_.limits().connections.Text()}});
   return connection;
+}
+
+void Connections::ForgetStranger(uint64_t id) {
+  std::erase_if(strangers_, [id](const Stranger& one) { return one.id == id; });
+}
+
+void Connections::AdmitTrainer(uint64_t id) {
+  const MutexLock lock(mutex_);
+  ForgetStranger(id);
+  reading_.erase(id);
+}
+
+absl::Status Connections::AdmitReader(uint64_t id) {
+  const MutexLock lock(mutex_);
+  const auto is_it = [id](const Stranger& one) { return one.id == id; };
+  if (std::none_of(strangers_.begin(), strangers_.end(), is_it)) return absl::OkStatus();
+  EMA_ASSIGN_OR_RETURN(reading_[id], AdmitStream());
+  ForgetStranger(id);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Claim> Connections::AdmitStream() {
+  if (Claim claim = readers_.TryTake(1)) return claim;
+  return absl::ResourceExhaustedError("readers have too many connections open" +
+                                      registry_.limits().connections.Text());
+}
+
+absl::StatusOr<Claim> Connections::AdmitSnapshot() {
+  devices().budget().Sweep();  // Also so that a quick reader's old copies do not pile up.
+  if (Claim claim = snapshots_.TryTake(1)) return claim;
+  return absl::ResourceExhaustedError("readers hold too many snapshots" +
+                                      registry_.limits().snapshots.Text());
+}
+
+absl::Status Connections::Hold(uint64_t id, const std::string& name) {
+  EMA_RETURN_IF_ERROR(AdmitReader(id));
+  return registry_.Hold(name, id);
 }
 
 void Connections::Close(uint64_t id) {
@@ -84,6 +143,8 @@ void Connections::Close(uint64_t id) {
   {
     const MutexLock lock(mutex_);
     if (const auto entry = open_.extract(id)) connection = entry.mapped();
+    ForgetStranger(id);
+    reading_.erase(id);
   }
   for (const std::string& name : registry_.Disconnect(id)) {
     Log(LogLevel::kWarning, "trainer_lost", {{"model", name}});

@@ -4,6 +4,8 @@
 #define EMA_SERVER_RPC_CONNECTIONS_H_
 
 #include <cstdint>
+#include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -12,6 +14,7 @@
 #include "common/memfd.h"
 #include "common/mutex.h"
 #include "server/core/registry.h"
+#include "server/rpc/access.h"
 
 namespace ema {
 
@@ -36,6 +39,10 @@ class Connection {
   uint64_t id() const { return id_; }
   const Fd& socket() const { return socket_; }
 
+  // What a client of the fd socket has shown that it may do. For that socket's thread.
+  Right right() const { return right_; }
+  void set_right(Right right) { right_ = right; }
+
   absl::Status AddRegion(uint64_t region_id, Region region);
   // Returns whether it is unmapped now. One that a push is reading goes when the push ends, or,
   // with `only_if_unused`, stays.
@@ -45,26 +52,41 @@ class Connection {
  private:
   const uint64_t id_;
   const Fd socket_;
+  Right right_ = Right::kNone;
   mutable Mutex mutex_;
   std::map<uint64_t, std::shared_ptr<const Region>> regions_ ABSL_GUARDED_BY(mutex_);
 };
 
-// Thread-safe.
+// A connection is a stranger until it is used to train or to read. Only readers are refused at the
+// limit, so a trainer always gets in. Strangers make way for newer ones. Thread-safe.
 class Connections {
  public:
   // `registry` outlives it.
-  explicit Connections(Registry& registry) : registry_(registry) {}
+  explicit Connections(Registry& registry, Access access = {});
 
   Devices& devices() const { return registry_.devices(); }
 
-  std::shared_ptr<Connection> Open(Fd socket);
+  const Access& access() const { return access_; }
+
+  // `hang_up` makes the connection's thread close it. It is called under a lock, and never after
+  // Close. A socket needs none.
+  std::shared_ptr<Connection> Open(Fd socket, std::function<void()> hang_up = nullptr);
+
+  // From now on the connection counts towards no limit.
+  void AdmitTrainer(uint64_t id);
+  // Counts the connection as a reader's until it is closed, unless it is a trainer's.
+  absl::Status AdmitReader(uint64_t id);
+  // Counts a reader's call that has no connection, and may last.
+  absl::StatusOr<Claim> AdmitStream();
+  // Counts a snapshot as held.
+  absl::StatusOr<Claim> AdmitSnapshot();
 
   // Its holds end, and the runs behind it that have not finished count as crashed. Harmless to
   // repeat.
   void Close(uint64_t id);
 
   // As Registry::Hold. For the thread that will close the connection.
-  absl::Status Hold(uint64_t id, const std::string& name) { return registry_.Hold(name, id); }
+  absl::Status Hold(uint64_t id, const std::string& name);
 
   // As Registry::DeleteSpent, and logs each.
   void DeleteSpent();
@@ -76,8 +98,20 @@ class Connections {
   absl::StatusOr<std::shared_ptr<Connection>> FindLocal(uint64_t id) const;
 
  private:
+  struct Stranger {
+    uint64_t id;
+    std::function<void()> hang_up;
+  };
+
+  void ForgetStranger(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   Registry& registry_;
+  const Access access_;
+  Quota readers_;
+  Quota snapshots_;
   mutable Mutex mutex_;
+  std::deque<Stranger> strangers_ ABSL_GUARDED_BY(mutex_);  // The oldest first.
+  std::map<uint64_t, Claim> reading_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, std::shared_ptr<Connection>> open_ ABSL_GUARDED_BY(mutex_);
 };
 

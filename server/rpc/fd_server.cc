@@ -11,6 +11,7 @@
 
 #include "common/fd_socket.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/wire.h"
 #include "ema/v1/fd_socket.pb.h"
 #include "server/log.h"
@@ -65,6 +66,16 @@ absl::Status Handle(Connection& connection, Connections& connections, const Pack
                     v1::FdResponse& response) {
   v1::FdRequest request;
   if (!request.ParseFromString(packet.bytes)) request.Clear();
+  if (request.has_authenticate()) {
+    EMA_ASSIGN_OR_RETURN(const Right right,
+                         connections.access().RightOf(request.authenticate().token()));
+    connection.set_right(right);
+    response.mutable_authenticated();
+    return absl::OkStatus();
+  }
+  EMA_RETURN_IF_ERROR(request.has_hold()
+                          ? CheckRight(connection.right(), Right::kRead, "a hold")
+                          : CheckRight(connection.right(), Right::kFull, "sharing memory"));
   if (request.has_offer()) return HandleOffer(connection, request.offer(), packet.fds, response);
   if (request.has_offer_gpu()) {
     return HandleOfferGpu(connection, request.offer_gpu(), connections.devices(), response);
@@ -77,8 +88,22 @@ absl::Status Handle(Connection& connection, Connections& connections, const Pack
   return InvalidError("the packet is not an ema.v1.FdRequest");
 }
 
-// False when the client is gone, or does not read its answers.
-bool Answer(Connection& connection, Connections& connections) {
+absl::Status Send(const Connection& connection, const v1::FdResponse& response,
+                  std::span<const std::shared_ptr<const Buffer>> buffers,
+                  absl::FunctionRef<absl::StatusOr<Fd>(const Buffer&)> open) {
+  std::vector<Fd> owners;
+  std::vector<int> fds;
+  for (const std::shared_ptr<const Buffer>& buffer : buffers) {
+    EMA_ASSIGN_OR_RETURN(Fd fd, open(*buffer));
+    fds.push_back(fd.get());
+    owners.push_back(std::move(fd));
+  }
+  return SendPacket(connection.socket(), response.SerializeAsString(), fds);
+}
+
+}  // namespace
+
+bool AnswerPacket(Connection& connection, Connections& connections) {
   const absl::StatusOr<Packet> packet = ReceivePacket(connection.socket());
   if (absl::IsUnavailable(packet.status())) return false;
   v1::FdResponse response;
@@ -87,26 +112,11 @@ bool Answer(Connection& connection, Connections& connections) {
   if (!status.ok()) {
     Log(LogLevel::kWarning, "offer_refused", {{"error", status.message()}});
     response.mutable_refused()->set_code(status.raw_code());
-    response.mutable_refused()->set_message(std::string(status.message()));
+    response.mutable_refused()->set_message(Printable(status.message()));
   }
   return response.kind_case() == v1::FdResponse::KIND_NOT_SET ||
          SendPacket(connection.socket(), response.SerializeAsString()).ok();
 }
-
-absl::Status Send(const Connection& connection, const v1::FdResponse& response,
-                  std::span<const std::shared_ptr<const Buffer>> buffers,
-                  absl::StatusOr<Fd> (Buffer::*open)() const) {
-  std::vector<Fd> owners;
-  std::vector<int> fds;
-  for (const std::shared_ptr<const Buffer>& buffer : buffers) {
-    EMA_ASSIGN_OR_RETURN(Fd fd, (*buffer.*open)());
-    fds.push_back(fd.get());
-    owners.push_back(std::move(fd));
-  }
-  return SendPacket(connection.socket(), response.SerializeAsString(), fds);
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<FdServer>> FdServer::Start(const std::string& path,
                                                           Connections& connections) {
@@ -138,7 +148,7 @@ void FdServer::Serve() {
     if (polled[0].revents != 0) return;
 
     for (size_t i = 0; i < clients.size(); ++i) {
-      if (polled[i + 2].revents == 0 || Answer(*clients[i], connections_)) continue;
+      if (polled[i + 2].revents == 0 || AnswerPacket(*clients[i], connections_)) continue;
       connections_.Close(clients[i]->id());
       clients[i].reset();
     }
@@ -154,16 +164,18 @@ void FdServer::Serve() {
     const Connection& client = *clients.emplace_back(connections_.Open(std::move(socket)));
     v1::FdResponse hello;
     hello.mutable_hello()->set_connection_id(client.id());
+    hello.mutable_hello()->set_needs_token(connections_.access().needs_token());
     // If the client has gone already, the next poll says so.
     SendPacket(client.socket(), hello.SerializeAsString()).IgnoreError();
   }
 }
 
 absl::Status SendBuffers(const Connection& connection,
-                         std::span<const std::shared_ptr<const Buffer>> buffers) {
+                         std::span<const std::shared_ptr<const Buffer>> buffers,
+                         const Claim& claim) {
   v1::FdResponse response;
   response.mutable_descriptors();
-  return Send(connection, response, buffers, &Buffer::Share);
+  return Send(connection, response, buffers, [&](const Buffer& one) { return one.Share(claim); });
 }
 
 void SendVersion(const Connection& connection, uint32_t ticket, const Version& version,
@@ -179,7 +191,8 @@ void SendVersion(const Connection& connection, uint32_t ticket, const Version& v
   for (size_t i = 0; with_rules && i < version.layout->manifest.size(); ++i) {
     message.mutable_rules()->push_back(static_cast<char>(ToWire(version.layout->manifest[i].rule)));
   }
-  const absl::Status sent = Send(connection, response, buffers, &Buffer::Open);
+  const absl::Status sent =
+      Send(connection, response, buffers, [](const Buffer& one) { return one.Open(); });
   if (!sent.ok()) Log(LogLevel::kDebug, "version_not_sent", {{"error", sent.message()}});
 }
 

@@ -30,9 +30,14 @@ class FdServer {
   std::thread thread_;
 };
 
-// Hands a snapshot's buffers to a client of the fd socket. Any thread may call it.
+// Receives and answers one packet. False when the client is gone, or does not read its answers.
+bool AnswerPacket(Connection& connection, Connections& connections);
+
+// Hands a snapshot's buffers to a client of the fd socket, and keeps `claim` for as long as that
+// can see any of them. Any thread may call it.
 absl::Status SendBuffers(const Connection& connection,
-                         std::span<const std::shared_ptr<const Buffer>> buffers);
+                         std::span<const std::shared_ptr<const Buffer>> buffers,
+                         const Claim& claim);
 
 // Sends an FdResponse.Version of a version on the host. A failure is only logged: the trainer
 // notices that none came, and falls back on the checkpoints.

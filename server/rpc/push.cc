@@ -17,12 +17,14 @@ constexpr std::chrono::milliseconds kVerdictPoll(100);
 
 static_assert(static_cast<int>(PushOutcome::kRevoked) == v1::PushOutcome_MAX);
 
-absl::StatusOr<PushSpec> FromHeader(const v1::PushHeader& header) {
+absl::StatusOr<PushSpec> FromHeader(const v1::PushHeader& header, const Limits& limits) {
   PushSpec push{.tracker_id = header.tracker_id(),
                 .step = header.step(),
                 .samples = header.samples(),
                 .decays = {header.decays().begin(), header.decays().end()},
-                .trainer_wait_seconds = header.trainer_wait_seconds()};
+                .trainer_wait_seconds = header.trainer_wait_seconds(),
+                .previous_step = header.previous_step(),
+                .max_gap = limits.step_gap};
   for (const v1::RuleChange& change : header.rule_changes()) {
     EMA_ASSIGN_OR_RETURN(const Rule rule, FromWire(change.rule()));
     push.rule_changes.emplace_back(change.tensor(), rule);
@@ -121,7 +123,7 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
   const v1::PushHeader& header = first.header();
   call.model = header.name();
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(header.name()));
-  EMA_ASSIGN_OR_RETURN(const PushSpec push, FromHeader(header));
+  EMA_ASSIGN_OR_RETURN(const PushSpec push, FromHeader(header, call.registry.limits()));
   EMA_ASSIGN_OR_RETURN(auto begun, model->BeginPush(push));
   if (const auto* outcome = std::get_if<PushOutcome>(&begun)) {
     response.set_outcome(static_cast<v1::PushOutcome>(*outcome));

@@ -2,6 +2,7 @@
 
 #include <malloc.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "common/wire.h"
@@ -12,9 +13,32 @@
 namespace ema {
 namespace {
 
-constexpr int64_t kMaxTensors = int64_t{1} << 22;
-
 static_assert(static_cast<int>(IfExists::kReplace) == v1::IfExists_MAX);
+
+// As in `it has 65 tracks; the limit is 64`.
+absl::Status CheckWithin(const Limit& limit, const char* subject, int64_t count, const char* unit) {
+  if (count <= limit.value) return absl::OkStatus();
+  return InvalidError(subject, " has ", count, " ", unit, limit.Text());
+}
+
+absl::Status CheckLimits(const v1::RegisterHeader& header, const Limits& limits) {
+  EMA_RETURN_IF_ERROR(
+      CheckWithin(limits.name_bytes, "its name", std::ssize(header.name()), "bytes"));
+  EMA_RETURN_IF_ERROR(CheckWithin(limits.tracks, "it", header.tracks_size(), "tracks"));
+  for (const v1::TrackSpec& track : header.tracks()) {
+    EMA_RETURN_IF_ERROR(
+        CheckWithin(limits.name_bytes, "a track's name", std::ssize(track.name()), "bytes"));
+  }
+  return CheckWithin(limits.tensors, "it", header.tensor_count(), "tensors");
+}
+
+absl::Status CheckLimits(const v1::TensorSpec& tensor, const Limits& limits) {
+  size_t longest = std::max(tensor.name().size(), tensor.opaque_name().size());
+  for (const std::string& alias : tensor.aliases()) longest = std::max(longest, alias.size());
+  EMA_RETURN_IF_ERROR(
+      CheckWithin(limits.tensor_name_bytes, "its name", static_cast<int64_t>(longest), "bytes"));
+  return CheckWithin(limits.rank, "it", tensor.shape_size(), "dimensions");
+}
 
 absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
   Registration registration{.name = header.name(),
@@ -47,14 +71,24 @@ absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
   return registration;
 }
 
-absl::StatusOr<Manifest> ReadManifest(Reader<v1::RegisterRequest> read, int64_t count) {
-  if (count < 1 || count > kMaxTensors) {
-    return InvalidError("tensor_count must be 1 to ", kMaxTensors, ", not ", count);
-  }
+absl::StatusOr<Manifest> ReadManifest(const Registry& registry, Reader<v1::RegisterRequest> read,
+                                      int64_t count) {
+  if (count < 1) return InvalidError("tensor_count must be 1 or more, not ", count);
+  const Limits& limits = registry.limits();
+  const Limit memory{"--max-memory", registry.devices().budget().limit()};
+  int64_t names = 0;
+  int64_t bytes = 0;
   Manifest manifest;
   v1::RegisterRequest message;
   while (std::ssize(manifest) < count && read(message) && message.has_manifest()) {
     for (const v1::TensorSpec& spec : message.manifest().tensors()) {
+      if (const absl::Status within = CheckLimits(spec, limits); !within.ok()) {
+        return WithContext(within, TensorText(spec.name()));
+      }
+      names += 1 + spec.aliases_size();
+      bytes += static_cast<int64_t>(spec.ByteSizeLong());
+      EMA_RETURN_IF_ERROR(CheckWithin(limits.tensors, "it", names, "or more tensors and aliases"));
+      EMA_RETURN_IF_ERROR(CheckWithin(memory, "its manifest", bytes, "or more bytes"));
       EMA_ASSIGN_OR_RETURN(TensorSpec tensor, FromWire(spec));
       manifest.push_back(std::move(tensor));
     }
@@ -115,12 +149,16 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   v1::RegisterRequest first;
   if (!read(first) || !first.has_header()) return InvalidError("the first message is no header");
   call.model = first.header().name();
+  EMA_RETURN_IF_ERROR(CheckLimits(first.header(), call.registry.limits()));
   EMA_ASSIGN_OR_RETURN(Registration registration, FromHeader(first.header()));
+  EMA_RETURN_IF_ERROR(call.registry.CheckCount(registration));
   const uint64_t connection = registration.connection_id;
   if (connection != 0 && !call.connections.IsOpen(connection)) {
     return InvalidError("connection ", connection, " is not open");
   }
-  EMA_ASSIGN_OR_RETURN(registration.manifest, ReadManifest(read, first.header().tensor_count()));
+  call.connections.AdmitTrainer(connection);
+  EMA_ASSIGN_OR_RETURN(registration.manifest,
+                       ReadManifest(call.registry, read, first.header().tensor_count()));
   EMA_ASSIGN_OR_RETURN(const Registered registered, Register(call, registration, read));
   malloc_trim(0);  // The heap would keep the upload's messages, though pushes may never need it.
   // A trainer that died during the upload had no run yet when its connection closed.
@@ -140,6 +178,7 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   response.set_step(registered.step);
   response.set_samples(registered.samples);
   response.set_since(registered.since);
+  response.set_max_step_gap(call.registry.limits().step_gap.value);
   response.set_device(registered.device);
   response.set_gpu_uuid(registered.gpu_uuid);
   for (const Rule rule : registered.rules) response.add_rules(ToWire(rule));

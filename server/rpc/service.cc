@@ -2,6 +2,7 @@
 
 #include "server/rpc/service.h"
 
+#include <grpc/grpc_security_constants.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
@@ -11,7 +12,9 @@
 #include <atomic>
 #include <chrono>
 
+#include "absl/strings/strip.h"
 #include "common/grpc_status.h"
+#include "common/text.h"
 #include "common/wire.h"
 #include "ema/v1/service.grpc.pb.h"
 #include "server/log.h"
@@ -28,6 +31,34 @@ constexpr std::chrono::milliseconds kStopGrace(200);
 constexpr int kKeepaliveMilliseconds = 60'000;
 constexpr int kKeepaliveTimeoutMilliseconds = 240'000;
 
+absl::Status Authorize(const Access& access, const grpc::ServerContext& context, const char* rpc) {
+  // gRPC has verified any certificate that came.
+  if (access.needs_certificate() &&
+      context.auth_context()->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty()) {
+    return absl::UnauthenticatedError(
+        "the daemon needs a client certificate; set $EMA_SIDECAR_TLS_CERT and "
+        "$EMA_SIDECAR_TLS_KEY");
+  }
+  absl::string_view token;
+  const auto field = context.client_metadata().find(kTokenField);
+  if (field != context.client_metadata().end()) {
+    token = absl::StripPrefix({field->second.data(), field->second.size()}, kTokenPrefix);
+  }
+  EMA_ASSIGN_OR_RETURN(const Right right, access.RightOf(token));
+  return CheckRight(right, RightFor(rpc), rpc);
+}
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Access& access) {
+  if (!access.uses_tls()) return grpc::InsecureServerCredentials();
+  // A client with no certificate gets as far as Authorize, which can tell it what is wrong.
+  grpc::SslServerCredentialsOptions options(access.needs_certificate()
+                                                ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
+                                                : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE);
+  options.pem_root_certs = access.client_ca();
+  options.pem_key_cert_pairs.push_back({access.identity().key, access.identity().certificates});
+  return grpc::SslServerCredentials(options);
+}
+
 class Service final : public v1::EmaService::Service {
  public:
   Service(Registry& registry, Connections& connections)
@@ -43,7 +74,8 @@ class Service final : public v1::EmaService::Service {
       grpc::ServerReaderWriter<v1::AttachResponse, v1::AttachRequest>* stream) override {
     return Run(context, "Attach", [&](CallContext& /*call*/) {
       v1::AttachResponse response;
-      response.set_connection_id(connections_.Open(Fd())->id());
+      response.set_connection_id(
+          connections_.Open(Fd(), [context] { context->TryCancel(); })->id());
       absl::Status status;
       v1::AttachRequest request;
       for (bool open = stream->Write(response); open && stream->Read(&request);) {
@@ -140,13 +172,14 @@ class Service final : public v1::EmaService::Service {
   }
 
  private:
-  // Counts the call, and names the model in its error and logs that.
+  // Checks the caller's right, counts the call, and names the model in its error and logs that.
   grpc::Status Run(grpc::ServerContext* context, const char* rpc,
                    absl::FunctionRef<absl::Status(CallContext&)> handler) {
     const auto cancelled = [context] { return context->IsCancelled(); };
     CallContext call{registry_, connections_, cancelled};
     ++begun_;
-    absl::Status status = handler(call);
+    absl::Status status = Authorize(connections_.access(), *context, rpc);
+    if (status.ok()) status = handler(call);
     ++ended_;
     if (status.ok()) return grpc::Status::OK;
     if (!call.model.empty()) status = AboutModel(status, call.model);
@@ -156,7 +189,7 @@ class Service final : public v1::EmaService::Service {
         {{"rpc", rpc},
          {"code", absl::StatusCodeToString(status.code())},
          {"error", status.message()}});
-    return ToGrpc(status);
+    return ToGrpc({status.code(), Printable(status.message())});
   }
 
   Registry& registry_;
@@ -175,9 +208,12 @@ class RunningServer final : public GrpcServer {
     server_->Shutdown(std::chrono::system_clock::now() + kStopGrace);
   }
 
-  absl::Status Listen(const Address& address) {
+  absl::Status Listen(const Address& address, const Access& access) {
     grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    // Reflection would take no notice of Authorize, and each of its streams takes a thread.
+    if (!access.needs_token() && !access.needs_certificate()) {
+      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    }
     grpc::ServerBuilder builder;
     // With SO_REUSEPORT, a second daemon would silently get half of the clients.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -187,7 +223,7 @@ class RunningServer final : public GrpcServer {
     }
     builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
     int port = 0;
-    builder.AddListeningPort(address.grpc_target(), grpc::InsecureServerCredentials(), &port);
+    builder.AddListeningPort(address.grpc_target(), CredentialsFor(access), &port);
     builder.RegisterService(&service_);
     server_ = builder.BuildAndStart();
     if (!server_) {
@@ -214,7 +250,7 @@ absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& add
                                                               Registry& registry,
                                                               Connections& connections) {
   auto server = std::make_unique<RunningServer>(registry, connections);
-  EMA_RETURN_IF_ERROR(server->Listen(address));
+  EMA_RETURN_IF_ERROR(server->Listen(address, connections.access()));
   return server;
 }
 

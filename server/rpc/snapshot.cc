@@ -71,6 +71,13 @@ absl::StatusOr<HeldSnapshot> TakeSnapshot(CallContext& call, const v1::SnapshotR
   }
 }
 
+// A stream gives its buffers back when it ends, so a trainer's is let past the limits.
+bool IsTrainersStream(const CallContext& call, const v1::SnapshotRequest& request) {
+  if (request.tracker_id() == 0 || request.connection_id() != 0) return false;
+  const absl::StatusOr<std::shared_ptr<Model>> model = call.registry.Find(request.name());
+  return model.ok() && (*model)->identity().tracker_id == request.tracker_id();
+}
+
 }  // namespace
 
 absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& request,
@@ -80,16 +87,26 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
   if (request.dtype() != v1::DTYPE_UNSPECIFIED) {
     EMA_ASSIGN_OR_RETURN(filter.dtype, FromWire(request.dtype()));
   }
+  const bool local = request.connection_id() != 0;
+  filter.past_budget = IsTrainersStream(call, request);
+  std::shared_ptr<Connection> connection;
+  Claim stream;
+  Claim held;
+  if (local) {
+    EMA_ASSIGN_OR_RETURN(connection, call.connections.FindLocal(request.connection_id()));
+    EMA_RETURN_IF_ERROR(call.connections.AdmitReader(connection->id()));
+  } else if (!filter.past_budget) {
+    EMA_ASSIGN_OR_RETURN(stream, call.connections.AdmitStream());
+  }
+  if (!filter.past_budget) {
+    EMA_ASSIGN_OR_RETURN(held, call.connections.AdmitSnapshot());
+  }
   const absl::StatusOr<HeldSnapshot> snapshot = TakeSnapshot(call, request, filter);
   call.registry.RequestTending();
   EMA_RETURN_IF_ERROR(snapshot.status());
 
-  const bool local = request.connection_id() != 0;
-  if (local) {
-    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
-                         call.connections.FindLocal(request.connection_id()));
-    EMA_RETURN_IF_ERROR(SendBuffers(*connection, snapshot->buffers));
-  }
+  if (local) EMA_RETURN_IF_ERROR(SendBuffers(*connection, snapshot->buffers, held));
+  connection.reset();  // A reader that stalls below must not keep its socket open here.
   EMA_RETURN_IF_ERROR(SendManifest(*snapshot, local, write));
   return local ? absl::OkStatus() : SendData(*snapshot, write);
 }

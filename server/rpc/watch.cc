@@ -23,6 +23,7 @@ absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
                          Writer<v1::WatchResponse> write) {
   call.model = request.name();
   EMA_RETURN_IF_ERROR(ValidateName("model", request.name()));
+  EMA_ASSIGN_OR_RETURN(const Claim admitted, call.connections.AdmitStream());
   static const uint64_t daemon_id = RandomId();
   std::optional<RunStatus> sent;
   while (!call.cancelled()) {

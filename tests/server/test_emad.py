@@ -73,7 +73,6 @@ def test_it_leaves_alone_a_file_or_a_socket_that_is_not_its_own(new_daemon):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--listen", "0.0.0.0:0"], "pass --insecure"),
         (["--listen", "nonsense"], "neither unix:PATH nor HOST:PORT"),
         (["--listen", "unix:/" + "x" * 200], "the limit is 104"),
         (["--device", "cuda:63"], "is not available"),

@@ -5,7 +5,9 @@
 //   ALREADY_EXISTS       the model's name is taken
 //   UNAVAILABLE          the daemon is gone or hung, or a wait timed out
 //   FAILED_PRECONDITION  a tensor's name, shape or dtype does not match
-//   OUT_OF_RANGE         a step is not ahead
+//   OUT_OF_RANGE         a step is not ahead, or is too far ahead
+//   RESOURCE_EXHAUSTED   the daemon is at one of its limits
+//   UNAUTHENTICATED      a token or a certificate is missing, wrong, or only good for reading
 //   DATA_LOSS            a watched run crashed
 
 #ifndef EMA_CLIENT_CPP_EMA_CLIENT_H_
@@ -21,6 +23,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/stats.h"
+#include "ema/credentials.h"
 #include "ema/snapshot.h"
 
 namespace ema {
@@ -37,6 +40,7 @@ struct ClientOptions {
   double timeout = 30;
   // Called some twenty times a second on a thread that waits. An error ends the wait.
   std::function<absl::Status()> check_interrupt;
+  Credentials credentials;
 };
 
 // Which part of a model to take.
@@ -52,6 +56,8 @@ struct SnapshotOptions {
   std::optional<int64_t> min_step;
   // The longest such wait, in seconds. By default it is the client's timeout.
   std::optional<double> timeout;
+  // A tracker sets it for its own snapshots, which the daemon's limits then do not refuse.
+  uint64_t tracker_id = 0;
 };
 
 struct WatchOptions {

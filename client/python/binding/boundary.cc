@@ -5,6 +5,8 @@
 #include <array>
 #include <exception>
 
+#include "common/text.h"
+
 namespace ema::python {
 namespace {
 
@@ -29,7 +31,8 @@ void Check(const absl::Status& status) {
   if (status.ok()) return;
   const std::string code = absl::StatusCodeToString(status.code());
   const nb::object kind = nb::module_::import_("ema_sidecar._errors").attr("kind_of")(code.c_str());
-  const nb::bytes message(status.message().data(), status.message().size());
+  const std::string text = Printable(status.message());
+  const nb::bytes message(text.data(), text.size());
   PyErr_SetObject(kind.ptr(), message.attr("decode")("utf-8", "replace").ptr());
   throw nb::python_error();
 }

@@ -72,16 +72,22 @@ void BindClient(nb::module_& module) {
         new (self) Selection{track, {}, names};
         if (!dtype.empty()) self->dtype = DtypeFromName(dtype);
       });
+  using Text = std::string;
+  nb::class_<Credentials>(module, "Credentials").def(nb::init<Text, Text, Text, Text, Text>());
   nb::class_<Watcher>(module, "Watcher").def("next", [](Watcher& self) {
     return WithoutGil([&] { return self.Next(); });
   });
   [[maybe_unused]] const nb::class_<BoundHold> hold(module, "Hold");
   nb::class_<Client>(module, "Client")
-      .def("__init__",
-           [](Client* self, const std::string& address, double timeout) {
-             new (self) Client(WithoutGil(
-                 [&] { return Client::Create(InterruptibleOptions(address, timeout)); }));
-           })
+      .def(
+          "__init__",
+          [](Client* self, const std::string& address, double timeout,
+             const Credentials& credentials) {
+            ClientOptions options = InterruptibleOptions(address, timeout);
+            options.credentials = credentials;
+            new (self) Client(WithoutGil([&] { return Client::Create(options); }));
+          },
+          nb::arg(), nb::arg(), nb::arg() = Credentials())
       .def_prop_ro("address", &Client::address)
       .def(
           "snapshot",

@@ -207,6 +207,10 @@ void BindOptions(nb::module_& module) {
                                   notices->emplace_back(notice.kind, notice.text);
                                 }};
            })
+      .def("set_credentials",
+           [](TrackerOptions& self, const Credentials& credentials) {
+             self.client.credentials = credentials;
+           })
       .def_rw("name", &TrackerOptions::name)
       .def_rw("tracks", &TrackerOptions::tracks)
       .def_rw("transport", &TrackerOptions::transport)

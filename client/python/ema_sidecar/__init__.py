@@ -1,11 +1,14 @@
 """Exponential moving averages of a model's weights, kept by a daemon beside the trainer."""
 
 from ema_sidecar._client import Client, ModelStats, TrackStats
+from ema_sidecar._credentials import Credentials
 from ema_sidecar._errors import (
+    AccessDenied,
     AlreadyExists,
     AverageWarning,
     Error,
     InvalidArgument,
+    LimitReached,
     Mismatch,
     NotFound,
     StepError,
@@ -29,16 +32,19 @@ from ema_sidecar._snapshot import Snapshot
 from ema_sidecar._tracker import Tracker
 
 __all__ = [
+    "AccessDenied",
     "AlreadyExists",
     "AverageWarning",
     "Client",
     "Constant",
     "Cosine",
+    "Credentials",
     "Error",
     "ExponentialWarmup",
     "HalfLife",
     "InvalidArgument",
     "InversePower",
+    "LimitReached",
     "Mismatch",
     "ModelStats",
     "NotFound",

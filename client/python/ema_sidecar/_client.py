@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from ema_sidecar import _arguments, _native
+from ema_sidecar._credentials import Credentials, native_credentials
 from ema_sidecar._errors import InvalidArgument, Unavailable
 from ema_sidecar._snapshot import Snapshot
 
@@ -79,11 +80,22 @@ class Client:
         address: ``unix:PATH`` or ``HOST:PORT``. By default ``$EMA_SIDECAR_ADDRESS``, or else the
             user's private socket.
         timeout: Seconds without progress, after which the daemon counts as hung.
+        credentials: A token and TLS files. By default they come from the environment.
     """
 
-    def __init__(self, address: str | None = None, timeout: float | None = 30) -> None:
+    def __init__(
+        self,
+        address: str | None = None,
+        timeout: float | None = 30,
+        *,
+        credentials: Credentials | None = None,
+    ) -> None:
         self._timeout = _arguments.seconds("timeout", timeout)
-        self._native = _native.Client(_arguments.optional_text("address", address), self._timeout)
+        self._native = _native.Client(
+            _arguments.optional_text("address", address),
+            self._timeout,
+            native_credentials(credentials),
+        )
 
     @property
     def address(self) -> str:

@@ -38,13 +38,25 @@ class Mismatch(Error):
 
 
 class StepError(Error):
-    """A step is not ahead of the last one, or had to be named and was not."""
+    """A step is not ahead of the last one, is too far ahead, or had to be named and was not."""
 
     __module__ = "ema_sidecar"
 
 
 class InvalidArgument(Error, ValueError):
     """An argument makes no sense, or a cast would overflow."""
+
+    __module__ = "ema_sidecar"
+
+
+class LimitReached(Error):
+    """The daemon is at one of its limits, or memory is short."""
+
+    __module__ = "ema_sidecar"
+
+
+class AccessDenied(Error):
+    """A token or a certificate is missing, wrong, or only good for reading."""
 
     __module__ = "ema_sidecar"
 
@@ -63,6 +75,8 @@ _KINDS: dict[str, type[Error]] = {
     "FAILED_PRECONDITION": Mismatch,
     "OUT_OF_RANGE": StepError,
     "INVALID_ARGUMENT": InvalidArgument,
+    "RESOURCE_EXHAUSTED": LimitReached,
+    "UNAUTHENTICATED": AccessDenied,
 }
 
 

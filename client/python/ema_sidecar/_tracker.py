@@ -14,6 +14,7 @@ import torch
 
 from ema_sidecar import _arguments, _entries, _fence, _native, _open_trackers, _state
 from ema_sidecar._client import Client
+from ema_sidecar._credentials import Credentials, native_credentials
 from ema_sidecar._errors import AverageWarning, Error
 from ema_sidecar._schedules import Schedule, to_native
 from ema_sidecar._snapshot import Snapshot, prepare_load
@@ -56,6 +57,7 @@ class Tracker:
         on_error: With ``"continue"``, a daemon that fails during training brings a warning
             instead of an exception.
         timeout: Seconds without progress, after which the daemon counts as hung.
+        credentials: A token and TLS files. By default they come from the environment.
     """
 
     def __init__(
@@ -76,6 +78,7 @@ class Tracker:
         if_exists: Literal["error", "resume", "replace"] = "error",
         on_error: Literal["raise", "continue"] = "raise",
         timeout: float | None = 30,
+        credentials: Credentials | None = None,
     ) -> None:
         choice = _arguments.choice
         self._inbox = _native.Inbox()
@@ -86,6 +89,7 @@ class Tracker:
             choice("on_error", on_error, "raise", "continue") == "raise",
             self._inbox,
         )
+        options.set_credentials(native_credentials(credentials))
         options.name = _arguments.text("name", name)
         options.tracks = _tracks(schedule)
         self._track_names = list(schedule) if isinstance(schedule, Mapping) else ["default"]
@@ -104,7 +108,7 @@ class Tracker:
         options.daemon_program = str(Path(__file__).parent / "bin" / "emad")
         guards = [] if optimizer is None else _fence.guards(optimizer)
 
-        self._key = (Client(address, timeout).address, name)
+        self._key = (Client(address, timeout, credentials=credentials).address, name)
         self._shadow_dtype = shadow_dtype
         self._weights = self._prepare(source, options)
         self._lock = threading.RLock()

@@ -18,7 +18,7 @@ class GpuBuffer final : public Buffer {
   std::byte* data() const override { return memory_.get(); }
   int64_t size() const override { return size_; }
   void Prefault() override {}
-  absl::StatusOr<Fd> Share() const override { return Open(); }
+  absl::StatusOr<Fd> Share(Claim /*claim*/) const override { return Open(); }
   absl::StatusOr<Fd> Open() const override {
     return absl::InternalError("GPU memory has no descriptor");
   }

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <array>
+#include <filesystem>
+#include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "tests/expect_status.h"
@@ -13,7 +15,8 @@ namespace ema {
 namespace {
 
 TEST(HostBuffer, IsSharedUntilTheLastMappingIsGoneEvenInAForkedChild) {
-  const std::unique_ptr<Buffer> buffer = AllocateHostBuffer(4096).value();
+  MemoryBudget budget;
+  const std::unique_ptr<Buffer> buffer = AllocateHostBuffer(4096, budget).value();
   EXPECT_FALSE(buffer->IsShared());
   Mapping mapping =
       Mapping::OfFile(buffer->Share().value(), 4096, Mapping::Access::kPrivate).value();
@@ -35,7 +38,8 @@ TEST(HostBuffer, IsSharedUntilTheLastMappingIsGoneEvenInAForkedChild) {
 }
 
 TEST(HostBuffer, CannotBeWrittenOrResizedByAReaderThatOpensItAgain) {
-  const std::unique_ptr<Buffer> buffer = AllocateHostBuffer(4096).value();
+  MemoryBudget budget;
+  const std::unique_ptr<Buffer> buffer = AllocateHostBuffer(4096, budget).value();
   const Fd shared = buffer->Share().value();
   const Fd reopened(open(absl::StrCat("/proc/self/fd/", shared.get()).c_str(), O_RDWR));
   for (const Fd* fd : {&shared, &reopened}) {
@@ -47,6 +51,44 @@ TEST(HostBuffer, CannotBeWrittenOrResizedByAReaderThatOpensItAgain) {
   const Mapping own = Mapping::OfFile(shared, 4096, Mapping::Access::kPrivate).value();
   own.data()[0] = std::byte{1};
   EXPECT_EQ(buffer->data()[0], std::byte{0});
+}
+
+TEST(HostBuffer, IsChargedAndKeepsEachReadersClaimUntilThatReaderLetsGo) {
+  MemoryBudget budget(4096);
+  Quota readers(2);
+  std::unique_ptr<Buffer> buffer = AllocateHostBuffer(4096, budget).value();
+  std::array<Fd, 2> shared = {buffer->Share(readers.TryTake(1)).value(),
+                              buffer->Share(readers.TryTake(1)).value()};
+  buffer.reset();
+  shared[0] = Fd();
+  EXPECT_TRUE(Fails(budget.Reserve(1), absl::StatusCode::kResourceExhausted, "--max-memory"));
+  EXPECT_EQ(readers.used(), 1);
+  shared[1] = Fd();
+  EXPECT_TRUE(IsOk(budget.Reserve(4096)));
+  EXPECT_EQ(readers.used(), 0);
+}
+
+TEST(MemoryOfThisProcess, IsTheLeastLimitOfItsCgroupsAndThoseAbove) {
+  std::string root = testing::TempDir() + "cgroups-XXXXXX";
+  ASSERT_NE(mkdtemp(root.data()), nullptr);
+  const auto put = [&](const std::string& file, const char* text) {
+    const std::filesystem::path path = root + file;
+    std::filesystem::create_directories(path.parent_path());
+    std::ofstream(path) << text << '\n';
+  };
+  const int64_t machine = MemoryOfThisProcess(root);
+  put("/proc/self/cgroup", "0::/job/step");
+  put("/sys/fs/cgroup/job/step/memory.max", "max");
+  EXPECT_EQ(MemoryOfThisProcess(root), machine);
+  put("/sys/fs/cgroup/job/memory.max", "5000");
+  EXPECT_EQ(MemoryOfThisProcess(root), 5000);
+
+  put("/proc/self/cgroup", "5:cpu:/job\n4:memory:/docker/name\n0::/");
+  put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712");
+  EXPECT_EQ(MemoryOfThisProcess(root), machine);
+  put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "7000");
+  EXPECT_EQ(MemoryOfThisProcess(root), 7000);
+  std::filesystem::remove_all(root);
 }
 
 }  // namespace

@@ -114,8 +114,8 @@ def new_link(api):
 def connect(api, name):
     channels = []
 
-    def make(daemon):
-        options = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0)]
+    def make(daemon, *more):
+        options = [("grpc.default_authority", "localhost"), ("grpc.enable_http_proxy", 0), *more]
         channels.append(grpc.insecure_channel(daemon.address, options))
         return Raw(api, channels[-1], name)
 

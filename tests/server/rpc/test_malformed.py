@@ -35,7 +35,7 @@ def schedule(**curve):
         (one(aliases=["a"]), INVALID, 'tensor "a" is listed twice'),
         ({"tensor_count": 3}, INVALID, "has 2 tensors, but tensor_count is 3"),
         ({"tensor_count": 1}, INVALID, "has 2 tensors, but tensor_count is 1"),
-        ({"tensor_count": 2**60}, INVALID, "tensor_count must be"),
+        ({"tensor_count": 2**60}, INVALID, "the limit is 4194304 (emad --max-tensors)"),
         ({"data": bytes(15)}, INVALID, 'ended in tensor "b", after 15 of 16 bytes'),
         ({"data": bytes(17)}, INVALID, "more than the 16 bytes"),
         (schedule(constant={"decay": 1.5}), INVALID, "decay must be between 0 and 1, not 1.5"),
@@ -52,7 +52,7 @@ def schedule(**curve):
         ({"state": IMPORTED, **one(rule="RULE_ONCE")}, "ALREADY_EXISTS", "a trainer is running"),
         ({"if_exists": 9}, INVALID, "if_exists 9"),
         ({"if_exists": "IF_EXISTS_ERROR"}, "ALREADY_EXISTS", "another trainer"),
-        ({"name": "ü" * 50_000}, INVALID, "1 to 255 bytes"),
+        ({"name": "ü" * 50_000}, INVALID, "100000 bytes; the limit is 255"),
     ],
 )
 def test_a_bad_registration_leaves_the_model_that_it_would_replace(raw, fields, code, words):

@@ -1,0 +1,58 @@
+#ifndef EMA_SERVER_COMPUTE_MEMORY_BUDGET_H_
+#define EMA_SERVER_COMPUTE_MEMORY_BUDGET_H_
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <list>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "common/mutex.h"
+#include "server/compute/quota.h"
+
+namespace ema {
+
+// The host memory that the daemon's buffers take, for as long as anyone holds them. Every buffer is
+// charged. Only what may be refused, a reader or a new model, reserves first. Thread-safe.
+class MemoryBudget {
+ public:
+  static constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+
+  explicit MemoryBudget(int64_t bytes = kUnlimited);
+  ~MemoryBudget();
+
+  int64_t limit() const { return bytes_.limit(); }
+
+  Claim Charge(int64_t bytes) { return bytes_.Take(bytes); }
+
+  // Keeps room for buffers that are about to be charged. RESOURCE_EXHAUSTED if there is none, which
+  // for 0 bytes means that the budget is overdrawn.
+  absl::StatusOr<Claim> Reserve(int64_t bytes);
+
+  // A reader's lease. `is_held`, and with it all that it owns, is kept until it returns false.
+  void AddLease(std::function<bool()> is_held);
+
+  // Drops the leases that have ended. A thread does that too, every so often.
+  void Sweep();
+
+ private:
+  void SweepUntilStopped();
+
+  Quota bytes_;
+  Mutex sweeping_;  // When Sweep returns, what an earlier one found has been given back too.
+  Mutex mutex_;
+  CondVar changed_;
+  std::list<std::function<bool()>> leases_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::thread thread_;
+};
+
+// The machine's memory, or the least limit of this process's cgroups, v1 or v2, if that is less.
+// `root` is where /proc and /sys are.
+int64_t MemoryOfThisProcess(const std::string& root = "/");
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_COMPUTE_MEMORY_BUDGET_H_
