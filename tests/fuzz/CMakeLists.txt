@@ -1,0 +1,18 @@
+# Built by scripts/fuzz, with the preset "fuzz".
+
+# The handlers, without the gRPC server in front of them.
+set(handlers access connections fd_server push register shared_weights snapshot)
+list(TRANSFORM handlers REPLACE ".+" "${PROJECT_SOURCE_DIR}/server/rpc/\\0.cc")
+add_library(ema_handlers STATIC ${handlers})
+target_link_libraries(ema_handlers PUBLIC ema_core ema_log ema_secrets ema_wire)
+
+function(ema_add_fuzzer name)
+  add_executable(${name}_fuzzer ${name}_fuzzer.cc)
+  target_link_libraries(${name}_fuzzer PRIVATE ${ARGN})
+  target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+endfunction()
+
+ema_add_fuzzer(fd_socket ema_handlers)
+ema_add_fuzzer(requests ema_handlers)
+ema_add_fuzzer(safetensors ema_common nlohmann_json::nlohmann_json)
+target_sources(safetensors_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/client/cpp/safetensors_format.cc)
