@@ -123,7 +123,8 @@ absl::StatusOr<Snapshot> LiveTracker::GetSnapshot(const std::string& track) {
   for (int tries = 0;; ++tries) {
     EMA_RETURN_IF_ERROR(lasting_failure_);
     const uint64_t reconnections = sender_->reconnections();
-    snapshot = client_.GetSnapshot(options_.name, {{track}});
+    snapshot = client_.GetSnapshot(
+ options_.name, {.selection = {track}, .tracker_id = sender_->session().welcome().tracker_id});
     EMA_ASSIGN_OR_RETURN(const bool again, HasReconnected(snapshot.status(), reconnections));
     if (IsTimeout(snapshot.status())) return snapshot;
     EMA_RETURN_IF_ERROR(Collect());
@@ -215,6 +216,13 @@ absl::StatusOr<PushJob> LiveTracker::JobFor(const PushOptions& push) {
                      "; load_state_dict takes the average back to an earlier step, and "
                      "if_exists=\"replace\" starts it again");
   }
+  // The daemon would refuse it too, but only after this tracker had moved on to that step.
+  const int64_t max_gap = sender_->session().welcome().max_step_gap;
+  if (max_gap > 0 && job.step - last_step_ > max_gap) {
+    return StepError("step ", job.step, " is ", job.step - last_step_, " ahead of step ",
+                     last_step_, "; the limit is ", max_gap, " (emad --max-step-gap)");
+  }
+  job.previous_step = last_step_;
   const int64_t samples = push.samples.value_or(0);
   if (push.samples && (samples < 1 || samples > kLargest - last_samples_)) {
     return InvalidError("samples must be above 0 and keep the total in 63 bits, not ", samples);

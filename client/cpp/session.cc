@@ -77,7 +77,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
 
   session->welcome_ = {response.run_id(), response.tracker_id(), response.resumed(),
                        response.step(),   response.samples(),    /*rules=*/{},
-                       response.since()};
+                       response.since(), response.max_step_gap()};
   for (const TensorSpec& tensor : session->manifest_)
     session->welcome_.rules.push_back(tensor.rule);
   notify(Notice::Kind::kInfo,
@@ -202,6 +202,7 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
   header.set_name(options_.name);
   header.set_tracker_id(welcome_.tracker_id);
   header.set_step(job.step);
+  header.set_previous_step(job.previous_step);
   header.set_samples(job.samples);
   header.set_trainer_wait_seconds(job.trainer_wait_seconds);
   for (const auto& [track, decay] : job.decays) (*header.mutable_decays())[track] = decay;

@@ -17,9 +17,9 @@ constexpr const char* kShmAdvice =
     "for shm and cuda-ipc, run the daemon on this machine at a unix: address, and share its "
     "socket's folder";
 
-// The daemon is away or the user has interrupted, which says nothing about a transport.
+// The daemon is away or refuses us, or the user has interrupted: no fault of a transport.
 bool IsNoAnswer(const absl::Status& probe) {
-  return absl::IsUnavailable(probe) || absl::IsCancelled(probe);
+  return absl::IsUnavailable(probe) || absl::IsCancelled(probe) || absl::IsUnauthenticated(probe);
 }
 
 }  // namespace
