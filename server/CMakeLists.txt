@@ -32,6 +32,6 @@ add_library(ema_rpc STATIC
 target_link_libraries(ema_rpc PUBLIC ema_storage ema_secrets PRIVATE
   ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})
 
-add_executable(emad detach.cc group.cc main.cc socket_claim.cc)
+add_executable(emad detach.cc group.cc main.cc options.cc socket_claim.cc)
 target_compile_definitions(emad PRIVATE EMA_VERSION="${PROJECT_VERSION}")
 target_link_libraries(emad PRIVATE ema_rpc ema_log ema_proto_health CLI11::CLI11)

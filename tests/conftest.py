@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import signal
+import threading
 import uuid
 import warnings
 
@@ -116,6 +117,22 @@ def name():
     return f"model-{uuid.uuid4().hex[:8]}"
 
 
+def close_without_waiting_for_a_new_daemon(tracker):
+    def interrupt(*_):
+        with contextlib.suppress(es.AccessDenied):
+            if not es.Client(tracker.address).health():
+                raise es.Error("its daemon is gone")
+
+    timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGUSR1])
+    signal.signal(signal.SIGUSR1, interrupt)
+    timer.start()
+    try:
+        tracker.close()
+    finally:
+        signal.signal(signal.SIGUSR1, lambda *_: None)
+        timer.cancel()
+
+
 @pytest.fixture
 def track(name, new_daemon):
     """Makes trackers, by default at decay 0.9, and closes them before the test's daemons stop."""
@@ -129,7 +146,7 @@ def track(name, new_daemon):
     yield make
     for tracker in trackers:
         with contextlib.suppress(es.Error), warnings.catch_warnings(action="ignore"):
-            tracker.close()
+            close_without_waiting_for_a_new_daemon(tracker)
 
 
 @pytest.fixture

@@ -124,7 +124,8 @@ absl::StatusOr<Snapshot> LiveTracker::GetSnapshot(const std::string& track) {
     EMA_RETURN_IF_ERROR(lasting_failure_);
     const uint64_t reconnections = sender_->reconnections();
     snapshot = client_.GetSnapshot(
- options_.name, {.selection = {track}, .tracker_id = sender_->session().welcome().tracker_id});
+        options_.name,
+        {.selection = {track}, .tracker_id = sender_->session().welcome().tracker_id});
     EMA_ASSIGN_OR_RETURN(const bool again, HasReconnected(snapshot.status(), reconnections));
     if (IsTimeout(snapshot.status())) return snapshot;
     EMA_RETURN_IF_ERROR(Collect());

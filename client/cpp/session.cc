@@ -75,9 +75,9 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   EMA_ASSIGN_OR_RETURN(const v1::RegisterResponse response,
                        session->Register(request, initial, patience));
 
-  session->welcome_ = {response.run_id(), response.tracker_id(), response.resumed(),
-                       response.step(),   response.samples(),    /*rules=*/{},
-                       response.since(), response.max_step_gap()};
+  session->welcome_ = {response.run_id(), response.tracker_id(),  response.resumed(),
+                       response.step(),   response.samples(),     /*rules=*/{},
+                       response.since(),  response.max_step_gap()};
   for (const TensorSpec& tensor : session->manifest_)
     session->welcome_.rules.push_back(tensor.rule);
   notify(Notice::Kind::kInfo,

@@ -16,8 +16,8 @@ namespace ema {
 namespace {
 
 // An fp32 shadow drifts by about 2e-4 of its value at a rate of 1e-4, and by 2e-3 at 1e-5.
-constexpr double kSmallestFloat32Rate = 5e-5;  // A first push that covers more due steps than this
-                                               // is taken for a job that resumed without its
+constexpr double kSmallestFloat32Rate = 5e-5;
+// A first push that covers more due steps than this is taken for a job that resumed without its
 // average, and not for one that pushes seldom.
 constexpr int64_t kLongestFirstGap = 1000;
 // Twice a client's default timeout.

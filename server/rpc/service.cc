@@ -12,8 +12,11 @@
 
 #include <atomic>
 #include <chrono>
+#include <future>
 #include <latch>
+#include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/strip.h"
 #include "common/grpc_status.h"
 #include "common/text.h"
@@ -29,6 +32,7 @@ namespace {
 constexpr int kMaxRequestBytes = 64 << 20;
 // Pushes under way finish in any case. This is only how long idle streams get to notice.
 constexpr std::chrono::milliseconds kStopGrace(200);
+constexpr std::chrono::milliseconds kStopPoll(5);
 // Over TCP, a trainer whose machine has vanished is noticed within the sum of these.
 constexpr int kKeepaliveMilliseconds = 60'000;
 constexpr int kKeepaliveTimeoutMilliseconds = 240'000;
@@ -66,7 +70,8 @@ class Service final : public v1::EmaService::Service {
   Service(Registry& registry, Connections& connections, Checkpointer& checkpointer)
       : registry_(registry), connections_(connections), checkpointer_(checkpointer) {}
 
-  void BeginServing() { serving_ = true; }
+  void BeginServing() { refusal_ = nullptr; }
+  void StopServing() { refusal_ = "it is stopping"; }
 
   std::optional<uint64_t> CallsIfQuiet() const {
     const uint64_t ended = ended_;
@@ -203,13 +208,13 @@ class Service final : public v1::EmaService::Service {
   // Checks the caller's right, counts the call, and names the model in its error and logs that.
   grpc::Status Run(grpc::ServerContext* context, const char* rpc,
                    absl::FunctionRef<absl::Status(CallContext&)> handler) {
-    if (!serving_) return {grpc::StatusCode::UNAVAILABLE, "it is restoring its checkpoints"};
+    ++begun_;
+    const absl::Cleanup count = [this] { ++ended_; };
+    if (const char* refusal = refusal_) return {grpc::StatusCode::UNAVAILABLE, refusal};
     const auto cancelled = [context] { return context->IsCancelled(); };
     CallContext call{registry_, connections_, cancelled};
-    ++begun_;
     absl::Status status = Authorize(connections_.access(), *context, rpc);
     if (status.ok()) status = handler(call);
-    ++ended_;
     if (status.ok()) return grpc::Status::OK;
     if (!call.model.empty()) status = AboutModel(status, call.model);
     // Readers come early and leave without a word all the time.
@@ -224,7 +229,7 @@ class Service final : public v1::EmaService::Service {
   Registry& registry_;
   Connections& connections_;
   Checkpointer& checkpointer_;
-  std::atomic<bool> serving_ = false;
+  std::atomic<const char*> refusal_ = "it is restoring its checkpoints";
   std::atomic<uint64_t> begun_ = 0;
   std::atomic<uint64_t> ended_ = 0;
 };
@@ -251,24 +256,42 @@ class StartLine final : public grpc::experimental::ServerInterceptorFactoryInter
   std::latch& open_;
 };
 
+// Reflection would take no notice of Authorize, and each of its streams takes a thread. Its library
+// adds it to every server.
+class NoReflection final : public grpc::ServerBuilderOption {
+ public:
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    std::erase_if(*plugins,
+                  [](const auto& one) { return one->name() == "proto_server_reflection"; });
+  }
+};
+
 class RunningServer final : public GrpcServer {
  public:
   RunningServer(Registry& registry, Connections& connections, Checkpointer& checkpointer)
       : service_(registry, connections, checkpointer) {}
 
-  ~RunningServer() override {
-    if (!server_) return;
+  void Stop() override {
+    service_.StopServing();
     server_->GetHealthCheckService()->Shutdown();
-    server_->Shutdown(std::chrono::system_clock::now() + kStopGrace);
+    // gRPC waits up to 20 s for an idle client to answer its goodbye, which is longer than a
+    // container has for its last checkpoint. So it is left to that.
+    std::packaged_task<void()> shut_down(
+        [this] { server_->Shutdown(std::chrono::system_clock::now() + kStopGrace); });
+    const std::future<void> done = shut_down.get_future();
+    std::thread(std::move(shut_down)).detach();
+    done.wait_for(2 * kStopGrace);
+    while (!service_.CallsIfQuiet()) std::this_thread::sleep_for(kStopPoll);
   }
 
   absl::Status Listen(const Address& address, const Access& access) {
     grpc::EnableDefaultHealthCheckService(true);
-    // Reflection would take no notice of Authorize, and each of its streams takes a thread.
-    if (!access.needs_token() && !access.needs_certificate()) {
-      grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    }
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
+    if (access.needs_token() || access.needs_certificate()) {
+      builder.SetOption(std::make_unique<NoReflection>());
+    }
     // With SO_REUSEPORT, a second daemon would silently get half of the clients.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
     if (!address.is_local()) {
@@ -309,13 +332,14 @@ class RunningServer final : public GrpcServer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<GrpcServer>> GrpcServer::Start(const Address& address,
-                                                              Registry& registry,
-                                                              Connections& connections,
-                                                              Checkpointer& checkpointer) {
+absl::StatusOr<GrpcServer::Running> GrpcServer::Start(const Address& address, Registry& registry,
+                                                      Connections& connections,
+                                                      Checkpointer& checkpointer) {
   auto server = std::make_unique<RunningServer>(registry, connections, checkpointer);
   EMA_RETURN_IF_ERROR(server->Listen(address, connections.access()));
-  return server;
+  // Where the leak checker finds it.
+  [[maybe_unused]] static const GrpcServer* volatile kept = server.get();
+  return Running(server.release());
 }
 
 }  // namespace ema

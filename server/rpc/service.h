@@ -14,14 +14,18 @@
 
 namespace ema {
 
-// Serves ema.v1, grpc.health.v1 and reflection. Destroying it ends every call.
+// Serves ema.v1, grpc.health.v1 and reflection.
 class GrpcServer {
  public:
-  // The references outlive the server. ALREADY_EXISTS if the address cannot be bound.
-  static absl::StatusOr<std::unique_ptr<GrpcServer>> Start(const Address& address,
-                                                           Registry& registry,
-                                                           Connections& connections,
-                                                           Checkpointer& checkpointer);
+  // The server stops with its owner, and its memory stays until the process ends.
+  struct Stopper {
+    void operator()(GrpcServer* server) const { server->Stop(); }
+  };
+  using Running = std::unique_ptr<GrpcServer, Stopper>;
+
+  // The references outlive the result. ALREADY_EXISTS if the address cannot be bound.
+  static absl::StatusOr<Running> Start(const Address& address, Registry& registry,
+                                       Connections& connections, Checkpointer& checkpointer);
   virtual ~GrpcServer() = default;
 
   // Until this is called, health is NOT_SERVING and every call of ema.v1 is UNAVAILABLE.
@@ -32,6 +36,10 @@ class GrpcServer {
 
   // The calls of ema.v1 that have begun, or nothing while one is under way.
   virtual std::optional<uint64_t> CallsIfQuiet() const = 0;
+
+ private:
+  // Ends every call, and returns once no handler runs.
+  virtual void Stop() = 0;
 };
 
 }  // namespace ema

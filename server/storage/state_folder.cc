@@ -27,7 +27,12 @@ absl::Status StateFolder::CreateWithParents(const std::string& path) {
     status = files_.CreateFolder(path);
   }
   EMA_RETURN_IF_ERROR(status);
-  return files_.SyncFolder(parent);
+  // Those of an earlier call that failed come too, since it alone knew that they were new.
+  unsynced_.insert(parent);
+  for (; !unsynced_.empty(); unsynced_.erase(unsynced_.begin())) {
+    EMA_RETURN_IF_ERROR(files_.SyncFolder(*unsynced_.begin()));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status StateFolder::Claim() {

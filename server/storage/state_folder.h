@@ -4,6 +4,7 @@
 #define EMA_SERVER_STORAGE_STATE_FOLDER_H_
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -38,12 +39,13 @@ class StateFolder {
   absl::StatusOr<std::vector<std::string>> ListModels();
 
  private:
-  absl::Status CreateWithParents(const std::string& path);
+  absl::Status CreateWithParents(const std::string& path) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   FileSystem& files_;
   const std::string path_;
   mutable Mutex mutex_;
   std::optional<Fd> lock_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::string> unsynced_ ABSL_GUARDED_BY(mutex_);
   bool claimed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

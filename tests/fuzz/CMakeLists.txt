@@ -13,6 +13,6 @@ function(ema_add_fuzzer name)
 endfunction()
 
 ema_add_fuzzer(fd_socket ema_handlers)
+ema_add_fuzzer(manifest ema_storage)
 ema_add_fuzzer(requests ema_handlers)
-ema_add_fuzzer(safetensors ema_common nlohmann_json::nlohmann_json)
-target_sources(safetensors_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/client/cpp/safetensors_format.cc)
+ema_add_fuzzer(safetensors ema_common)

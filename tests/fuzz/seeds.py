@@ -42,6 +42,11 @@ def safetensors():
     yield json.dumps({"metadata": {}, "weight_map": {"a": "x.safetensors", "b": "y/z"}}).encode()
 
 
+def manifest():
+    for path in (ROOT / "tests" / "server" / "storage").glob("format-*/models/*/*/manifest.json"):
+        yield path.read_bytes()
+
+
 def fd_socket():
     request = messages("fd_socket").FdRequest
     session = records(1, request, {"offer": {"region_id": 1, "size": 64, "writable": True}})
@@ -105,6 +110,6 @@ def requests():
 
 if __name__ == "__main__":
     target, folder = sys.argv[1:]
-    seeds = {"safetensors": safetensors, "fd_socket": fd_socket, "requests": requests}
+    seeds = {make.__name__: make for make in (fd_socket, manifest, requests, safetensors)}
     for number, seed in enumerate(seeds[target]()):
         Path(folder, f"seed-{number}").write_bytes(seed)

@@ -310,7 +310,7 @@ def test_a_trainer_killed_in_mid_update_is_unmapped_and_its_step_is_whole(
 @pytest.mark.parametrize("during", ["update", "snapshot"])
 def test_a_sticky_error_serves_nothing_and_ends_the_daemon(double, double_daemon, track, during):
     daemon, weights = double_daemon(), Weights(double)
-    tracker, oracle = lend(track, daemon, weights)
+    tracker, oracle = lend(track, daemon, weights, timeout=3)
     daemon.client.checkpoint()
     weights.run(1, tracker)
     tracker.wait()

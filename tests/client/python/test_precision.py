@@ -43,6 +43,7 @@ def test_a_decay_that_needs_fp64_is_warned_of_once_and_only_in_fp32(track, name)
     track({"w": torch.ones(1)}, es.Constant(0.99999), name=f"{name}-a", shadow_dtype=torch.float64)
     track({"w": torch.ones(1)}, es.Constant(0.99999, every=10), name=f"{name}-b")
     tracker = track({"w": torch.ones(1)}, es.Uniform())
+    tracker.push()
     with pytest.warns(es.AverageWarning, match="shadow_dtype=torch.float64") as caught:  # noqa: PT031
         for step in range(50_000, 50_004):
             tracker.push(step)

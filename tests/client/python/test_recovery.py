@@ -159,7 +159,7 @@ def test_after_the_timeout_only_the_steps_of_the_outage_are_a_gap(track, new_dae
     training.run(6, tracker, oracle)
     tracker.wait()
     daemon.kill()
-    with pytest.warns(es.AverageWarning, match="none was back within 1 s; training goes on"):
+    with pytest.warns(es.AverageWarning, match="none was back within 1 s.*training goes on"):
         training.run(20, tracker)
     daemon.start()
     with warnings.catch_warnings(record=True, action="always") as caught:

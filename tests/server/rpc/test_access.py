@@ -209,7 +209,7 @@ def test_a_group_gets_the_sockets_and_the_state_folder_and_others_nothing(new_da
     daemon = new_daemon()
     sockets, state = daemon.folder / "run", daemon.folder / "var" / "state"
     daemon.address = f"unix:{sockets}/s"
-    daemon.flags = ("--group", str(group), "--state-dir", state)
+    daemon.flags, daemon.state = ("--group", str(group)), state
     assert daemon.start().client.health()
     modes = {sockets: 0o750, sockets / "s": 0o760, sockets / "s.fd": 0o760}
     for path, mode in (modes | {state.parent: 0o750, state: 0o2770}).items():

@@ -48,7 +48,7 @@ def buffer_bytes(daemon):
             if "ema-shadow" in os.readlink(path):
                 info = path.stat()
                 sizes[info.st_ino] = info.st_size
-    return sum(sizes.values())
+    return sum(size for size in sizes.values() if size > 1)  # No constants take one byte.
 
 
 def test_a_registration_past_a_limit_is_refused_before_the_rest_is_sent(new_daemon, connect, api):
@@ -84,7 +84,8 @@ def test_a_registration_past_a_limit_is_refused_before_the_rest_is_sent(new_daem
     # Just at each limit, and in the place of the one model.
     tensors = [{"name": "fives", "shape": [1, 1, 2]}, {"name": "b"}]
     raw.register(tensors, tracks=[TRACK, TRACK | {"name": "u" * 14}], if_exists="IF_EXISTS_REPLACE")
-    raw.check_untouched()
+    raw.push(raw.floats(2, 2, 2, 2))
+    assert raw.pull() == (1, (2, 2, 2, 2))
 
 
 def test_the_default_budget_is_most_of_the_machine_at_most(daemon):

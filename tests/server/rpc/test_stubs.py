@@ -1,6 +1,7 @@
 """Generated stubs are enough to use the daemon."""
 
 import queue
+import socket
 
 import pytest
 import torch
@@ -83,3 +84,15 @@ def test_a_reader_that_stalls_in_mid_stream_holds_one_buffer_and_no_push(
     wait_until(lambda: daemon.mappings.count("ema-shadow") == 1)
     data = bytearray().join(part.data for part in stream)
     assert torch.equal(torch.frombuffer(data, dtype=torch.float32), torch.ones(20_000_000))
+
+
+def test_a_stop_checkpoints_and_exits_while_a_client_never_answers_its_goodbye(connect, new_daemon):
+    daemon = new_daemon().start()
+    connect(daemon).register()
+    with socket.socket(socket.AF_UNIX) as deaf:
+        deaf.connect(daemon.address.removeprefix("unix:"))
+        deaf.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000"))
+        assert deaf.recv(1)
+        daemon.process.terminate()
+        assert daemon.process.wait(9) == 0  # Docker kills it after 10 s.
+    assert "event=checkpoint " in daemon.log

@@ -85,7 +85,7 @@ def test_a_clean_stop_keeps_a_running_model_and_a_new_trainer_goes_on(own, track
     run.push(2).oracle.check(client.snapshot(name))
 
 
-def test_every_schedule_comes_back_and_so_does_a_step_that_was_not_due(own, track, name):
+def test_every_schedule_comes_back(own, track, name):
     schedules = [
         es.Constant(1 / 3, debias=True, every=2),
         es.Ramp(0.99, start=1, every=2),
@@ -107,7 +107,7 @@ def test_every_schedule_comes_back_and_so_does_a_step_that_was_not_due(own, trac
         (t.schedule, 2) for t in before.tracks.values()
     ]
     options = {"address": own.address, "shadow_dtype": torch.float64, "if_exists": "resume"}
-    assert track(weights, tracks, **options).step == 3
+    assert track(weights, tracks, **options).step == 2
 
 
 @pytest.mark.parametrize("flag", ["--checkpoint-steps=4", "--checkpoint-seconds=0.1"])

@@ -1,0 +1,38 @@
+// emad's command line.
+
+#ifndef EMA_SERVER_OPTIONS_H_
+#define EMA_SERVER_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "server/core/limits.h"
+#include "server/log.h"
+#include "server/rpc/access.h"
+#include "server/storage/checkpointer.h"
+
+namespace ema {
+
+struct Options {
+  std::string listen;
+  std::string state_dir;
+  CheckpointOptions checkpoints;
+  bool no_checkpoints = false;
+  AccessOptions access;
+  std::string group;
+  Limits limits;
+  int64_t max_memory = 0;
+  std::string device = "cpu";
+  int threads = 1;
+  LogLevel log_level = LogLevel::kInfo;
+  int idle_exit_seconds = 0;
+  bool detach = false;
+};
+
+// Returns the exit status if there is nothing to serve, as after --help or a mistake.
+std::optional<int> ParseOptions(int argc, char** argv, Options& options);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_OPTIONS_H_
