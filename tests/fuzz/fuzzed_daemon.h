@@ -31,7 +31,10 @@ class FuzzedDaemon {
     connection.reset();
     client = Fd();
     for (const auto& entry : registry.All()) registry.Delete(entry.first).IgnoreError();
-    Require(registry.devices().budget().Reserve(kBudgetBytes).ok(), "the memory comes back");
+    // The registry's own thread may hold a model for a moment longer.
+    for (const Stopwatch waited; !registry.devices().budget().Reserve(kBudgetBytes).ok();) {
+      Require(waited.Seconds() < 10, "the memory comes back");
+    }
   }
 
   Registry& registry = SharedRegistry();
