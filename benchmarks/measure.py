@@ -71,8 +71,10 @@ class Oracle:
         stats = daemon.client.stats(tracker.name)
         if (stats.applied, stats.skipped) != (self.steps, 0):
             raise AssertionError(f"{stats.applied} of {self.steps} steps were applied")
+        # Each step can round a float32 shadow by half its last place.
+        tolerance = (self.steps + 12) * 2**-24
         for name, average in self.averages.items():
-            if not torch.allclose(served[name], average.float(), rtol=2e-6, atol=1e-8):
+            if not torch.allclose(served[name], average.float(), rtol=tolerance, atol=1e-8):
                 raise AssertionError(f"the average of {name} is wrong")
 
 
