@@ -1,6 +1,7 @@
 """An emad of the benchmark's own, and what the kernel says of its memory."""
 
 import contextlib
+import socket
 import subprocess
 import sys
 import tempfile
@@ -29,11 +30,16 @@ class Daemon:
         return total
 
 
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
 @contextlib.contextmanager
-def start_daemon(threads: int, state: Path | None = None) -> Iterator[Daemon]:
+def start_daemon(threads: int, state: Path | None = None, *, tcp: bool = False) -> Iterator[Daemon]:
     """It writes checkpoints only if it is given a `state` folder, and then logs to a file there."""
     with tempfile.TemporaryDirectory() as folder:
-        client = es.Client(f"unix:{folder}/emad.sock")
+        client = es.Client(free_port() if tcp else f"unix:{folder}/emad.sock")
         program = Path(es.__file__).parent / "bin" / "emad"
         options = ["--listen", client.address, "--threads", str(threads)]
         options += ["--state-dir", str(state)] if state else ["--no-checkpoints"]

@@ -1,12 +1,12 @@
 add_library(ema_common STATIC
-  address.cc byte_stream.cc commit_word.cc cuda/driver.cc cuda/gpu.cc dtype.cc fd_socket.cc
-  layout.cc memfd.cc safetensors_format.cc schedule.cc status.cc strided.cc tensor.cc text.cc
-  thread_pool.cc)
+  addition.cc address.cc byte_stream.cc commit_word.cc cuda/driver.cc cuda/gpu.cc delta.cc dtype.cc
+  fd_socket.cc layout.cc memfd.cc safetensors_format.cc schedule.cc shards.cc status.cc strided.cc
+  tensor.cc text.cc thread_pool.cc)
 target_include_directories(ema_common PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_features(ema_common PUBLIC cxx_std_20)
 target_link_libraries(ema_common PUBLIC
   absl::status absl::statusor absl::strings absl::str_format Threads::Threads ${CMAKE_DL_LIBS}
-  PRIVATE nlohmann_json::nlohmann_json)
+  PRIVATE nlohmann_json::nlohmann_json PkgConfig::XXHASH)
 
 add_library(ema_secrets STATIC secrets.cc)
 target_link_libraries(ema_secrets PUBLIC ema_common PRIVATE OpenSSL::Crypto)

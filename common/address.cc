@@ -150,4 +150,9 @@ absl::Status CreateFolder(const std::string& path) {
   return absl::OkStatus();
 }
 
+std::string PrepareLogFile(const std::string& state_dir, const Address& address) {
+  const bool writable = CreateFolder(state_dir).ok() && access(state_dir.c_str(), W_OK | X_OK) == 0;
+  return writable || !address.is_local() ? state_dir + "/emad.log" : address.path + ".log";
+}
+
 }  // namespace ema

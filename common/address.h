@@ -31,8 +31,9 @@ absl::StatusOr<Address> ResolveAddress(const std::string& text);
 // folder. Port 0 is another address each time, and so gets another folder.
 std::string DefaultStateDir(const Address& address);
 
-// Where a daemon that has no terminal writes its log.
-inline std::string LogFileIn(const std::string& state_dir) { return state_dir + "/emad.log"; }
+// Where a daemon that has no terminal writes its log: in the state folder, which this creates, or
+// beside its socket if that folder cannot be written.
+std::string PrepareLogFile(const std::string& state_dir, const Address& address);
 
 // Creates `path` and its parents. What it creates is private to the user.
 absl::Status CreateFolder(const std::string& path);

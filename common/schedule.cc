@@ -189,4 +189,12 @@ std::string TrackNamesText(const std::vector<TrackSpec>& tracks) {
   });
 }
 
+absl::StatusOr<size_t> FindTrack(const std::vector<TrackSpec>& tracks, const std::string& name) {
+  for (size_t i = 0; i < tracks.size(); ++i) {
+    if (name.empty() || tracks[i].name == name) return i;
+  }
+  return absl::NotFoundError(absl::StrCat("there is no track ", Quoted(name), "; the tracks are ",
+                                          TrackNamesText(tracks)));
+}
+
 }  // namespace ema

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 
 namespace ema {
 
@@ -92,6 +93,9 @@ absl::Status ValidateTracks(const std::vector<TrackSpec>& tracks);
 // `last_samples` after step `last_step`.
 absl::Status ValidatePush(const std::vector<TrackSpec>& tracks, const DecayOverrides& decays,
                           int64_t last_step, int64_t last_samples, int64_t samples);
+
+// An empty `name` means the first.
+absl::StatusOr<size_t> FindTrack(const std::vector<TrackSpec>& tracks, const std::string& name);
 
 // The tracks' names, quoted and joined by commas.
 std::string TrackNamesText(const std::vector<TrackSpec>& tracks);

@@ -43,6 +43,16 @@ struct TrackStats {
   int64_t bytes = 0;
 };
 
+struct ShardStats {
+  int rank = 0;
+  std::string address;
+  RunState state = RunState::kRunning;
+  int64_t step = 0;
+  int64_t answered_step = 0;
+  int64_t rejected = 0;
+  int64_t bytes_held = 0;
+};
+
 struct ModelStats {
   std::string name;
   std::string run_id;
@@ -70,6 +80,16 @@ struct ModelStats {
   int64_t checkpoint_failures = 0;
   std::string checkpoint_error;
   double last_checkpoint_seconds = 0;
+  int64_t last_push_bytes = 0;
+  int64_t answered_step = 0;
+  int64_t since = 0;
+  bool awaits_trainer = false;
+  bool transient = false;
+
+  // A client fills these in for a sharded model. The rest then sums its shards up.
+  std::vector<ShardStats> shards;
+  std::vector<int> late_ranks;     // Those that are behind the furthest.
+  std::vector<int> missing_ranks;  // Those that none of the client's daemons has.
 };
 
 }  // namespace ema

@@ -21,6 +21,32 @@ constexpr int64_t kMaxOpaqueSize = 256;
 // Above any machine's memory, and so far below 2^63 that widening and padding cannot overflow.
 constexpr int64_t kMaxModelBytes = int64_t{1} << 48;
 
+absl::Status ValidateShape(const std::vector<int64_t>& shape, int64_t bytes) {
+  if (shape.size() > kMaxRank) {
+    return InvalidError("it has ", shape.size(), " dimensions; the limit is ", kMaxRank);
+  }
+  for (const int64_t extent : shape) {
+    if (extent < 0) return InvalidError("shape ", ShapeText(shape), " is negative");
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes) ||
+        bytes > kMaxModelBytes) {
+      return InvalidError("the size of shape ", ShapeText(shape), " overflows");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidatePart(const TensorSpec& tensor) {
+  const auto& [whole, start, flat] = *tensor.part;
+  EMA_RETURN_IF_ERROR(ValidateShape(whole, tensor.element_size()));
+  const std::vector<int64_t> room =
+      flat ? std::vector{TensorSpec{.shape = whole}.elements()} : whole;
+  bool fits = start.size() == room.size() && tensor.shape.size() == room.size();
+  for (size_t i = 0; fits && i < room.size(); ++i) {
+    fits = start[i] >= 0 && start[i] <= room[i] - tensor.shape[i];
+  }
+  return fits ? absl::OkStatus() : InvalidError("there is no such part as ", PartText(tensor));
+}
+
 absl::Status ValidateTensor(const TensorSpec& tensor) {
   if (tensor.dtype == Dtype::kOpaque &&
       (tensor.opaque_size < 1 || tensor.opaque_size > kMaxOpaqueSize)) {
@@ -30,18 +56,8 @@ absl::Status ValidateTensor(const TensorSpec& tensor) {
   if (tensor.rule == Rule::kAverage && !CanAverage(tensor.dtype)) {
     return InvalidError("dtype ", Quoted(tensor.dtype_name()), " cannot be averaged; copy it");
   }
-  if (tensor.shape.size() > kMaxRank) {
-    return InvalidError("it has ", tensor.shape.size(), " dimensions; the limit is ", kMaxRank);
-  }
-  int64_t bytes = tensor.element_size();
-  for (const int64_t extent : tensor.shape) {
-    if (extent < 0) return InvalidError("shape ", ShapeText(tensor.shape), " is negative");
-    if (__builtin_mul_overflow(bytes, std::max<int64_t>(extent, 1), &bytes) ||
-        bytes > kMaxModelBytes) {
-      return InvalidError("the size of shape ", ShapeText(tensor.shape), " overflows");
-    }
-  }
-  return absl::OkStatus();
+  EMA_RETURN_IF_ERROR(ValidateShape(tensor.shape, tensor.element_size()));
+  return tensor.part ? ValidatePart(tensor) : absl::OkStatus();
 }
 
 }  // namespace
@@ -82,6 +98,12 @@ std::string ShapeText(const std::vector<int64_t>& shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ","), "]");
 }
 
+std::string PartText(const TensorSpec& tensor) {
+  if (!tensor.part) return "the whole";
+  return absl::StrCat(ShapeText(tensor.shape), tensor.part->flat ? " at element " : " at ",
+                      ShapeText(tensor.part->start), " of ", ShapeText(tensor.part->whole));
+}
+
 std::string TensorText(absl::string_view name) { return absl::StrCat("tensor ", Quoted(name)); }
 
 std::string TensorsText(const Manifest& manifest, const std::vector<size_t>& tensors) {
@@ -111,6 +133,17 @@ absl::Status ValidateShadowDtype(Dtype dtype) {
   return InvalidError("a shadow is float32 or float64, not ", DtypeName(dtype));
 }
 
+absl::Status ValidateCast(std::optional<Dtype> dtype) {
+  if (!dtype || IsFloat(*dtype)) return absl::OkStatus();
+  return InvalidError("a snapshot can be cast to float16, bfloat16, float32 or float64, not ",
+                      DtypeName(*dtype));
+}
+
+absl::Status NoTensorMatches(const std::vector<std::string>& globs) {
+  return absl::NotFoundError(
+      absl::StrCat("no tensor's name matches ", Quoted(absl::StrJoin(globs, " or "))));
+}
+
 absl::Status ValidateManifest(const Manifest& manifest) {
   std::unordered_set<std::string> seen;
   int64_t total = 0;
@@ -138,6 +171,10 @@ absl::Status CheckSameType(const TensorSpec& given, const TensorSpec& registered
   if (given.shape != registered.shape) {
     return MismatchError(TensorText(given.name), " has shape ", ShapeText(given.shape),
                          ", registered as ", ShapeText(registered.shape));
+  }
+  if (given.part != registered.part) {
+    return MismatchError(TensorText(given.name), " is ", PartText(given), ", registered as ",
+                         PartText(registered));
   }
   if (given.dtype != registered.dtype || given.opaque_name != registered.opaque_name ||
       given.opaque_size != registered.opaque_size) {

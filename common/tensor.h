@@ -4,6 +4,7 @@
 #define EMA_COMMON_TENSOR_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,15 @@ inline bool IsPushed(Rule rule) { return rule <= Rule::kMask; }
 // Whether a registered tensor may go from one rule to another: only towards being averaged.
 bool CanChangeRule(Rule from, Rule to);
 
+// Where a shard's tensor lies in the whole one. As ema.v1.Part.
+struct Part {
+  bool operator==(const Part&) const = default;
+
+  std::vector<int64_t> whole;  // The shape.
+  std::vector<int64_t> start;  // In each dimension, or, if flat, in the row-major order.
+  bool flat = false;
+};
+
 struct TensorSpec {
   std::string name;
   Dtype dtype = Dtype::kFloat32;
@@ -32,6 +42,7 @@ struct TensorSpec {
   std::vector<std::string> aliases;  // The other names of a tied tensor.
   std::string opaque_name;           // With kOpaque: the type's name and its size in bytes.
   int64_t opaque_size = 0;
+  std::optional<Part> part;  // `shape` is then the part's.
 
   // Sets the three dtype fields from PyTorch's name for the type and its size.
   void SetDtype(absl::string_view dtype_name, int64_t size);
@@ -56,6 +67,9 @@ constexpr int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 
 // As in "[8,3]".
 std::string ShapeText(const std::vector<int64_t>& shape);
 
+// As in "the whole" or "[4,3] at [4,0] of [8,3]".
+std::string PartText(const TensorSpec& tensor);
+
 // As in `tensor "conv.weight"`.
 std::string TensorText(absl::string_view name);
 
@@ -67,10 +81,16 @@ absl::Status ValidateName(absl::string_view kind, absl::string_view name);
 
 absl::Status ValidateShadowDtype(Dtype dtype);
 
+// Checks the dtype that a snapshot is cast to.
+absl::Status ValidateCast(std::optional<Dtype> dtype);
+
+// The error for a snapshot whose `globs` select nothing.
+absl::Status NoTensorMatches(const std::vector<std::string>& globs);
+
 // Checks that names are unique, rules suit their dtypes, and no size can overflow.
 absl::Status ValidateManifest(const Manifest& manifest);
 
-// A mismatch error unless `given` has the shape and dtype of `registered`.
+// A mismatch error unless `given` has the shape, part and dtype of `registered`.
 absl::Status CheckSameType(const TensorSpec& given, const TensorSpec& registered);
 
 // Whether `name` matches one of the shell-style `globs`, in which * also matches dots.

@@ -99,6 +99,11 @@ v1::TensorSpec ToWire(const TensorSpec& tensor) {
   message.mutable_aliases()->Add(tensor.aliases.begin(), tensor.aliases.end());
   message.set_opaque_name(tensor.opaque_name);
   message.set_opaque_size(tensor.opaque_size);
+  if (const std::optional<Part>& part = tensor.part) {
+    message.mutable_part()->mutable_whole_shape()->Add(part->whole.begin(), part->whole.end());
+    message.mutable_part()->mutable_start()->Add(part->start.begin(), part->start.end());
+    message.mutable_part()->set_flat(part->flat);
+  }
   return message;
 }
 
@@ -147,6 +152,11 @@ v1::ModelStats ToWire(const ModelStats& stats) {
   message.set_checkpoint_failures(stats.checkpoint_failures);
   message.set_checkpoint_error(stats.checkpoint_error);
   message.set_last_checkpoint_seconds(stats.last_checkpoint_seconds);
+  message.set_last_push_bytes(stats.last_push_bytes);
+  message.set_answered_step(stats.answered_step);
+  message.set_since(stats.since);
+  message.set_awaits_trainer(stats.awaits_trainer);
+  message.set_transient(stats.transient);
   for (const TrackStats& track : stats.tracks) {
     v1::TrackStats& out = *message.add_tracks();
     out.set_name(track.name);
@@ -189,6 +199,12 @@ absl::StatusOr<TensorSpec> FromWire(const v1::TensorSpec& message) {
     tensor.opaque_name = message.opaque_name();
     tensor.opaque_size = message.opaque_size();
   }
+  if (message.has_part()) {
+    const v1::Part& part = message.part();
+    tensor.part = {{part.whole_shape().begin(), part.whole_shape().end()},
+                   {part.start().begin(), part.start().end()},
+                   part.flat()};
+  }
   return tensor;
 }
 
@@ -228,7 +244,12 @@ absl::StatusOr<ModelStats> FromWire(const v1::ModelStats& message) {
                    .checkpoints = message.checkpoints(),
                    .checkpoint_failures = message.checkpoint_failures(),
                    .checkpoint_error = message.checkpoint_error(),
-                   .last_checkpoint_seconds = message.last_checkpoint_seconds()};
+                   .last_checkpoint_seconds = message.last_checkpoint_seconds(),
+                   .last_push_bytes = message.last_push_bytes(),
+                   .answered_step = message.answered_step(),
+                   .since = message.since(),
+                   .awaits_trainer = message.awaits_trainer(),
+                   .transient = message.transient()};
   if (message.has_durable_step()) stats.durable_step = message.durable_step();
   EMA_ASSIGN_OR_RETURN(stats.state, FromWire(message.state()));
   EMA_ASSIGN_OR_RETURN(stats.shadow_dtype, FromWire(message.shadow_dtype()));

@@ -80,8 +80,7 @@ absl::StatusOr<int> Serve(const Options& options) {
   EMA_RETURN_IF_ERROR(group.ShareFolder(state_dir));
   Fd parent;
   if (options.detach) {
-    EMA_RETURN_IF_ERROR(CreateFolder(state_dir));
-    EMA_ASSIGN_OR_RETURN(parent, Detach(LogFileIn(state_dir)));
+    EMA_ASSIGN_OR_RETURN(parent, Detach(PrepareLogFile(state_dir, address)));
   }
   const sigset_t signals = BlockStopSignals();
   RaiseFileLimit();

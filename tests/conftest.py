@@ -10,7 +10,9 @@ import pytest
 
 # Tests run side by side, and a thread that spins would take another test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-pytest.register_assert_rewrite("chaos", "drop_ins", "gpus", "harness", "oracle", "training")
+pytest.register_assert_rewrite(
+    "chaos", "drop_ins", "gpus", "harness", "oracle", "shards", "training"
+)
 
 import torch  # noqa: E402
 

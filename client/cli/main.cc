@@ -26,7 +26,7 @@ struct Options {
   std::string name;
   std::string output;
   std::string dtype;
-  Selection selection;
+  SnapshotOptions snapshot;
   std::string input;
   std::string schedule;
   ImportOptions import;
@@ -81,10 +81,14 @@ absl::Status Stats(const Client& client, const Options& options) {
 }
 
 absl::Status Pull(const Client& client, const Options& options) {
-  Selection selection = options.selection;
-  if (!options.dtype.empty()) selection.dtype = DtypeFromName(options.dtype);
-  EMA_ASSIGN_OR_RETURN(const Snapshot snapshot, client.GetSnapshot(options.name, {selection}));
+  SnapshotOptions wanted = options.snapshot;
+  wanted.selection.defer = true;
+  if (!options.dtype.empty()) wanted.selection.dtype = DtypeFromName(options.dtype);
+  EMA_ASSIGN_OR_RETURN(const Snapshot snapshot, client.GetSnapshot(options.name, wanted));
   EMA_RETURN_IF_ERROR(snapshot.Save(options.output));
+  for (const auto& [rank, step] : snapshot.behind) {
+    std::cerr << "emactl: warning: the values of rank " << rank << " are of step " << step << '\n';
+  }
   Print(options,
         {{"name", snapshot.model},
          {"track", snapshot.track},
@@ -158,21 +162,25 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
   add("list", "Show one line for each model", List);
   add("stats", "Show everything about one model, or all", Stats)
       ->add_option("name", options.name, "The model");
+  const CLI::Validator decimal(AsDecimal, "");
   CLI::App* pull = add("pull", "Write a model's newest average to a safetensors file", Pull);
   pull->add_option("name", options.name, "The model")->required();
   pull->add_option("-o,--output", options.output, "The file")->required();
-  pull->add_option("--track", options.selection.track, "The track (default: the first)");
+  pull->add_option("--track", options.snapshot.selection.track, "The track (default: the first)");
   pull->add_option("--dtype", options.dtype, "Cast floats to this; an overflow is an error")
       ->check(CLI::IsMember({"float16", "bfloat16", "float32", "float64"}));
-  pull->add_option("--names", options.selection.names, "Only tensors that match; can be repeated")
+  pull->add_option("--names", options.snapshot.selection.names,
+                   "Only tensors that match; can be repeated")
       ->allow_extra_args(false);
+  pull->add_option("--step", options.snapshot.step, "Wait for just this step")->transform(decimal);
+  pull->add_flag("--mixed-steps", options.snapshot.mixed_steps,
+                 "Take each shard at whatever step it has, as after the death of a rank");
   CLI::App* import = add("import", "Serve a safetensors file as a model's average", Import);
   import->add_option("name", options.name, "The model")->required();
   import->add_option("file", options.input, "The file, a sharded set's index, or a folder with one")
       ->required();
   import->add_option("--schedule", options.schedule, "As in Python, such as 'Constant(0.9999)'")
       ->required();
-  const CLI::Validator decimal(AsDecimal, "");
   import->add_option("--step", options.import.step, "Its step (default: that of a pulled file)")
       ->transform(decimal);
   import->add_option("--samples", options.import.samples, "The run's samples up to that step")
@@ -197,8 +205,15 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   ema::Options options;
   ema::Command command = nullptr;
   app.set_version_flag("--version", "emactl " EMA_VERSION);
-  app.add_option("--address", options.client.address,
-                 "unix:PATH or HOST:PORT (default: $EMA_SIDECAR_ADDRESS, or the private socket)");
+  const auto set_addresses = [&](const std::vector<std::string>& all) {
+    options.client.address = all.front();
+    options.client.more_addresses.assign(all.begin() + 1, all.end());
+  };
+  app.add_option_function<std::vector<std::string>>(
+         "--address", set_addresses,
+         "unix:PATH or HOST:PORT; repeat it for each daemon of a sharded model (default: "
+         "$EMA_SIDECAR_ADDRESS, or the private socket)")
+      ->allow_extra_args(false);
   app.add_option("--timeout", options.client.timeout, "Seconds without progress before giving up")
       ->capture_default_str();
   ema::Credentials& credentials = options.client.credentials;

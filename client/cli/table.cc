@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "common/shards.h"
 #include "common/text.h"
 
 namespace ema {
@@ -52,6 +53,20 @@ std::string CheckpointsText(const ModelStats& model) {
   return model.checkpoint_error.empty() ? text : StrCat(text, ": ", model.checkpoint_error);
 }
 
+std::string ShardsText(const ModelStats& model) {
+  if (model.shards.empty()) return "";
+  std::vector<Row> rows = {{"RANK", "STATE", "STEP", "REJECTED", "MEMORY", "DAEMON"}};
+  for (const ShardStats& shard : model.shards) {
+    rows.push_back({StrCat(shard.rank), RunStateName(shard.state), StrCat(shard.step),
+                    StrCat(shard.rejected), BytesText(shard.bytes_held), shard.address});
+  }
+  std::string text = "\n" + Columns(rows);
+  if (!model.late_ranks.empty()) text += StrCat("late: ", RanksText(model.late_ranks), "\n");
+  if (!model.missing_ranks.empty())
+    text += StrCat("not at these addresses: ", RanksText(model.missing_ranks), "\n");
+  return text;
+}
+
 }  // namespace
 
 std::string BytesText(int64_t bytes) {
@@ -88,7 +103,10 @@ std::string StatsText(const ModelStats& model) {
       {"memory", StrCat(BytesText(model.bytes_held), ", of which readers hold ",
                         BytesText(model.reader_bytes))},
       {"checkpoints", CheckpointsText(model)},
-      {"transport", StrCat(model.transport, " (", model.capture, ")")},
+      {"transport", StrCat(model.transport, " (", model.capture, ")",
+                           model.last_push_bytes > 0
+                               ? StrCat(", ", BytesText(model.last_push_bytes), " in the last push")
+                               : "")},
       {"shadow", StrCat(model.tensors, model.tensors == 1 ? " tensor, " : " tensors, ",
                         DtypeName(model.shadow_dtype), " on ", model.device)}};
   std::vector<Row> tracks = {{"TRACK", "STEP", "DECAY", "HALF-LIFE", "APPLIED", "SKIPPED",
@@ -99,7 +117,7 @@ std::string StatsText(const ModelStats& model) {
                       StrCat(track.skipped), StrCat(track.distance), BytesText(track.bytes),
                       track.schedule});
   }
-  return StrCat(Columns(summary), "\n", Columns(tracks));
+  return StrCat(Columns(summary), "\n", Columns(tracks), ShardsText(model));
 }
 
 }  // namespace ema

@@ -23,7 +23,6 @@ constexpr double kLeastStartSeconds = 60;
 // Whether this call started it. Another trainer may have been quicker.
 absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& address,
                                  const std::string& state_dir, Patience patience) {
-  EMA_RETURN_IF_ERROR(CreateFolder(state_dir));
   std::vector<std::string> words = {program,   "--listen",    address.text,     "--state-dir",
                                     state_dir, "--idle-exit", kIdleExitSeconds, "--detach"};
   std::vector<char*> argv;
@@ -47,8 +46,8 @@ absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& addr
   if (!waited.ok() && !absl::IsDeadlineExceeded(waited)) return waited;
   if (waited.ok() && status == 0) return true;
   if (WIFEXITED(status) && WEXITSTATUS(status) == kAddressInUseExit) return false;
-  return absl::UnavailableError(
-      absl::StrCat(program, " did not start; see its output and ", LogFileIn(state_dir)));
+  return absl::UnavailableError(absl::StrCat(program, " did not start; see its output and ",
+                                             PrepareLogFile(state_dir, address)));
 }
 
 }  // namespace
@@ -79,7 +78,7 @@ absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
     EMA_ASSIGN_OR_RETURN(const bool started, StartDaemon(program, address, state_dir, patience));
     if (started) {
       announcement = absl::StrCat("started emad at ", address.text, ", with the state folder ",
-                                  state_dir, " and the log ", LogFileIn(state_dir));
+                                  state_dir, " and the log ", PrepareLogFile(state_dir, address));
     }
   }
   EMA_RETURN_IF_ERROR(AwaitDaemon(channel, patience));

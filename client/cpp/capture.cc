@@ -15,6 +15,8 @@ int64_t Reserve(int64_t& size, int64_t bytes) {
   return std::exchange(size, size + RoundUp(bytes, kTensorAlignment));
 }
 
+}  // namespace
+
 bool SameBytes(const StridedView& view, const Slice& slice, const std::byte* staged) {
   const int64_t offset = slice.first * view.element_size;
   const int64_t bytes = slice.count * view.element_size;
@@ -23,8 +25,6 @@ bool SameBytes(const StridedView& view, const Slice& slice, const std::byte* sta
   Gather(view, slice.first, slice.count, gathered.data());
   return std::memcmp(gathered.data(), staged + offset, bytes) == 0;
 }
-
-}  // namespace
 
 CapturePlan::CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size_t)> route_of)
     : rule_changes(model.rule_changes()),
@@ -37,7 +37,8 @@ CapturePlan::CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size
     const Route route = route_of(i);
     Place& place =
         places.emplace_back(Place{0, kOnHost, 0, tensor.element_size(), tensor.elements()});
-    if (route.kind == Route::Kind::kCopyToHost && weight.gpu == kOnHost) {
+    if (route.kind == Route::Kind::kSummed ||
+        (route.kind == Route::Kind::kCopyToHost && weight.gpu == kOnHost)) {
       place.offset = slot_offsets[i] = Reserve(slot_size.host_bytes, tensor.bytes());
       staged.push_back(i);
       chunks.Add(i, tensor.elements());
@@ -54,6 +55,7 @@ CapturePlan::CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size
     if (route.kind == Route::Kind::kLend) {
       place.region_id = route.region->id;
       place.offset = route.offset;
+      if (weight.gpu == kOnHost) place.lent = weight.data;
       lent_regions.insert(route.region);
     } else {
       AddGpuCopy(model, i, route.kind, place);
@@ -84,6 +86,18 @@ void CapturePlan::Stage(const TrackedModel& model, const Slot& slot, ThreadPool&
              slot.mapping.data() + slot_offsets[slice.tensor] + slice.first * view.element_size);
     }
   });
+}
+
+std::vector<StreamedTensor> CapturePlan::Data(const Slot& slot) const {
+  std::vector<StreamedTensor> data;
+  data.reserve(places.size());
+  for (const Place& place : places) {
+    const bool in_slot = place.region_id == 0 && place.gpu == kOnHost;
+    data.push_back({{in_slot ? slot.mapping.data() + place.offset : place.lent, place.element_size,
+                     place.shape, place.strides},
+                    place.elements});
+  }
+  return data;
 }
 
 bool CapturePlan::CanCompare(const TrackedModel& model, size_t tensor) const {

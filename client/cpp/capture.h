@@ -13,10 +13,14 @@
 #include "absl/functional/function_ref.h"
 #include "client/cpp/slot.h"
 #include "client/cpp/tracked_model.h"
+#include "common/byte_stream.h"
 #include "common/chunks.h"
 #include "common/thread_pool.h"
 
 namespace ema {
+
+// Whether a slice of a tensor has the bytes of its row-major copy.
+bool SameBytes(const StridedView& view, const Slice& slice, const std::byte* staged);
 
 // How one tensor gets to the daemon.
 struct Route {
@@ -25,6 +29,7 @@ struct Route {
     kCopyOnGpu,   // Into the slot's part of its GPU, at the push.
     kLendToCopy,  // From a GPU into the slot's shared memory, by a side stream until the fence.
     kLend,        // The daemon reads it where it lives.
+    kSummed,      // SummedWeights keeps it in the slot's shared memory, row-major.
   };
 
   Kind kind = Kind::kCopyToHost;
@@ -44,6 +49,7 @@ struct CapturePlan {
     int64_t elements;
     std::vector<int64_t> shape;  // Only with strides.
     std::vector<int64_t> strides;
+    const std::byte* lent = nullptr;  // Where it lives, if it is lent on the host.
   };
 
   // A tensor on a GPU is copied as it lies, strides and all, since that needs no kernel.
@@ -59,6 +65,9 @@ struct CapturePlan {
 
   // Copies the host's tensors that are not lent. The model is of this plan's generation.
   void Stage(const TrackedModel& model, const Slot& slot, ThreadPool& pool) const;
+
+  // The tensors of a push in order. One that is not on the host has no data.
+  std::vector<StreamedTensor> Data(const Slot& slot) const;
 
   // Whether a tensor that was staged can still be compared with its copy.
   bool CanCompare(const TrackedModel& model, size_t tensor) const;

@@ -127,6 +127,9 @@ class GrpcChannel final : public Channel {
     if (channel_ == failed) channel_.reset();
   }
 
+  // From now on, a daemon that hangs up has ended, and needs no probes.
+  void NoteAnswer() { has_answered_ = true; }
+
   // gRPC calls every connection that fails UNAVAILABLE. This is an error if, given gRPC's `reason`,
   // the daemon is there and TLS is what failed.
   absl::Status CheckTls(absl::string_view reason) const {
@@ -150,7 +153,7 @@ class GrpcChannel final : public Channel {
     if (absl::StrContains(reason, "wrong version number")) {
       return "it does not use TLS, and this client is set to";
     }
-    if (is_probe_) return "";
+    if (is_probe_ || has_answered_) return "";
     // For the rest the daemon just hangs up, so see whether it answers to something else.
     const auto probe = [&](const grpc::SslCredentialsOptions& tls) {
       return GrpcChannel(address_, {.tls = tls}, true).CheckHealth({kDiagnosisSeconds});
@@ -187,6 +190,7 @@ class GrpcChannel final : public Channel {
   const Address address_;
   const Secrets secrets_;
   const bool is_probe_;
+  std::atomic<bool> has_answered_ = false;
   Mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
 };
@@ -226,6 +230,7 @@ class GrpcCall final : public Call {
     if (!state_) return false;
     state_->stream->Read(&state_->buffer, this);
     if (!Completed()) return false;
+    owner_.NoteAnswer();
     if (Codec::Deserialize(&state_->buffer, &message).ok()) return true;
     Abandon(absl::InternalError("the daemon's answer cannot be parsed"));
     return false;

@@ -53,7 +53,8 @@ class OpenHold final : public ModelHold {
 
 absl::StatusOr<std::unique_ptr<ModelHold>> Client::Hold(const std::string& name) const {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
-  auto hold = std::make_unique<OpenHold>(channel_);
+  EMA_RETURN_IF_ERROR(CheckOneDaemon("a hold"));
+  auto hold = std::make_unique<OpenHold>(daemons_[0]);
   EMA_RETURN_IF_ERROR(hold->Begin(name, {options_.timeout, options_.check_interrupt}));
   return hold;
 }

@@ -102,8 +102,9 @@ absl::StatusOr<Imported> Send(Channel& channel, const std::string& name, const s
 
 absl::StatusOr<Imported> Client::Import(const std::string& name, const std::string& path,
                                         const ImportOptions& options) const {
+  EMA_RETURN_IF_ERROR(CheckOneDaemon("an import"));
   absl::StatusOr<Imported> imported =
-      Send(*channel_, name, path, options, {options_.timeout, options_.check_interrupt});
+      Send(*daemons_[0], name, path, options, {options_.timeout, options_.check_interrupt});
   EMA_RETURN_IF_ERROR(WithContext(imported.status(), "cannot import " + path));
   return imported;
 }

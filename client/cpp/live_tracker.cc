@@ -49,7 +49,8 @@ LiveTracker::LiveTracker(TrackerOptions options, Client client, TrackedModel mod
       model_(std::move(model)),
       pool_(options_.threads),
       copier_(model_),
-      lending_(model_, pool_, copier_, notify_) {}
+      lending_(model_, pool_, copier_, notify_),
+      sum_(model_, copier_, notify_) {}
 
 absl::Status LiveTracker::Register() {
   if (options_.await_state) {
@@ -57,17 +58,20 @@ absl::Status LiveTracker::Register() {
         "its tracker awaits a saved state and has no average yet; call load_state_dict first");
     return NameShadowDevice(options_, model_).status();
   }
-  EMA_ASSIGN_OR_RETURN(const InitialState initial, FromWeights(model_, copier_));
+  EMA_ASSIGN_OR_RETURN(InitialState initial, FromWeights(model_, copier_));
+  sum_.Restart(initial);
   absl::Status status = Open(initial);
   if (!absl::IsAlreadyExists(status)) return status;
   // What an earlier run left is in the way only if no saved state is loaded over it.
   const absl::StatusOr<ModelStats> earlier = client_.Stats(options_.name);
-  if (!earlier.ok() || earlier->state == RunState::kRunning) return status;
+  // One of another number of ranks has another name, and the first rank to load takes its place.
+  const bool is_rival = absl::IsNotFound(earlier.status());
+  if (!is_rival && (!earlier.ok() || earlier->state == RunState::kRunning)) return status;
   unregistered_ = status;
   return absl::OkStatus();
 }
 
-absl::Status LiveTracker::Push(const PushOptions& push) {
+absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<TensorDelta>* deltas) {
   EMA_RETURN_IF_ERROR(unregistered_);
   EMA_ASSIGN_OR_RETURN(PushJob job, JobFor(push));
   if (job.step == last_step_) {
@@ -82,7 +86,12 @@ absl::Status LiveTracker::Push(const PushOptions& push) {
   const int64_t samples = job.samples;
   const bool due = std::any_of(options_.tracks.begin(), options_.tracks.end(),
                                [&](const auto& t) { return t.schedule.IsDue(last_step_, step); });
-  if (due) EMA_RETURN_IF_ERROR(Capture(std::move(job)));
+  if (deltas != nullptr) {
+    EMA_RETURN_IF_ERROR(CaptureSum(std::move(job), *deltas, due));
+  } else {
+    sum_.Restart();
+    if (due) EMA_RETURN_IF_ERROR(Capture(std::move(job)));
+  }
   last_step_ = step;
   last_samples_ = samples;
   needs_step_ = false;
@@ -148,12 +157,15 @@ absl::StatusOr<TrackerState> LiveTracker::SaveState() {
 }
 
 absl::Status LiveTracker::LoadState(const TrackerState& state) {
+  ++loads_;
   EMA_RETURN_IF_ERROR(Drain());
   lending_.CancelTrial();
   EMA_RETURN_IF_ERROR(model_.Refresh());
-  EMA_ASSIGN_OR_RETURN(const InitialState initial,
+  EMA_ASSIGN_OR_RETURN(InitialState initial,
                        FromSavedState(state, model_.manifest(), options_, notify_));
-  return Open(initial);
+  EMA_RETURN_IF_ERROR(Open(initial));
+  sum_.Restart();
+  return absl::OkStatus();
 }
 
 absl::Status LiveTracker::WaitAtEnd() {
@@ -170,7 +182,8 @@ absl::Status LiveTracker::EndRun(bool failed) {
   for (int tries = 0; tries <= kMostReconnections; ++tries) {
     const uint64_t reconnections = sender_->reconnections();
     status = sender_->session().Finish(failed, waited_seconds_,
-                                       {options_.client.timeout, options_.client.check_interrupt});
+                                       {options_.client.timeout, options_.client.check_interrupt},
+                                       notify_);
     if (status.ok()) break;
     EMA_ASSIGN_OR_RETURN(const bool again, HasReconnected(status, reconnections));
     if (!again) break;
@@ -193,7 +206,10 @@ absl::Status LiveTracker::Close(bool failed) {
   return status;
 }
 
-absl::Status LiveTracker::Open(const InitialState& initial) {
+absl::Status LiveTracker::Open(InitialState& initial) {
+  if (const std::string& job = options_.shard.job_id; !job.empty()) {
+    initial.run_id = loads_ == 0 ? job : absl::StrCat(job, "-", loads_);
+  }
   const uint64_t replaced = sender_ ? sender_->session().welcome().tracker_id : 0;
   EMA_ASSIGN_OR_RETURN(std::unique_ptr<Session> session,
                        Session::Open(client_, options_, model_, initial, replaced, notify_));
@@ -243,7 +259,7 @@ absl::StatusOr<PushJob> LiveTracker::JobFor(const PushOptions& push) {
   return job;
 }
 
-absl::Status LiveTracker::Capture(PushJob job) {
+absl::Status LiveTracker::LookAtModel() {
   EMA_RETURN_IF_ERROR(SettleLoan());
   EMA_RETURN_IF_ERROR(model_.Refresh());
   EMA_RETURN_IF_ERROR(model_.CheckConstants());
@@ -251,6 +267,28 @@ absl::Status LiveTracker::Capture(PushJob job) {
   if (capturing) {
     return InvalidError("a push cannot be part of a CUDA graph; push after each replay");
   }
+  return absl::OkStatus();
+}
+
+absl::Status LiveTracker::CaptureSum(PushJob job, const std::vector<TensorDelta>& deltas,
+                                     bool due) {
+  EMA_RETURN_IF_ERROR(Drain());
+  lending_.CancelTrial();
+  EMA_RETURN_IF_ERROR(LookAtModel());
+  EMA_RETURN_IF_ERROR(sum_.Add(deltas));
+  if (!due) return absl::OkStatus();
+  job.plan = sum_.plan();
+  job.slot = sum_.slot();
+  job.slot->Word(job.number).Open(PushState::kConfirmed);
+  job.as_delta =
+      !sender_->session().transports().shares_memory() && options_.transport != Transport::kStream;
+  job.trainer_wait_seconds = waited_seconds_;
+  sender_->Submit(std::move(job));
+  return absl::OkStatus();
+}
+
+absl::Status LiveTracker::Capture(PushJob job) {
+  EMA_RETURN_IF_ERROR(LookAtModel());
   if (!sender_->IsDropping()) EMA_RETURN_IF_ERROR(PlanCapture(job));
   if (!job.slot || sender_->IsDropping()) return absl::OkStatus();
 
@@ -268,8 +306,10 @@ absl::Status LiveTracker::Capture(PushJob job) {
   EMA_RETURN_IF_ERROR(lending_.Begin(job.slot));
   if (lends) loan_.emplace(Loan{job.slot, job.plan, word, job.step, std::move(held)});
   const Transports& transports = sender_->session().transports();
-  job.verdict_first = lends && plan.lent_regions.empty() &&
-                      (!transports.shares_memory() || !transports.shadow_gpu().empty());
+  job.as_delta = options_.transport == Transport::kDelta;
+  job.verdict_first = lends && (!transports.shares_memory() ||
+                                (plan.lent_regions.empty() && !transports.shadow_gpu().empty()));
+  sum_.Restart(job);
   job.trainer_wait_seconds = waited_seconds_;
   sender_->Submit(std::move(job));
   return absl::OkStatus();
@@ -342,7 +382,9 @@ absl::Status LiveTracker::SettleLoan() {
     }
   } else if (word.state() != PushState::kRevoked) {
     word.Revoke();
-    const bool in_place = daemon_reads && !sender_->session().transports().shadow_gpu().empty();
+    const Transports& transports = sender_->session().transports();
+    const bool in_place =
+        daemon_reads && transports.shares_memory() && !transports.shadow_gpu().empty();
     notify_(Notice::Kind::kWarning,
             absl::StrCat(
                 "step ", loan_->step,

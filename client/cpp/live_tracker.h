@@ -9,6 +9,7 @@
 
 #include "client/cpp/lending.h"
 #include "client/cpp/sender.h"
+#include "client/cpp/summed_weights.h"
 #include "common/stopwatch.h"
 #include "ema/tracker.h"
 
@@ -24,12 +25,13 @@ class LiveTracker {
   LiveTracker(TrackerOptions options, Client client, TrackedModel model);
 
   int64_t step() const { return last_step_; }
+  int64_t samples() const { return last_samples_; }
   const Manifest& manifest() const { return model_.manifest(); }
 
   // Call it first.
   absl::Status Register();
 
-  absl::Status Push(const PushOptions& push);
+  absl::Status Push(const PushOptions& push, const std::vector<TensorDelta>* deltas);
   absl::Status Fence();
   absl::Status EndLoan();
   absl::Status EndIdleLoan();
@@ -61,9 +63,12 @@ class LiveTracker {
     uint64_t job = 0;
   };
 
-  absl::Status Open(const InitialState& initial);
+  absl::Status Open(InitialState& initial);
   absl::StatusOr<PushJob> JobFor(const PushOptions& push);
   absl::Status Capture(PushJob job);
+  absl::Status CaptureSum(PushJob job, const std::vector<TensorDelta>& deltas, bool due);
+  // What every capture begins with.
+  absl::Status LookAtModel();
 
   // Gives the job its plan, and a slot that no pending job uses.
   absl::Status PlanCapture(PushJob& job);
@@ -93,6 +98,7 @@ class LiveTracker {
   ThreadPool pool_;
   GpuCopier copier_;
   Lending lending_;
+  SummedWeights sum_;
   std::vector<UsedSlot> slots_;
   std::unique_ptr<Sender> sender_;  // Null while `unregistered_` holds an error.
   std::optional<Loan> loan_;
@@ -101,6 +107,7 @@ class LiveTracker {
   int64_t last_step_ = 0;
   int64_t last_samples_ = 0;
   uint64_t last_job_ = 0;
+  int64_t loads_ = 0;
   bool needs_step_ = false;
   bool warned_of_step_zero_ = false;
   bool warned_of_pinning_ = false;

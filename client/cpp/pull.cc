@@ -12,10 +12,7 @@
 namespace ema {
 namespace {
 
-struct Place {
-  size_t buffer;
-  uint64_t offset;
-};
+using Place = PullCall::Place;
 
 absl::Status Malformed(absl::string_view what) {
   return absl::InternalError(absl::StrCat("the daemon's snapshot is malformed: ", what));
@@ -74,22 +71,14 @@ absl::Status MapData(const std::vector<Fd>& fds, const std::vector<Place>& place
 }
 
 absl::Status StreamData(Call& call, Snapshot& snapshot) {
-  int64_t bytes = 1;
-  for (const SnapshotTensor& tensor : snapshot.tensors) {
-    if (tensor.spec.rule != Rule::kIgnore) bytes += RoundUp(tensor.spec.bytes(), kTensorAlignment);
-  }
-  EMA_RETURN_IF_ERROR(WithContext(CheckMemoryAvailable(bytes), "cannot take the snapshot"));
-  EMA_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(bytes));
-  const auto memory = std::make_shared<const Mapping>(std::move(mapping));
-  ByteStreamScatter scatter;
-  std::byte* next = memory->data();
+  std::vector<SnapshotTensor*> served;
   for (SnapshotTensor& tensor : snapshot.tensors) {
-    if (tensor.spec.rule == Rule::kIgnore) continue;
-    tensor.memory = memory;
-    tensor.data = next;
-    scatter.Expect(tensor.spec.name, next, tensor.spec.bytes());
-    next += RoundUp(tensor.spec.bytes(), kTensorAlignment);
+    if (tensor.spec.rule != Rule::kIgnore) served.push_back(&tensor);
   }
+  EMA_RETURN_IF_ERROR(AllocateTensors(served));
+  ByteStreamScatter scatter;
+  for (const SnapshotTensor* one : served)
+    scatter.Expect(one->spec.name, one->data, one->spec.bytes());
   v1::SnapshotResponse message;
   while (call.Read(message)) EMA_RETURN_IF_ERROR(scatter.Read(message.data()));
   EMA_RETURN_IF_ERROR(call.Finish());
@@ -100,19 +89,12 @@ absl::Status StreamData(Call& call, Snapshot& snapshot) {
 absl::StatusOr<Snapshot> PullThrough(Channel& channel, LocalLink* link, const std::string& name,
                                      const Selection& selection, const Patience& patience,
                                      uint64_t tracker_id) {
-  v1::SnapshotRequest request;
-  request.set_name(name);
+  v1::SnapshotRequest request = RequestFor(name, selection);
   request.set_tracker_id(tracker_id);
-  request.set_track(selection.track);
-  if (selection.dtype) request.set_dtype(ToWire(*selection.dtype));
-  request.mutable_names()->Add(selection.names.begin(), selection.names.end());
   if (link != nullptr) request.set_connection_id(link->id());
-  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
-                       channel.Start("Snapshot", channel.WhileHealthy(patience)));
-  call->Write(request, true);
-
   Snapshot snapshot{.model = name, .filtered = !selection.names.empty()};
-  EMA_ASSIGN_OR_RETURN(const std::vector<Place> places, ReadManifest(*call, snapshot));
+  EMA_ASSIGN_OR_RETURN(const PullCall pull, BeginPull(channel, request, patience, snapshot));
+  const auto& [call, places] = pull;
   if (link == nullptr) {
     EMA_RETURN_IF_ERROR(StreamData(*call, snapshot));
     return snapshot;
@@ -125,6 +107,39 @@ absl::StatusOr<Snapshot> PullThrough(Channel& channel, LocalLink* link, const st
 }
 
 }  // namespace
+
+v1::SnapshotRequest RequestFor(const std::string& name, const Selection& selection) {
+  v1::SnapshotRequest request;
+  request.set_name(name);
+  request.set_track(selection.track);
+  if (selection.dtype) request.set_dtype(ToWire(*selection.dtype));
+  request.mutable_names()->Add(selection.names.begin(), selection.names.end());
+  return request;
+}
+
+absl::StatusOr<PullCall> BeginPull(Channel& channel, const v1::SnapshotRequest& request,
+                                   const Patience& patience, Snapshot& snapshot) {
+  PullCall pull;
+  EMA_ASSIGN_OR_RETURN(pull.call, channel.Start("Snapshot", channel.WhileHealthy(patience)));
+  pull.call->Write(request, true);
+  EMA_ASSIGN_OR_RETURN(pull.places, ReadManifest(*pull.call, snapshot));
+  return pull;
+}
+
+absl::Status AllocateTensors(std::span<SnapshotTensor* const> tensors) {
+  int64_t bytes = 1;
+  for (const SnapshotTensor* tensor : tensors)
+    bytes += RoundUp(tensor->spec.bytes(), kTensorAlignment);
+  EMA_RETURN_IF_ERROR(WithContext(CheckMemoryAvailable(bytes), "cannot take the snapshot"));
+  EMA_ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(bytes));
+  const auto memory = std::make_shared<const Mapping>(std::move(mapping));
+  std::byte* next = memory->data();
+  for (SnapshotTensor* tensor : tensors) {
+    tensor->memory = memory;
+    tensor->data = std::exchange(next, next + RoundUp(tensor->spec.bytes(), kTensorAlignment));
+  }
+  return absl::OkStatus();
+}
 
 absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const Selection& selection,
                               const Patience& patience, uint64_t tracker_id) {

@@ -55,7 +55,10 @@ absl::Status Session::Reconnect(const PushJob* job, double wait, const Patience&
       status = Rejoin(patience, notify);
       const LocalLink* link = transports_->link();
       const bool died_again = link != nullptr && link->HasEnded();
-      if (status.ok() || absl::IsCancelled(status) || IsTimeout(status)) return status;
+      if (status.ok() || absl::IsCancelled(status) || absl::IsUnauthenticated(status) ||
+          IsTimeout(status)) {
+        return status;
+      }
       if (!absl::IsUnavailable(status) && !died_again) return status;
     } else if (!absl::IsUnavailable(status)) {
       return status;
@@ -145,7 +148,7 @@ bool Session::PrepareReplay(const PushJob& job) const {
   if (!job.plan || job.step <= answered_step_) return false;
   const CommitWord word = job.slot->Word(job.number);
   // The trainer does not write to what it has lent until the word has moved.
-  if (!job.plan->lent_regions.empty()) return word.state() == PushState::kLent;
+  if (!job.plan->lent_regions.empty() && !job.as_delta) return word.state() == PushState::kLent;
   if (word.state() == PushState::kCommitted) word.Open(PushState::kConfirmed);
   return word.state() != PushState::kRevoked;
 }

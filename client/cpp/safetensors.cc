@@ -8,6 +8,8 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "absl/strings/str_join.h"
+#include "client/cpp/assembly.h"
 #include "common/random_id.h"
 #include "common/safetensors_format.h"
 #include "common/status.h"
@@ -46,7 +48,15 @@ absl::StatusOr<std::string> HeaderOf(const Snapshot& snapshot, const std::vector
                                           {"ema.step", absl::StrCat(snapshot.step())}}};
   if (const int64_t samples = snapshot.progress.samples)
     header.metadata["ema.samples"] = absl::StrCat(samples);
+  if (!snapshot.behind.empty()) {
+    header.metadata["ema.behind"] = absl::StrJoin(snapshot.behind, ",", absl::PairFormatter(":"));
+  }
   for (const auto& [name, tensor] : entries) {
+    if (tensor->spec.part) {
+      return InvalidError(TensorText(name),
+                          " is only one rank's part, which a file cannot say; save a "
+                          "snapshot that a Client took of the whole model");
+    }
     if (name == safetensors::kMetadataKey) {
       return InvalidError("safetensors reserves the name ", name);
     }
@@ -59,23 +69,42 @@ absl::StatusOr<std::string> HeaderOf(const Snapshot& snapshot, const std::vector
   return text;
 }
 
-bool WriteAll(const Fd& fd, const void* data, size_t size) {
-  for (size_t done = 0; done < size;) {
-    const ssize_t written = write(fd.get(), static_cast<const char*>(data) + done, size - done);
-    if (written < 0 && errno != EINTR) return false;
-    done += std::max<ssize_t>(written, 0);
+absl::Status WriteAt(const Fd& fd, int64_t offset, absl::string_view bytes,
+                     const std::string& path) {
+  while (!bytes.empty()) {
+    const ssize_t written = pwrite(fd.get(), bytes.data(), bytes.size(), offset);
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) return ErrnoError("cannot write " + path);
+    bytes.remove_prefix(written);
+    offset += written;
   }
-  return true;
+  return absl::OkStatus();
 }
 
-bool WriteFile(const Fd& fd, const std::string& header, const std::vector<Entry>& entries) {
+absl::Status WriteFile(const Fd& fd, const Snapshot& snapshot, const std::string& header,
+                       const std::vector<Entry>& entries, const std::string& path) {
   const uint64_t length = header.size();
-  return WriteAll(fd, &length, sizeof(length)) && WriteAll(fd, header.data(), header.size()) &&
-         std::all_of(entries.begin(), entries.end(),
-                     [&](const Entry& entry) {
-                       return WriteAll(fd, entry.tensor->data, entry.tensor->spec.bytes());
-                     }) &&
-         fsync(fd.get()) == 0;
+  EMA_RETURN_IF_ERROR(
+      WriteAt(fd, 0, {reinterpret_cast<const char*>(&length), sizeof(length)}, path));
+  EMA_RETURN_IF_ERROR(WriteAt(fd, sizeof(length), header, path));
+  std::vector<Assembly::Wanted> wanted;
+  std::vector<int64_t> offsets = {safetensors::kLengthBytes + std::ssize(header)};
+  for (const Entry& entry : entries) {
+    const auto& [spec, data, memory] = *entry.tensor;
+    if (snapshot.deferred) {
+      wanted.push_back({static_cast<size_t>(entry.tensor - snapshot.tensors.data()), spec});
+    } else {
+      EMA_RETURN_IF_ERROR(
+          WriteAt(fd, offsets.back(),
+                  {reinterpret_cast<const char*>(data), static_cast<size_t>(spec.bytes())}, path));
+    }
+    offsets.push_back(offsets.back() + spec.bytes());
+  }
+  const auto write = [&](size_t i, int64_t offset, absl::string_view bytes) {
+    return WriteAt(fd, offsets[i] + offset, bytes, path);
+  };
+  if (snapshot.deferred) EMA_RETURN_IF_ERROR(snapshot.deferred->Read(wanted, write));
+  return fsync(fd.get()) == 0 ? absl::OkStatus() : ErrnoError("cannot write " + path);
 }
 
 }  // namespace
@@ -89,11 +118,14 @@ absl::Status Snapshot::Save(const std::string& path) const {
   const std::filesystem::path folder = std::filesystem::path(path).replace_filename(".");
   const std::string partial = folder / absl::StrCat(".ema-", absl::Hex(RandomId()), ".partial");
   const Fd fd(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE));
-  if (!fd.valid() || !WriteFile(fd, header, entries) ||
-      rename(partial.c_str(), path.c_str()) != 0) {
-    absl::Status error = ErrnoError("cannot write " + path);
+  if (!fd.valid()) return ErrnoError("cannot write " + path);
+  absl::Status status = WriteFile(fd, *this, header, entries, path);
+  if (status.ok() && rename(partial.c_str(), path.c_str()) != 0) {
+    status = ErrnoError("cannot write " + path);
+  }
+  if (!status.ok()) {
     unlink(partial.c_str());
-    return error;
+    return status;
   }
   // Some file systems cannot sync a folder. The file is whole either way.
   const Fd folder_fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));

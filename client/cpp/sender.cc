@@ -114,6 +114,7 @@ absl::Status Sender::AwaitWeights(const PushJob& job) const {
     EMA_RETURN_IF_ERROR(patience_.check_interrupt());
     std::this_thread::sleep_for(kGpuPoll);
   }
+  if (job.as_delta) session_->Encode(job);
   const CommitWord word = job.slot->Word(job.number);
   if (job.verdict_first && word.Advance(PushState::kLent, PushState::kRead)) {
     while (word.state() == PushState::kRead) word.WaitWhile(PushState::kRead, kRetryInterval);

@@ -20,15 +20,23 @@ void WriteData(Call& call, std::span<const StreamedTensor> tensors) {
   }).IgnoreError();
 }
 
-std::vector<StreamedTensor> StagedData(const PushJob& job) {
-  std::vector<StreamedTensor> data;
-  data.reserve(job.plan->places.size());
-  for (const CapturePlan::Place& place : job.plan->places) {
-    data.push_back(
-        {{job.slot->mapping.data() + place.offset, place.element_size, place.shape, place.strides},
-         place.elements});
+void WritePatches(Call& call, const std::vector<Patch>& patches, uint64_t checksum) {
+  v1::PushRequest request;
+  v1::Changes& changes = *request.mutable_changes();
+  int64_t bytes = 0;
+  for (const auto& [offset, unit, data] : patches) {
+    v1::Patch& patch = *changes.add_patches();
+    patch.set_offset(offset);
+    patch.set_unit(unit);
+    patch.set_data(data.data(), data.size());
+    bytes += static_cast<int64_t>(patch.ByteSizeLong());
+    if (bytes < kMessageBytes) continue;
+    if (!call.Write(request, false)) return;
+    changes.Clear();
+    bytes = 0;
   }
-  return data;
+  changes.set_checksum(checksum);
+  call.Write(request, true);
 }
 
 }  // namespace
@@ -54,7 +62,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                                                        const InitialState& initial,
                                                        uint64_t replaced, const Notify& notify) {
   EMA_ASSIGN_OR_RETURN(const std::string device, NameShadowDevice(options, model));
-  std::unique_ptr<Session> session(new Session(client.channel_, options, initial.manifest));
+  std::unique_ptr<Session> session(new Session(client.daemons_[0], options, initial.manifest));
   Channel& channel = *session->channel_;
   const Patience patience{options.client.timeout, options.client.check_interrupt};
   EMA_ASSIGN_OR_RETURN(const std::optional<std::string> started,
@@ -68,6 +76,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   v1::RegisterRequest request = session->Header(initial, connection_id);
   v1::RegisterHeader& header = *request.mutable_header();
   header.set_shadow_device(device);
+  header.set_run_id(initial.run_id);
   // A tracker that has lost its model to another must not take it back by loading a state.
   header.set_if_exists(replaced != 0 ? v1::IF_EXISTS_ERROR
                                      : static_cast<v1::IfExists>(options.if_exists));
@@ -88,6 +97,9 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                                                   : absl::StrCat("the daemon's ", response.device(),
                                                                  " (", response.gpu_uuid(), ")")));
   for (const std::string& warning : response.warnings()) notify(Notice::Kind::kWarning, warning);
+  if (options.transport == Transport::kDelta && initial.tracks.empty() && !response.resumed()) {
+    session->EncodeRegistration(initial);
+  }
   session->transports_->SetShadowGpu(response.gpu_uuid());
   EMA_RETURN_IF_ERROR(session->ProbeGpus(model.gpus(), patience, notify));
   return session;
@@ -196,6 +208,38 @@ absl::Status Session::Share(const PushJob& job, v1::SharedWeights& shared,
   return absl::OkStatus();
 }
 
+void Session::EncodeRegistration(const InitialState& initial) {
+  std::vector<StreamedTensor> pushed;
+  auto data = initial.data.begin();
+  for (const TensorSpec& tensor : initial.manifest) {
+    if (IsPushed(tensor.rule)) pushed.push_back(*data);
+    if (tensor.rule != Rule::kIgnore) ++data;
+  }
+  encoder_.Absorb(pushed);
+  encoded_step_ = 0;
+}
+
+void Session::Encode(const PushJob& job) {
+  base_step_ = encoder_.Absorb(job.plan->Data(*job.slot)) ? encoded_step_ : std::nullopt;
+  encoded_step_ = job.step;
+}
+
+absl::Status Session::PushDelta(v1::PushRequest& request, const Patience& patience,
+                                v1::PushResponse& response) {
+  const uint64_t checksum = Checksum(encoder_.flat());
+  for (const bool whole : {false, true}) {
+    v1::Delta& delta = *request.mutable_header()->mutable_delta();
+    delta.Clear();
+    if (base_step_ && !whole) delta.set_base_step(*base_step_);
+    EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, channel_->Start("Push", patience));
+    call->Write(request, false);
+    WritePatches(*call, whole ? encoder_.Whole() : encoder_.Changes(), checksum);
+    EMA_RETURN_IF_ERROR(call->Complete(response));
+    if (response.outcome() != v1::PUSH_OUTCOME_NEEDS_WEIGHTS) return absl::OkStatus();
+  }
+  return absl::InternalError("the whole weights arrived with another checksum than they left with");
+}
+
 absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patience) {
   v1::PushRequest request;
   v1::PushHeader& header = *request.mutable_header();
@@ -232,7 +276,7 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
     };
   } else if (job.plan) {
     if (job.slot->Word(job.number).state() == PushState::kRevoked) return Answer{};
-    data = StagedData(job);
+    data = job.plan->Data(*job.slot);
   }
   // A change of rules rebuilds the shadow before any weight is read.
   if (header.rule_changes_size() > 0) {
@@ -242,11 +286,16 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
     };
   }
 
-  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, channel_->Start("Push", patience));
-  call->Write(request, data.empty());
-  WriteData<v1::PushRequest>(*call, data);
   v1::PushResponse response;
-  const absl::Status status = call->Complete(response);
+  absl::Status status;
+  if (job.as_delta) {
+    status = PushDelta(request, channel_->WhileHealthy(patience), response);
+  } else {
+    EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, channel_->Start("Push", patience));
+    call->Write(request, data.empty());
+    WriteData<v1::PushRequest>(*call, data);
+    status = call->Complete(response);
+  }
   if (absl::IsNotFound(status))
     return AboutModel(absl::NotFoundError("it was deleted"), options_.name);
   EMA_RETURN_IF_ERROR(status);
@@ -257,15 +306,21 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
                 {response.warnings().begin(), response.warnings().end()}};
 }
 
-absl::Status Session::Finish(bool failed, double trainer_wait_seconds, const Patience& patience) {
+absl::Status Session::Finish(bool failed, double trainer_wait_seconds, const Patience& patience,
+                             const Notify& notify) {
   v1::FinishRequest request;
   request.set_name(options_.name);
   request.set_tracker_id(welcome_.tracker_id);
   request.set_failed(failed);
   request.set_trainer_wait_seconds(trainer_wait_seconds);
   v1::FinishResponse response;
-  EMA_RETURN_IF_ERROR(channel_->Unary("Finish", request, response, patience));
+  EMA_RETURN_IF_ERROR(
+      channel_->Unary("Finish", request, response, channel_->WhileHealthy(patience)));
   finished_ = true;
+  if (!response.checkpoint_error().empty()) {
+    notify(Notice::Kind::kNotDurable,
+           "its last average is only in the daemon's memory: " + response.checkpoint_error());
+  }
   return absl::OkStatus();
 }
 

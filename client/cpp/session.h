@@ -15,12 +15,15 @@
 #include "client/cpp/channel.h"
 #include "client/cpp/transports.h"
 #include "common/byte_stream.h"
+#include "common/delta.h"
 #include "common/mutex.h"
 #include "ema/tracker.h"
 
 namespace ema {
 
 namespace v1 {
+class PushRequest;
+class PushResponse;
 class RegisterRequest;
 class RegisterResponse;
 class SharedWeights;
@@ -35,6 +38,7 @@ struct InitialState {
   int64_t samples = 0;
   std::vector<TrackProgress> tracks;
   std::vector<Mapping> memory;  // Holds the data that is not the caller's.
+  std::string run_id;           // Empty leaves it to the daemon.
 };
 
 // Sends a Register call its manifest, in as many messages as it takes.
@@ -52,6 +56,7 @@ struct PushJob {
   std::shared_ptr<const Slot> slot;
   // Whether it is sent only once its loan is confirmed, since the daemon could not take it back.
   bool verdict_first = false;
+  bool as_delta = false;
   // Slots that are no longer used. Freeing one may wait for the GPU, which the trainer must not.
   std::vector<std::shared_ptr<const Slot>> retired;
   // If set, this is no push. It makes sure that the daemon still has the run, after a call of the
@@ -95,6 +100,9 @@ class Session {
   // As Transports::ProbeGpus. Call it while no push is pending.
   absl::Status ProbeGpus(const std::set<int>& gpus, const Patience& patience, const Notify& notify);
 
+  // Reads the weights of a job that goes as a delta. Call it once, before Push.
+  void Encode(const PushJob& job);
+
   // Returns once the daemon has dealt with the push.
   absl::StatusOr<Answer> Push(const PushJob& job, Patience patience);
 
@@ -104,7 +112,8 @@ class Session {
   // The last step that the daemon is known to have dealt with.
   int64_t answered_step() const { return answered_step_; }
 
-  absl::Status Finish(bool failed, double trainer_wait_seconds, const Patience& patience);
+  absl::Status Finish(bool failed, double trainer_wait_seconds, const Patience& patience,
+                      const Notify& notify);
 
   // The rest is in reconnect.cc.
 
@@ -136,6 +145,12 @@ class Session {
   // Offers the job's memory to the daemon, and says where each tensor is in it.
   absl::Status Share(const PushJob& job, v1::SharedWeights& shared, const Patience& patience);
 
+  // The daemon has these weights as step 0, so even the first push is only a delta.
+  void EncodeRegistration(const InitialState& initial);
+  // Sends the changes, and then, if the daemon asks for them, the whole weights.
+  absl::Status PushDelta(v1::PushRequest& request, const Patience& patience,
+                         v1::PushResponse& response);
+
   bool KeepsVersions() const;
   // For a job that has been committed. With no version, the one that was kept is of no more use.
   void Keep(const PushJob& job, std::optional<KeptVersion> version);
@@ -152,6 +167,9 @@ class Session {
 
   // The trainer's thread probes GPUs over the link, which an idle sender may be replacing.
   Mutex link_mutex_;
+  DeltaEncoder encoder_;
+  std::optional<int64_t> encoded_step_;
+  std::optional<int64_t> base_step_;  // What its changes lead from.
   std::optional<KeptVersion> kept_;
   uint64_t kept_job_ = 0;
   int64_t answered_step_ = 0;

@@ -13,7 +13,19 @@ Json ToJson(const TrackStats& track) {
           {"skipped", track.skipped}, {"distance", track.distance},   {"bytes", track.bytes}};
 }
 
+Json ToJson(const ShardStats& shard) {
+  return {{"rank", shard.rank},
+          {"address", shard.address},
+          {"state", RunStateName(shard.state)},
+          {"step", shard.step},
+          {"answered_step", shard.answered_step},
+          {"rejected", shard.rejected},
+          {"bytes_held", shard.bytes_held}};
+}
+
 Json ToJson(const ModelStats& model) {
+  Json shards = Json::array();
+  for (const ShardStats& shard : model.shards) shards.push_back(ToJson(shard));
   Json tracks = Json::array();
   for (const TrackStats& track : model.tracks) tracks.push_back(ToJson(track));
   return {{"name", model.name},
@@ -41,6 +53,11 @@ Json ToJson(const ModelStats& model) {
           {"checkpoint_failures", model.checkpoint_failures},
           {"checkpoint_error", model.checkpoint_error},
           {"last_checkpoint_seconds", model.last_checkpoint_seconds},
+          {"answered_step", model.answered_step},
+          {"last_push_bytes", model.last_push_bytes},
+          {"shards", shards},
+          {"late_ranks", model.late_ranks},
+          {"missing_ranks", model.missing_ranks},
           {"tracks", tracks}};
 }
 

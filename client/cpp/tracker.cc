@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "client/cpp/live_tracker.h"
+#include "common/shards.h"
 #include "common/status.h"
 
 namespace ema {
@@ -31,11 +32,11 @@ class GuardedTracker final : public Tracker {
     }
   }
 
-  absl::Status Push(const PushOptions& options) override {
-    return Timed([&] {
-      if (averages_in_use_ <= 0) return live_->Push(options);
-      return absl::AbortedError("the model holds its average, which must not be pushed");
-    });
+  absl::Status Push(const PushOptions& options) override { return Push(options, nullptr); }
+
+  absl::Status PushDelta(const std::vector<TensorDelta>& deltas,
+                         const PushOptions& options) override {
+    return Push(options, &deltas);
   }
 
   // A tracker that is closed has no loan to end.
@@ -90,9 +91,17 @@ class GuardedTracker final : public Tracker {
   }
 
   int64_t step() const override { return live_ ? live_->step() : closed_at_step_; }
+  int64_t samples() const override { return live_ ? live_->samples() : 0; }
   Manifest manifest() const override { return live_ ? live_->manifest() : Manifest(); }
 
  private:
+  absl::Status Push(const PushOptions& options, const std::vector<TensorDelta>* deltas) {
+    return Timed([&] {
+      if (averages_in_use_ <= 0) return live_->Push(options, deltas);
+      return absl::AbortedError("the model holds its average, which must not be pushed");
+    });
+  }
+
   absl::Status Guarded(absl::FunctionRef<absl::Status()> call) {
     EMA_RETURN_IF_ERROR(CheckNotForked());
     if (busy_.exchange(true)) {
@@ -126,6 +135,7 @@ class GuardedTracker final : public Tracker {
 
 absl::StatusOr<std::unique_ptr<LiveTracker>> Start(std::shared_ptr<WeightSource> source,
                                                    const TrackerOptions& options) {
+  if (!options.client.more_addresses.empty()) return InvalidError("a tracker takes one address");
   EMA_RETURN_IF_ERROR(ValidateTracks(options.tracks));
   EMA_RETURN_IF_ERROR(ValidateShadowDtype(options.shadow_dtype));
   EMA_ASSIGN_OR_RETURN(Client client, Client::Create(options.client));
@@ -136,14 +146,30 @@ absl::StatusOr<std::unique_ptr<LiveTracker>> Start(std::shared_ptr<WeightSource>
   return live;
 }
 
+// With the name that the daemon knows the model or the shard by.
+absl::StatusOr<TrackerOptions> UnderOwnName(TrackerOptions options) {
+  EMA_RETURN_IF_ERROR(ValidateName("model", options.name));
+  if (ShardName::Parse(options.name).count > 1) {
+    return InvalidError("the name ", Quoted(options.name), " has the form that is kept for shards");
+  }
+  const auto& [rank, count, job_id] = options.shard;
+  options.name = ShardName{options.name, rank, count}.Text();
+  if (ShardName::Parse(options.name).count != count || rank >= count ||
+      (count > 1 && job_id.empty())) {
+    return InvalidError("a shard takes a rank below its count, and a job_id");
+  }
+  EMA_RETURN_IF_ERROR(ValidateName("model", options.name));
+  return options;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Tracker>> Tracker::Create(std::shared_ptr<WeightSource> source,
                                                          const TrackerOptions& options) {
-  EMA_RETURN_IF_ERROR(ValidateName("model", options.name));
-  absl::StatusOr<std::unique_ptr<LiveTracker>> live = Start(std::move(source), options);
-  if (!live.ok()) return Named(live.status(), options.name);
-  return std::make_unique<GuardedTracker>(options.name, NotifyFor(options), *std::move(live));
+  EMA_ASSIGN_OR_RETURN(const TrackerOptions own, UnderOwnName(options));
+  absl::StatusOr<std::unique_ptr<LiveTracker>> live = Start(std::move(source), own);
+  if (!live.ok()) return Named(live.status(), own.name);
+  return std::make_unique<GuardedTracker>(own.name, NotifyFor(own), *std::move(live));
 }
 
 }  // namespace ema

@@ -44,8 +44,9 @@ absl::StatusOr<std::unique_ptr<Transports>> Transports::Probe(
   probe = link.status();
   if (link.ok()) {
     self->link_ = *std::move(link);
-    probe = wanted == Transport::kStream ? InvalidError("it is not wanted")
-                                         : self->link_->Probe(patience);
+    probe = wanted == Transport::kStream || wanted == Transport::kDelta
+                ? InvalidError("it is not wanted")
+                : self->link_->Probe(patience);
   }
   if (IsNoAnswer(probe)) return probe;
   if (wanted == Transport::kShm && !probe.ok()) {
@@ -72,7 +73,9 @@ absl::StatusOr<std::unique_ptr<Transports>> Transports::Probe(
                       absl::IsNotFound(ipc) ? "name a GPU in shadow_device" : kIpcAdvice);
 }
 
-Reach Transports::reach() const { return {shares_memory(), gave_up_ ? std::set<int>() : reached_}; }
+Reach Transports::reach() const {
+  return {shares_memory() || wanted_ == Transport::kDelta, gave_up_ ? std::set<int>() : reached_};
+}
 
 bool Transports::NeedsProbe(const std::set<int>& gpus) const {
   return !shadow_gpu_.empty() && (wanted_ == Transport::kAuto || wanted_ == Transport::kCudaIpc) &&

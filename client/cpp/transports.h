@@ -14,7 +14,7 @@
 
 namespace ema {
 
-// What the daemon can read without a stream.
+// What can be lent where it lives: to the daemon, or to the thread that makes deltas.
 struct Reach {
   bool operator==(const Reach&) const = default;
 

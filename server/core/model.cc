@@ -90,6 +90,7 @@ Model::Model(const Placement& placement, const Registration& registration, Versi
       connection_id_(registration.connection_id),
       transient_(registration.transient) {
   if (imported_) SetState(RunState::kFinished);
+  if (!registration.run_id.empty()) stats_.run_id = registration.run_id;
   if (const std::optional<RunIdentity>& run = registration.recovery) {
     stats_.run_id = run->run_id;
     tracker_id_ = run->tracker_id;
@@ -330,6 +331,17 @@ absl::StatusOr<PushResult> Model::ApplyInPlace(Update& update, std::span<const W
   return result;
 }
 
+std::unique_ptr<Mirror> Model::TakeMirror() {
+  const MutexLock lock(mutex_);
+  return std::move(mirror_);
+}
+
+void Model::KeepMirror(std::unique_ptr<Mirror> mirror) {
+  const MutexLock lock(mutex_);
+  if (mirror && stats_.state == RunState::kRunning) mirror_.swap(mirror);
+  mirror_bytes_ = mirror_ ? std::ssize(mirror_->flat()) : 0;
+}
+
 void Model::NoteDisturbed() {
   const MutexLock lock(mutex_);
   ++stats_.disturbed;
@@ -351,6 +363,7 @@ PushResult Model::Conclude(const Update& update, Delivery delivery,
                            absl::FunctionRef<bool()> commit) {
   Acknowledge(update.push());
   stats_.transport = delivery.transport;
+  stats_.last_push_bytes = delivery.bytes;
   stats_.capture = delivery.lent ? "lend" : "copy";
   if (const std::optional<size_t> tensor = update.non_finite()) {
     ++stats_.rejected;
@@ -450,7 +463,11 @@ bool Model::Disconnect(uint64_t connection_id) {
 void Model::SetState(RunState state) {
   stats_.state = state;
   awaited_.reset();
-  // A run that is over needs no spare buffers.
+  // A run that is over needs no mirror and no spare buffers.
+  if (state != RunState::kRunning) {
+    mirror_.reset();
+    mirror_bytes_ = 0;
+  }
   version_->pool->SetReserve(
       state == RunState::kRunning ? BuffersToReserve(placement_, tracks_.size()) : 0);
 }
@@ -498,14 +515,6 @@ bool Model::IsRunByOther(uint64_t tracker_id) const {
   return stats_.state == RunState::kRunning && tracker_id != tracker_id_ && !handed_over_;
 }
 
-absl::StatusOr<size_t> Model::FindTrack(const std::string& track) const {
-  for (size_t i = 0; i < tracks_.size(); ++i) {
-    if (track.empty() || tracks_[i].name == track) return i;
-  }
-  return absl::NotFoundError(absl::StrCat("there is no track ", Quoted(track), "; the tracks are ",
-                                          TrackNamesText(tracks_)));
-}
-
 absl::StatusOr<HeldSnapshot> Model::Snapshot(const std::string& track,
                                              const SnapshotFilter& filter) {
   while (true) {
@@ -515,7 +524,7 @@ absl::StatusOr<HeldSnapshot> Model::Snapshot(const std::string& track,
     std::string track_name;
     {
       const MutexLock lock(mutex_);
-      EMA_ASSIGN_OR_RETURN(index, FindTrack(track));
+      EMA_ASSIGN_OR_RETURN(index, FindTrack(tracks_, track));
       // Not the other tracks, so that their buffers are recycled while this one is cast.
       one = {version_->layout, version_->pool, version_->constants, {version_->tracks[index]}};
       status = {stats_.run_id, StateForReaders()};
@@ -544,7 +553,7 @@ absl::StatusOr<HeldSnapshot> Model::Snapshot(const std::string& track,
 
 absl::StatusOr<RunStatus> Model::Status(const std::string& track) const {
   const MutexLock lock(mutex_);
-  EMA_ASSIGN_OR_RETURN(const size_t index, FindTrack(track));
+  EMA_ASSIGN_OR_RETURN(const size_t index, FindTrack(tracks_, track));
   return RunStatus{stats_.run_id, StateForReaders(), version_->tracks[index].progress.step};
 }
 
@@ -552,7 +561,11 @@ ModelStats Model::Stats() const {
   const MutexLock lock(mutex_);
   ModelStats stats = stats_;
   const BufferPool::Usage usage = version_->pool->usage();
-  stats.bytes_held = usage.bytes + version_->layout->constant_bytes;
+  stats.bytes_held = usage.bytes + version_->layout->constant_bytes + mirror_bytes_;
+  stats.answered_step = last_step_;
+  stats.since = since_;
+  stats.awaits_trainer = StateForReaders() != stats.state;
+  stats.transient = transient_;
   stats.reader_bytes = usage.reader_bytes;
   for (size_t i = 0; i < tracks_.size(); ++i) {
     stats.tracks[i].schedule = ScheduleText(tracks_[i].schedule);

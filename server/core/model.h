@@ -16,6 +16,8 @@
 #include "common/mutex.h"
 #include "common/stats.h"
 #include "common/stopwatch.h"
+#include "server/core/mirror.h"
+#include "server/core/reservation.h"
 #include "server/core/saved_run.h"
 #include "server/core/shadow_gate.h"
 #include "server/core/snapshot.h"
@@ -39,7 +41,14 @@ struct Registered {
 };
 
 // The numbers are those of ema.v1.PushOutcome.
-enum class PushOutcome : uint8_t { kApplied = 1, kRepeated, kNotDue, kRejected, kRevoked };
+enum class PushOutcome : uint8_t {
+  kApplied = 1,
+  kRepeated,
+  kNotDue,
+  kRejected,
+  kRevoked,
+  kNeedsWeights
+};
 
 struct PushResult {
   PushOutcome outcome;
@@ -50,6 +59,7 @@ struct PushResult {
 struct Delivery {
   const char* transport = "stream";
   bool lent = false;
+  int64_t bytes = 0;
 };
 
 // Thread-safe. Its lock covers bookkeeping alone: weights are blended and snapshots are read
@@ -74,6 +84,7 @@ class Model {
   // PERMISSION_DENIED if a trainer has got the model after that of `run` did.
   absl::Status CheckNotTakenFrom(const RunIdentity& run) const;
 
+  const Placement& placement() const { return placement_; }
   RunIdentity identity() const;
   std::shared_ptr<const Version> version() const;
 
@@ -104,6 +115,10 @@ class Model {
   absl::StatusOr<PushResult> ApplyInPlace(Update& update, std::span<const WeightsPart> parts,
                                           Delivery delivery, absl::FunctionRef<bool()> commit,
                                           const std::function<void()>& progress = nullptr);
+
+  // The weights that the last delta left, if any. A push takes them, and gives them back.
+  std::unique_ptr<Mirror> TakeMirror();
+  void KeepMirror(std::unique_ptr<Mirror> mirror);
 
   // Counts a step that was applied in place, and that its trainer then did not vouch for.
   void NoteDisturbed();
@@ -141,6 +156,12 @@ class Model {
   // GPU are copied out, all at one step. ABORTED if the model is being replaced.
   absl::StatusOr<SavedRun> Capture(bool at_rest);
 
+  // As ema.v1.ReserveRequest. The claim ends with the result.
+  absl::StatusOr<std::shared_ptr<Reservation>> Reserve(std::optional<int64_t> step);
+
+  // Call it after each push. Returns whether a reservation was due.
+  bool PinReserved();
+
   // See BufferPool::Tend.
   bool Tend();
 
@@ -149,8 +170,6 @@ class Model {
   // Without the manifest, and with the version as it lies.
   SavedRun TakeRun() const;
   absl::Status CheckTrainer(uint64_t tracker_id) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::StatusOr<size_t> FindTrack(const std::string& track) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckResumable(const Registration& registration) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // An error if `update` no longer fits the model, and otherwise whether it only repeats a step.
@@ -176,6 +195,10 @@ class Model {
   std::vector<TrackSpec> tracks_ ABSL_GUARDED_BY(mutex_);
   std::vector<bool> warned_of_precision_ ABSL_GUARDED_BY(mutex_);
   ModelStats stats_ ABSL_GUARDED_BY(mutex_);
+  std::unique_ptr<Mirror> mirror_ ABSL_GUARDED_BY(mutex_);
+  int64_t mirror_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Also while a push has it.
+  std::vector<std::weak_ptr<Reservation>> reservations_ ABSL_GUARDED_BY(mutex_);  // Not pinned yet.
+  std::vector<std::weak_ptr<const SavedRun>> pinned_ ABSL_GUARDED_BY(mutex_);
   absl::Status retired_ ABSL_GUARDED_BY(mutex_);
   bool handed_over_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t tracker_id_ ABSL_GUARDED_BY(mutex_);

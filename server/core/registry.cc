@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/shadow_device.h"
+#include "common/shards.h"
 #include "common/status.h"
 #include "server/core/imported.h"
 
@@ -27,6 +28,23 @@ absl::Status CheckRoomForSpares(const Model& model, MemoryBudget& budget) {
   const int64_t lacking = 2 * std::ssize(stats.tracks) * stats.tracks.front().bytes -
                           (usage.bytes - usage.reader_bytes);
   return stats.device == "cpu" && lacking > 0 ? budget.Reserve(lacking).status() : absl::OkStatus();
+}
+
+absl::Status CheckMayReplace(const Registration& registration, const Model& earlier) {
+  if (registration.imported()) return earlier.CheckReplaceableBy(registration);
+  if (registration.recovery) return earlier.CheckNotTakenFrom(*registration.recovery);
+  if (registration.if_exists == IfExists::kReplace) return absl::OkStatus();
+  const std::optional<SavedProgress>& saved = registration.saved;
+  if (earlier.IsRunByOther(saved ? saved->tracker_id : 0)) {
+    if (saved && registration.if_exists == IfExists::kResume) return absl::OkStatus();
+    return absl::AlreadyExistsError(
+        "another trainer is running it; choose another name, or pass if_exists=\"replace\"");
+  }
+  if (saved) return absl::OkStatus();
+  return absl::AlreadyExistsError(absl::StrCat(
+      "it holds the average of an earlier run, at step ", earlier.Stats().step,
+      "; pass if_exists=\"resume\" to go on with it or if_exists=\"replace\" to start again, or "
+      "call load_state_dict before the first push"));
 }
 
 }  // namespace
@@ -58,23 +76,43 @@ absl::Status Registry::CheckRoomForName(const Registration& registration) const 
       absl::StrCat("the daemon has ", models_.size(), " models", limits_.models.Text()));
 }
 
+std::map<std::string, std::shared_ptr<Model>> Registry::FamilyLocked(
+    const std::string& name) const {
+  std::map<std::string, std::shared_ptr<Model>> family;
+  if (const auto found = models_.find(name); found != models_.end()) family.insert(*found);
+  const std::string prefix = name + "[";
+  for (auto at = models_.lower_bound(prefix); at != models_.end() && at->first.starts_with(prefix);
+       ++at) {
+    if (ShardName::Parse(at->first).model == name) family.insert(*at);
+  }
+  return family;
+}
+
+std::map<std::string, std::shared_ptr<Model>> Registry::Family(const std::string& name) const {
+  const MutexLock lock(mutex_);
+  return FamilyLocked(name);
+}
+
+std::map<std::string, std::shared_ptr<Model>> Registry::Rivals(const std::string& name) const {
+  const ShardName own = ShardName::Parse(name);
+  std::map<std::string, std::shared_ptr<Model>> rivals = FamilyLocked(own.model);
+  std::erase_if(rivals,
+                [&](const auto& one) { return ShardName::Parse(one.first).count == own.count; });
+  return rivals;
+}
+
 absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
+  for (const auto& [name, rival] : Rivals(registration.name)) {
+    if (registration.if_exists == IfExists::kResume && !registration.saved) {
+      return MismatchError("the daemon has it as ", Quoted(name),
+                           ", of another number of ranks; load a saved state instead of resuming, "
+                           "or pass if_exists=\"replace\" to start again");
+    }
+    EMA_RETURN_IF_ERROR(CheckMayReplace(registration, *rival));
+  }
   const auto found = models_.find(registration.name);
   if (found == models_.end()) return CheckRoomForName(registration);
-  if (registration.imported()) return found->second->CheckReplaceableBy(registration);
-  if (registration.recovery) return found->second->CheckNotTakenFrom(*registration.recovery);
-  if (registration.if_exists == IfExists::kReplace) return absl::OkStatus();
-  const std::optional<SavedProgress>& saved = registration.saved;
-  if (found->second->IsRunByOther(saved ? saved->tracker_id : 0)) {
-    if (saved && registration.if_exists == IfExists::kResume) return absl::OkStatus();
-    return absl::AlreadyExistsError(
-        "another trainer is running it; choose another name, or pass if_exists=\"replace\"");
-  }
-  if (saved) return absl::OkStatus();
-  return absl::AlreadyExistsError(absl::StrCat(
-      "it holds the average of an earlier run, at step ", found->second->Stats().step,
-      "; pass if_exists=\"resume\" to go on with it or if_exists=\"replace\" to start again, or "
-      "call load_state_dict before the first push"));
+  return CheckMayReplace(registration, *found->second);
 }
 
 absl::StatusOr<Placement> Registry::Place(const Registration& registration) const {
@@ -160,12 +198,16 @@ absl::StatusOr<Registered> Registry::Install(const Registration& registration,
       std::make_shared<Model>(placement, registration, std::move(first), [this] { NoteChange(); });
   Registered registered = model->Welcome(false);
   registered.warnings.insert(registered.warnings.end(), warnings.begin(), warnings.end());
+  std::map<std::string, std::shared_ptr<Model>> rivals;
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));  // It may have been taken meanwhile.
+    rivals = Rivals(registration.name);
+    for (const auto& rival : rivals) models_.erase(rival.first);
     model.swap(models_[registration.name]);
   }
   if (model) model->Retire(Replaced());
+  for (const auto& rival : rivals) rival.second->Retire(Replaced());
   NoteChange();
   return registered;
 }

@@ -42,6 +42,9 @@ class Registry {
   absl::StatusOr<std::shared_ptr<Model>> Find(const std::string& name) const;
   // In the order of their names.
   std::map<std::string, std::shared_ptr<Model>> All() const;
+  // The model of this name and its shards, as far as there are any.
+  std::map<std::string, std::shared_ptr<Model>> Family(const std::string& name) const;
+
   absl::Status Delete(const std::string& name);
 
   // Keeps a transient model of this name, present or to come, until the connection ends.
@@ -68,6 +71,11 @@ class Registry {
 
  private:
   absl::Status CheckNameIsFree(const Registration& registration) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::map<std::string, std::shared_ptr<Model>> FamilyLocked(const std::string& name) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Those of the family that have another number of shards. A new model takes their place.
+  std::map<std::string, std::shared_ptr<Model>> Rivals(const std::string& name) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoomForName(const Registration& registration) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/strings/str_join.h"
 #include "common/status.h"
 
 namespace ema {
@@ -43,10 +42,7 @@ absl::StatusOr<std::unique_ptr<Buffer>> Allocate(HostDevice& host, int64_t bytes
 absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(const Placement& placement,
                                                          const Version& version, size_t track,
                                                          const SnapshotFilter& filter) {
-  if (filter.dtype && !IsFloat(*filter.dtype)) {
-    return InvalidError("a snapshot can be cast to float16, bfloat16, float32 or float64, not ",
-                        DtypeName(*filter.dtype));
-  }
+  EMA_RETURN_IF_ERROR(ValidateCast(filter.dtype));
   PendingSnapshot pending(placement.shadow());
   MemoryBudget* budget = filter.past_budget ? nullptr : &placement.host->budget();
   if (!placement.in_place()) {
@@ -56,9 +52,10 @@ absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(const Placement& placem
   HeldSnapshot& snapshot = pending.snapshot_;
   std::vector<Copy> from_constants;
   int64_t copied_bytes = 0;
+  uint32_t matches = 0;
   for (size_t i = 0; i < layout.manifest.size(); ++i) {
     std::optional<TensorSpec> spec = Select(layout, i, filter.names);
-    if (!spec) continue;
+    if (!spec || (!filter.positions.empty() && !filter.positions.contains(matches++))) continue;
     HeldSnapshot::Tensor& tensor = snapshot.tensors.emplace_back(std::move(*spec));
     if (tensor.spec.rule == Rule::kIgnore) continue;
     const Dtype stored = tensor.spec.dtype;
@@ -74,10 +71,7 @@ absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(const Placement& placem
     tensor.offset = copied_bytes;
     copied_bytes += RoundUp(tensor.spec.bytes(), kTensorAlignment);
   }
-  if (snapshot.tensors.empty()) {
-    return absl::NotFoundError(
-        absl::StrCat("no tensor's name matches ", Quoted(absl::StrJoin(filter.names, " or "))));
-  }
+  if (snapshot.tensors.empty() && !filter.may_be_empty) return NoTensorMatches(filter.names);
   if (from_constants.empty() && pending.from_track_.empty()) return pending;
 
   absl::StatusOr<std::unique_ptr<Buffer>> buffer = Allocate(*placement.host, copied_bytes, budget);

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,7 +19,9 @@ namespace ema {
 struct SnapshotFilter {
   std::optional<Dtype> dtype;      // What real floats are cast to.
   std::vector<std::string> names;  // Globs. Empty means every tensor.
+  std::set<uint32_t> positions;    // Among those that match. Empty means all.
   bool past_budget = false;        // For the trainer, which must be able to save its state.
+  bool may_be_empty = false;       // For a shard, since another may have the names.
 };
 
 // Its bytes stay as they are while it lives, or a descriptor from one of its buffers does.

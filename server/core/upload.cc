@@ -51,11 +51,13 @@ absl::Status ValidateRegistration(const Registration& registration) {
   if (registration.recovery) {
     EMA_RETURN_IF_ERROR(ValidateName("run", registration.recovery->run_id));
   }
+  if (!registration.run_id.empty()) EMA_RETURN_IF_ERROR(ValidateName("run", registration.run_id));
   if (registration.saved) return ValidateSaved(*registration.saved, registration.tracks);
   return absl::OkStatus();
 }
 
-absl::StatusOr<Upload> Upload::Begin(const Placement& placement, const Registration& registration) {
+absl::StatusOr<Upload> Upload::Begin(const Placement& placement, const Registration& registration,
+                                     bool replaces) {
   Layout layout(registration.manifest, registration.shadow);
   const size_t tracks = registration.tracks.size();
   const int64_t bytes = static_cast<int64_t>(tracks) * layout.track_bytes;
@@ -73,7 +75,8 @@ absl::StatusOr<Upload> Upload::Begin(const Placement& placement, const Registrat
   const int64_t peak =
       std::max(needed, at_once + (registration.saved || placement.in_place() ? 0 : bytes));
   MemoryBudget& budget = placement.host->budget();
-  const bool exempt = registration.recovery && peak <= budget.limit();
+  const bool exempt =
+      (registration.recovery || (registration.saved && replaces)) && peak <= budget.limit();
   const absl::StatusOr<Claim> room = exempt ? Claim() : budget.Reserve(peak);
   EMA_RETURN_IF_ERROR(room.status());
   EMA_RETURN_IF_ERROR(placement.host->CheckRoom(peak));

@@ -46,6 +46,7 @@ struct Registration {
   std::optional<SavedProgress> saved;
   bool transient = false;
   std::optional<RunIdentity> recovery;  // Of a run that goes on, instead of a new one.
+  std::string run_id;                   // For a new one. Empty means a random one.
 };
 
 absl::Status ValidateRegistration(const Registration& registration);
@@ -55,8 +56,10 @@ absl::Status ValidateRegistration(const Registration& registration);
 class Upload {
  public:
   // `registration` is valid. Refuses a model that the host has no room for. A run that is
-  // recovered need only fit in the whole budget, and not in what is left of it.
-  static absl::StatusOr<Upload> Begin(const Placement& placement, const Registration& registration);
+  // recovered, or a state that `replaces` a model, need only fit in the whole budget, and not in
+  // what is left of it.
+  static absl::StatusOr<Upload> Begin(const Placement& placement, const Registration& registration,
+                                      bool replaces = false);
 
   absl::Status Read(absl::string_view data) { return scatter_.Read(data); }
 

@@ -133,6 +133,21 @@ absl::StatusOr<Claim> Connections::AdmitSnapshot() {
                                       registry_.limits().snapshots.Text());
 }
 
+uint64_t Connections::AddReservation(const std::shared_ptr<Reservation>& reservation) {
+  const MutexLock lock(mutex_);
+  std::erase_if(reservations_, [](const auto& entry) { return entry.second.expired(); });
+  return reservations_.emplace(RandomId(), reservation).first->first;
+}
+
+absl::StatusOr<std::shared_ptr<Reservation>> Connections::FindReservation(uint64_t id) const {
+  const MutexLock lock(mutex_);
+  const auto found = reservations_.find(id);
+  std::shared_ptr<Reservation> live = found == reservations_.end() ? nullptr : found->second.lock();
+  if (live) return live;
+  return absl::UnavailableError(
+      "the step that was reserved is gone, with its connection or its daemon; take a new snapshot");
+}
+
 absl::Status Connections::Hold(uint64_t id, const std::string& name) {
   EMA_RETURN_IF_ERROR(AdmitReader(id));
   return registry_.Hold(name, id);

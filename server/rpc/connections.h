@@ -81,6 +81,10 @@ class Connections {
   // Counts a snapshot as held.
   absl::StatusOr<Claim> AdmitSnapshot();
 
+  // Gives a reservation an id, under which other calls find it for as long as it lives.
+  uint64_t AddReservation(const std::shared_ptr<Reservation>& reservation);
+  absl::StatusOr<std::shared_ptr<Reservation>> FindReservation(uint64_t id) const;
+
   // Its holds end, and the runs behind it that have not finished count as crashed. Harmless to
   // repeat.
   void Close(uint64_t id);
@@ -111,6 +115,7 @@ class Connections {
   Quota snapshots_;
   mutable Mutex mutex_;
   std::deque<Stranger> strangers_ ABSL_GUARDED_BY(mutex_);  // The oldest first.
+  std::map<uint64_t, std::weak_ptr<Reservation>> reservations_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, Claim> reading_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, std::shared_ptr<Connection>> open_ ABSL_GUARDED_BY(mutex_);
 };

@@ -36,6 +36,9 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
                         v1::PushResponse& response);
 absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& request,
                             Writer<v1::SnapshotResponse> write);
+absl::Status HandleReserve(CallContext& call, Reader<v1::ReserveRequest> read,
+                           Writer<v1::ReserveResponse> write);
+
 absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
                          Writer<v1::WatchResponse> write);
 

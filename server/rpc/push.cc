@@ -5,6 +5,7 @@
 #include "common/wire.h"
 #include "server/core/streamed_weights.h"
 #include "server/log.h"
+#include "server/rpc/delta_weights.h"
 #include "server/rpc/fd_server.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/shared_weights.h"
@@ -15,7 +16,7 @@ namespace {
 // The trainer's verdict wakes the handler at once. Only its death has to be looked for.
 constexpr std::chrono::milliseconds kVerdictPoll(100);
 
-static_assert(static_cast<int>(PushOutcome::kRevoked) == v1::PushOutcome_MAX);
+static_assert(static_cast<int>(PushOutcome::kNeedsWeights) == v1::PushOutcome_MAX);
 
 absl::StatusOr<PushSpec> FromHeader(const v1::PushHeader& header, const Limits& limits) {
   PushSpec push{.tracker_id = header.tracker_id(),
@@ -44,11 +45,24 @@ absl::StatusOr<PushResult> ApplyAtOnce(Model& model, Update& update,
 absl::StatusOr<PushResult> PushStreamed(CallContext& call, Model& model, Update& update,
                                         const v1::PushHeader& header,
                                         Reader<v1::PushRequest> read) {
+  Delivery delivery{header.has_delta() ? "delta" : "stream", header.lent()};
+  const auto count = [&](v1::PushRequest& message) {
+    if (!read(message)) return false;
+    delivery.bytes += static_cast<int64_t>(message.ByteSizeLong());
+    return true;
+  };
+  if (header.has_delta()) {
+    DeltaWeights weights(model);
+    EMA_ASSIGN_OR_RETURN(const bool whole,
+                         weights.Receive(*update.base(), update.next().layout, header, count));
+    if (!whole) return PushResult{PushOutcome::kNeedsWeights};
+    return ApplyAtOnce(model, update, weights.Parts(), delivery);
+  }
   EMA_ASSIGN_OR_RETURN(StreamedWeights weights, StreamedWeights::For(update));
-  EMA_RETURN_IF_ERROR(ReadData(read, weights));
+  EMA_RETURN_IF_ERROR(ReadData<v1::PushRequest>(count, weights));
   EMA_ASSIGN_OR_RETURN(const std::span<const WeightsPart> rest, weights.Finish());
   if (call.cancelled()) return absl::CancelledError("the push was cancelled");
-  return ApplyAtOnce(model, update, rest, {.lent = header.lent()});
+  return ApplyAtOnce(model, update, rest, delivery);
 }
 
 // Tells the trainer that its loan has been read, and waits for what it says to that.
@@ -114,6 +128,11 @@ absl::StatusOr<PushResult> PushShared(CallContext& call, Model& model, Update& u
   });
 }
 
+// Before the answer, since the trainer's next push may follow that at once.
+void PinReserved(CallContext& call, Model& model) {
+  if (model.PinReserved()) call.registry.RequestTending();
+}
+
 }  // namespace
 
 absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
@@ -127,7 +146,11 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
   EMA_ASSIGN_OR_RETURN(auto begun, model->BeginPush(push));
   if (const auto* outcome = std::get_if<PushOutcome>(&begun)) {
     response.set_outcome(static_cast<v1::PushOutcome>(*outcome));
-    return absl::OkStatus();
+    PinReserved(call, *model);
+    if (*outcome != PushOutcome::kNotDue || !header.has_delta()) return absl::OkStatus();
+    // The next delta builds on this one. If that fails, it is the next that asks for the weights.
+    const std::shared_ptr<const Version> version = model->version();
+    return DeltaWeights(*model).Receive(*version, version->layout, header, read).status();
   }
 
   auto& update = std::get<Update>(begun);
@@ -135,6 +158,7 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
                        header.has_shared() ? PushShared(call, *model, update, header)
                                            : PushStreamed(call, *model, update, header, read));
   response.set_outcome(static_cast<v1::PushOutcome>(result.outcome));
+  PinReserved(call, *model);
   Log(result.outcome == PushOutcome::kRevoked ? LogLevel::kWarning : LogLevel::kDebug, "push",
       {{"model", call.model},
        {"step", push.step},

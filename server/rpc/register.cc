@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/shards.h"
 #include "common/wire.h"
 #include "server/log.h"
 #include "server/rpc/fd_server.h"
@@ -37,14 +38,16 @@ absl::Status CheckLimits(const v1::TensorSpec& tensor, const Limits& limits) {
   for (const std::string& alias : tensor.aliases()) longest = std::max(longest, alias.size());
   EMA_RETURN_IF_ERROR(
       CheckWithin(limits.tensor_name_bytes, "its name", static_cast<int64_t>(longest), "bytes"));
-  return CheckWithin(limits.rank, "it", tensor.shape_size(), "dimensions");
+  return CheckWithin(limits.rank, "it",
+                     std::max(tensor.shape_size(), tensor.part().whole_shape_size()), "dimensions");
 }
 
 absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
   Registration registration{.name = header.name(),
                             .device = header.shadow_device(),
                             .connection_id = header.connection_id(),
-                            .transient = header.transient()};
+                            .transient = header.transient(),
+                            .run_id = header.run_id()};
   for (const v1::TrackSpec& message : header.tracks()) {
     EMA_ASSIGN_OR_RETURN(TrackSpec track, FromWire(message));
     registration.tracks.push_back(std::move(track));
@@ -105,7 +108,8 @@ absl::StatusOr<Registered> Register(CallContext& call, const Registration& regis
   EMA_ASSIGN_OR_RETURN(auto admitted, call.registry.Admit(registration));
   if (auto* resumed = std::get_if<Registered>(&admitted)) return std::move(*resumed);
   const auto& placement = std::get<Placement>(admitted);
-  EMA_ASSIGN_OR_RETURN(Upload upload, Upload::Begin(placement, registration));
+  const bool replaces = !call.registry.Family(ShardName::Parse(call.model).model).empty();
+  EMA_ASSIGN_OR_RETURN(Upload upload, Upload::Begin(placement, registration, replaces));
   EMA_RETURN_IF_ERROR(ReadData(read, upload));
   EMA_ASSIGN_OR_RETURN(Version first, std::move(upload).Finish());
   if (call.cancelled()) return absl::CancelledError("the registration was cancelled");

@@ -119,7 +119,7 @@ class Service final : public v1::EmaService::Service {
   }
 
   grpc::Status Finish(grpc::ServerContext* context, const v1::FinishRequest* request,
-                      v1::FinishResponse* /*response*/) override {
+                      v1::FinishResponse* response) override {
     return Run(context, "Finish", [&](CallContext& call) -> absl::Status {
       call.model = request->name();
       EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
@@ -129,6 +129,11 @@ class Service final : public v1::EmaService::Service {
       Log(LogLevel::kInfo, request->failed() ? "failed" : "finished",
           {{"model", call.model}, {"step", model->Stats().step}});
       connections_.DeleteSpent();
+      // The job may end now, and take the daemon with it.
+      if (checkpointer_.enabled() && !model->Mark().transient) {
+        response->set_checkpoint_error(
+            Printable(checkpointer_.Save(call.model).status().message()));
+      }
       return absl::OkStatus();
     });
   }
@@ -138,6 +143,16 @@ class Service final : public v1::EmaService::Service {
     return Run(context, "Snapshot", [&](CallContext& call) {
       return HandleSnapshot(call, *request,
                             [&](const v1::SnapshotResponse& out) { return writer->Write(out); });
+    });
+  }
+
+  grpc::Status Reserve(
+      grpc::ServerContext* context,
+      grpc::ServerReaderWriter<v1::ReserveResponse, v1::ReserveRequest>* stream) override {
+    return Run(context, "Reserve", [&](CallContext& call) {
+      return HandleReserve(
+          call, [&](v1::ReserveRequest& message) { return stream->Read(&message); },
+          [&](const v1::ReserveResponse& out) { return stream->Write(out); });
     });
   }
 
@@ -161,8 +176,9 @@ class Service final : public v1::EmaService::Service {
                      v1::StatsResponse* response) override {
     return Run(context, "Stats", [&](CallContext& call) -> absl::Status {
       call.model = request->name();
-      if (call.model.empty()) {
-        for (const auto& entry : registry_.All()) {
+      if (call.model.empty() || request->with_shards()) {
+        for (const auto& entry :
+             call.model.empty() ? registry_.All() : registry_.Family(call.model)) {
           *response->add_models() = ToWire(checkpointer_.WithCheckpoints(entry.second->Stats()));
         }
         return absl::OkStatus();
@@ -189,7 +205,14 @@ class Service final : public v1::EmaService::Service {
     return Run(context, "Checkpoint", [&](CallContext& call) -> absl::Status {
       call.model = request->name();
       std::vector<Checkpointer::Durable> saved;
-      if (call.model.empty()) {
+      if (request->reservation_id() != 0) {
+        EMA_ASSIGN_OR_RETURN(const auto reserved,
+                             connections_.FindReservation(request->reservation_id()));
+        EMA_ASSIGN_OR_RETURN(const auto run, reserved->pinned());
+        if (!run) return StepError("step ", reserved->step(), " has not come yet");
+        EMA_ASSIGN_OR_RETURN(saved.emplace_back(),
+                             checkpointer_.Save(run->registration.name, run.get()));
+      } else if (call.model.empty()) {
         EMA_ASSIGN_OR_RETURN(saved, checkpointer_.SaveAll());
       } else {
         EMA_ASSIGN_OR_RETURN(saved.emplace_back(), checkpointer_.Save(call.model));
@@ -218,7 +241,8 @@ class Service final : public v1::EmaService::Service {
     if (status.ok()) return grpc::Status::OK;
     if (!call.model.empty()) status = AboutModel(status, call.model);
     // Readers come early and leave without a word all the time.
-    const bool routine = absl::IsNotFound(status) || absl::IsCancelled(status);
+    const bool routine = absl::IsNotFound(status) || absl::IsCancelled(status) ||
+                         (absl::IsOutOfRange(status) && absl::string_view(rpc) == "Reserve");
     Log(routine ? LogLevel::kDebug : LogLevel::kWarning, "refused",
         {{"rpc", rpc},
          {"code", absl::StatusCodeToString(status.code())},

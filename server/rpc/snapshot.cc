@@ -61,7 +61,13 @@ absl::Status SendData(const HeldSnapshot& snapshot, Writer<v1::SnapshotResponse>
 
 // The result does not hold the model: a slow reader must not keep a deleted model's other buffers.
 absl::StatusOr<HeldSnapshot> TakeSnapshot(CallContext& call, const v1::SnapshotRequest& request,
-                                          const SnapshotFilter& filter) {
+                                          SnapshotFilter filter) {
+  if (request.reservation_id() != 0) {
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Reservation> reservation,
+                         call.connections.FindReservation(request.reservation_id()));
+    filter.may_be_empty = true;
+    return reservation->Snapshot(request.track(), filter);
+  }
   while (true) {
     const uint64_t seen = call.registry.changes();
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(request.name()));
@@ -83,11 +89,12 @@ bool IsTrainersStream(const CallContext& call, const v1::SnapshotRequest& reques
 absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& request,
                             Writer<v1::SnapshotResponse> write) {
   call.model = request.name();
-  SnapshotFilter filter{.names = {request.names().begin(), request.names().end()}};
+  SnapshotFilter filter{.names = {request.names().begin(), request.names().end()},
+                        .positions = {request.positions().begin(), request.positions().end()}};
   if (request.dtype() != v1::DTYPE_UNSPECIFIED) {
     EMA_ASSIGN_OR_RETURN(filter.dtype, FromWire(request.dtype()));
   }
-  const bool local = request.connection_id() != 0;
+  const bool local = request.connection_id() != 0 && !request.manifest_only();
   filter.past_budget = IsTrainersStream(call, request);
   std::shared_ptr<Connection> connection;
   Claim stream;
@@ -108,7 +115,7 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
   if (local) EMA_RETURN_IF_ERROR(SendBuffers(*connection, snapshot->buffers, held));
   connection.reset();  // A reader that stalls below must not keep its socket open here.
   EMA_RETURN_IF_ERROR(SendManifest(*snapshot, local, write));
-  return local ? absl::OkStatus() : SendData(*snapshot, write);
+  return local || request.manifest_only() ? absl::OkStatus() : SendData(*snapshot, write);
 }
 
 }  // namespace ema

@@ -26,18 +26,22 @@ absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
   EMA_ASSIGN_OR_RETURN(const Claim admitted, call.connections.AdmitStream());
   static const uint64_t daemon_id = RandomId();
   std::optional<RunStatus> sent;
+  bool was_sharded = false;
   while (!call.cancelled()) {
     const uint64_t seen = call.registry.changes();
     EMA_ASSIGN_OR_RETURN(const RunStatus now, StatusOf(call.registry, request));
-    if (!sent || now.run_id != sent->run_id || now.state != sent->state ||
+    const bool sharded = now.run_id.empty() && !call.registry.Family(call.model).empty();
+    if (!sent || sharded != was_sharded || now.run_id != sent->run_id || now.state != sent->state ||
         (now.step != sent->step && now.step >= request.min_step())) {
       v1::WatchResponse message;
       message.set_run_id(now.run_id);
       if (!now.run_id.empty()) message.set_state(ToWire(now.state));
       message.set_step(now.step);
       message.set_daemon_id(daemon_id);
+      message.set_sharded(sharded);
       if (!write(message)) break;
       sent = now;
+      was_sharded = sharded;
     }
     call.registry.WaitForChange(seen, kCancelPoll);
   }

@@ -206,9 +206,16 @@ absl::StatusOr<Checkpoint> Checkpointer::WriteGently(ModelFolder& folder,
   return written;
 }
 
-absl::StatusOr<const char*> Checkpointer::Write(Slot& slot, Model& model) {
-  if (const SavedRun now = model.Describe();
-      IsSameVersion(now.mark, slot.last_mark) && slot.folder.Has(slot.last)) {
+absl::StatusOr<const char*> Checkpointer::Write(Slot& slot, Model& model, const SavedRun* pinned) {
+  if (pinned != nullptr) {
+    const std::string& run_id = pinned->mark.identity.run_id;
+    if (IsSameVersion(pinned->mark, slot.last_mark) && slot.folder.Has(slot.last)) return nullptr;
+    if (run_id != model.identity().run_id ||
+        (run_id == slot.last_mark.identity.run_id && pinned->mark.step < slot.last_mark.step)) {
+      return absl::AbortedError("it has gone on past the step that was reserved");
+    }
+  } else if (const SavedRun now = model.Describe();
+             IsSameVersion(now.mark, slot.last_mark) && slot.folder.Has(slot.last)) {
     if (IsSame(now.mark, slot.last_mark)) return nullptr;
     Checkpoint amended = slot.last;
     amended.manifest.run = now.registration;
@@ -219,7 +226,7 @@ absl::StatusOr<const char*> Checkpointer::Write(Slot& slot, Model& model) {
     return "checkpoint_amended";
   }
   {
-    EMA_ASSIGN_OR_RETURN(SavedRun run, model.Capture(at_rest_));
+    EMA_ASSIGN_OR_RETURN(SavedRun run, pinned != nullptr ? *pinned : model.Capture(at_rest_));
     registry_.RequestTending();
     EMA_ASSIGN_OR_RETURN(
         slot.last,
@@ -233,7 +240,8 @@ absl::StatusOr<const char*> Checkpointer::Write(Slot& slot, Model& model) {
   return "checkpoint";
 }
 
-absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name) {
+absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name,
+                                                         const SavedRun* pinned) {
   if (!enabled()) return TurnedOff();
   const auto find = [&]() -> absl::StatusOr<std::shared_ptr<Model>> {
     EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, registry_.Find(name));
@@ -245,7 +253,7 @@ absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name
   const MutexLock disk(slot->disk);
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, find());
   const Stopwatch time;
-  const absl::StatusOr<const char*> event = Write(*slot, *model);
+  const absl::StatusOr<const char*> event = Write(*slot, *model, pinned);
   // The daemon is stopping, or the model is being replaced. Neither is the disk's fault.
   if (absl::IsCancelled(event.status()) || absl::IsAborted(event.status())) return event.status();
 

@@ -46,8 +46,9 @@ class Checkpointer {
   // only if another daemon has the folder: other trouble is logged. Call it once, before the rest.
   absl::Status Start(int threads);
 
-  // Returns once the model's newest version is durable.
-  absl::StatusOr<Durable> Save(const std::string& name);
+  // Returns once the model's newest version is durable, or else `pinned`. That is ABORTED if it
+  // would take the place of a later one.
+  absl::StatusOr<Durable> Save(const std::string& name, const SavedRun* pinned = nullptr);
   // For every model that is not transient. One that fails does not keep the others from it.
   absl::StatusOr<std::vector<Durable>> SaveAll();
 
@@ -75,7 +76,7 @@ class Checkpointer {
   absl::StatusOr<Checkpoint> WriteGently(ModelFolder& folder, CheckpointManifest manifest,
                                          const Version& version);
   // Returns the event to log, or null if there was nothing to write.
-  absl::StatusOr<const char*> Write(Slot& slot, Model& model);
+  absl::StatusOr<const char*> Write(Slot& slot, Model& model, const SavedRun* pinned);
   bool IsDue(Slot& slot, const RunMark& now) const;
   absl::Status ForgetTheGone();
   void Run();

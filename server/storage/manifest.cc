@@ -77,6 +77,9 @@ Json ToJson(const TensorSpec& tensor) {
                {"rule", std::string(RuleName(tensor.rule))}};
   if (!tensor.aliases.empty()) json["aliases"] = tensor.aliases;
   if (tensor.dtype == Dtype::kOpaque) json["opaque_size"] = tensor.opaque_size;
+  if (const std::optional<Part>& part = tensor.part) {
+    json["part"] = {{"whole_shape", part->whole}, {"start", part->start}, {"flat", part->flat}};
+  }
   return json;
 }
 
@@ -128,6 +131,12 @@ int64_t Integer(const Json& json) {
 const std::string& Text(const Json& json) { return json.get_ref<const std::string&>(); }
 const Json::array_t& Items(const Json& json) { return json.get_ref<const Json::array_t&>(); }
 
+std::vector<int64_t> Integers(const Json& json) {
+  std::vector<int64_t> numbers;
+  for (const Json& number : Items(json)) numbers.push_back(Integer(number));
+  return numbers;
+}
+
 uint64_t HexNumber(const Json& json) {
   uint64_t number = 0;
   Require(absl::SimpleHexAtoi(Text(json), &number), "an id or a checksum is not hexadecimal");
@@ -178,7 +187,11 @@ TensorSpec TensorOf(const Json& json) {
   } else {
     tensor.SetDtype(Text(json.at("dtype")), 0);
   }
-  for (const Json& extent : Items(json.at("shape"))) tensor.shape.push_back(Integer(extent));
+  tensor.shape = Integers(json.at("shape"));
+  if (const auto part = json.find("part"); part != json.end()) {
+    tensor.part = {Integers(part->at("whole_shape")), Integers(part->at("start")),
+                   part->at("flat").get<bool>()};
+  }
   if (json.contains("aliases")) {
     for (const Json& alias : Items(json.at("aliases"))) tensor.aliases.push_back(Text(alias));
   }

@@ -30,8 +30,10 @@ bool HasConstants(const Manifest& tensors) {
 absl::StatusOr<Version> AllocateUntouched(HostDevice& host, const Registration& run) {
   Version version{.layout = std::make_shared<const Layout>(run.manifest, run.shadow)};
   const Layout& layout = *version.layout;
-  EMA_RETURN_IF_ERROR(
-      host.CheckRoom(layout.constant_bytes + std::ssize(run.tracks) * layout.track_bytes));
+  const int64_t bytes = layout.constant_bytes + std::ssize(run.tracks) * layout.track_bytes;
+  // It may overdraw the budget, unless it alone is over it.
+  if (bytes > host.budget().limit()) return host.budget().Reserve(bytes).status();
+  EMA_RETURN_IF_ERROR(host.CheckRoom(bytes));
   EMA_ASSIGN_OR_RETURN(version.constants, host.Allocate(layout.constant_bytes));
   version.pool = std::make_shared<BufferPool>(host, layout.track_bytes);
   version.pool->SetReserve(static_cast<int>(run.tracks.size()));

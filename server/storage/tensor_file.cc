@@ -1,7 +1,6 @@
 #include "server/storage/tensor_file.h"
 
 #include <sys/mman.h>
-#include <xxhash.h>
 
 #include <algorithm>
 #include <cstring>
@@ -9,13 +8,9 @@
 #include <utility>
 #include <vector>
 
+#include "common/hash.h"
 #include "common/safetensors_format.h"
 #include "common/status.h"
-
-// Debian's library can choose the widest instructions when it runs, but only through these names.
-#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
-#include <xxh_x86dispatch.h>
-#endif
 
 namespace ema {
 namespace {

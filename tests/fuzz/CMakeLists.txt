@@ -1,7 +1,7 @@
 # Built by scripts/fuzz, with the preset "fuzz".
 
 # The handlers, without the gRPC server in front of them.
-set(handlers access connections fd_server push register shared_weights snapshot)
+set(handlers access connections delta_weights fd_server push register shared_weights snapshot)
 list(TRANSFORM handlers REPLACE ".+" "${PROJECT_SOURCE_DIR}/server/rpc/\\0.cc")
 add_library(ema_handlers STATIC ${handlers})
 target_link_libraries(ema_handlers PUBLIC ema_core ema_log ema_secrets ema_wire)
@@ -12,6 +12,7 @@ function(ema_add_fuzzer name)
   target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
 endfunction()
 
+ema_add_fuzzer(delta ema_common)
 ema_add_fuzzer(fd_socket ema_handlers)
 ema_add_fuzzer(manifest ema_storage)
 ema_add_fuzzer(requests ema_handlers)

@@ -42,6 +42,11 @@ def safetensors():
     yield json.dumps({"metadata": {}, "weight_map": {"a": "x.safetensors", "b": "y/z"}}).encode()
 
 
+def delta():
+    runs = bytes([4, 1, 2, 3, 2, 5, 6, 7, 8])
+    yield b"".join(bytes([unit, len(runs)]) + runs for unit in (0, 1, 2, 4, 8))
+
+
 def manifest():
     for path in (ROOT / "tests" / "server" / "storage").glob("format-*/models/*/*/manifest.json"):
         yield path.read_bytes()
@@ -103,6 +108,13 @@ def requests():
     yield local + push(1, 0, shared=located) + snapshot() + push(2, 0, shared=located | commit)
     recovered = register([weight], 16, mean, state=state, recovery=run) + push(6, 16)
     yield recovered + register([weight], 0, mean, recovery=run) + snapshot(tracker_id=1)
+    patches = [{"offset": 4, "unit": 4, "data": b"\x02abcd"}, {"data": b"ab"}]
+    additions = [{"dtype": "DTYPE_FLOAT16", "rows": [1], "values": b"abcd"}]
+    changes = {"changes": {"patches": patches, "additions": additions, "checksum": 1}}
+    header = {"header": {"name": "m", "step": 1, "delta": {"base_step": 0}}}
+    yield register([weight], 16, mean) + records(1, api.PushRequest, header, changes)
+    part = weight | {"part": {"whole_shape": [4, 2], "start": [2, 0]}}
+    yield register([part], 16, mean, name="m[1/2]", run_id="r") + local + snapshot(positions=[0])
     imported = register([frozen], 8, mean, state=state | {"imported": True}) + snapshot()
     trained = frozen | {"rule": "RULE_AVERAGE"}
     yield imported + register([trained], 0, mean, if_exists="IF_EXISTS_RESUME") + push(6, 8)
@@ -110,6 +122,6 @@ def requests():
 
 if __name__ == "__main__":
     target, folder = sys.argv[1:]
-    seeds = {make.__name__: make for make in (fd_socket, manifest, requests, safetensors)}
+    seeds = {make.__name__: make for make in (delta, fd_socket, manifest, requests, safetensors)}
     for number, seed in enumerate(seeds[target]()):
         Path(folder, f"seed-{number}").write_bytes(seed)

@@ -8,7 +8,7 @@
 //   OUT_OF_RANGE         a step is not ahead, or is too far ahead
 //   RESOURCE_EXHAUSTED   the daemon is at one of its limits
 //   UNAUTHENTICATED      a token or a certificate is missing, wrong, or only good for reading
-//   DATA_LOSS            a watched run crashed
+//   DATA_LOSS            a watched run crashed, or shards have ended at different steps
 
 #ifndef EMA_CLIENT_CPP_EMA_CLIENT_H_
 #define EMA_CLIENT_CPP_EMA_CLIENT_H_
@@ -41,6 +41,8 @@ struct ClientOptions {
   // Called some twenty times a second on a thread that waits. An error ends the wait.
   std::function<absl::Status()> check_interrupt;
   Credentials credentials;
+  // The other daemons of a model that is sharded over several. A tracker takes none.
+  std::vector<std::string> more_addresses;
 };
 
 // Which part of a model to take.
@@ -48,16 +50,22 @@ struct Selection {
   std::string track;               // Empty means the first.
   std::optional<Dtype> dtype;      // What real floats are cast to. An overflow is an error.
   std::vector<std::string> names;  // Globs. Empty means every tensor.
+  // Leaves a sharded model's data pinned in its daemons, for Snapshot::Fetch or Snapshot::Save.
+  bool defer = false;
 };
 
 struct SnapshotOptions {
   Selection selection;
   // Waits for the daemon, the model and this step.
   std::optional<int64_t> min_step;
-  // The longest such wait, in seconds. By default it is the client's timeout.
+  // The longest such wait, or wait for shards to reach one step. By default the client's timeout.
   std::optional<double> timeout;
   // A tracker sets it for its own snapshots, which the daemon's limits then do not refuse.
   uint64_t tracker_id = 0;
+  // Just this step: the present one, one to come, or one that a deferred snapshot has pinned.
+  std::optional<int64_t> step;
+  // Takes each shard at whatever step it has. Snapshot::behind names those of an earlier one.
+  bool mixed_steps = false;
 };
 
 struct WatchOptions {
@@ -108,7 +116,7 @@ class Client {
   // Does not wait for the daemon, which need not be running yet.
   static absl::StatusOr<Client> Create(ClientOptions options = {});
 
-  const std::string& address() const;
+  const std::string& address() const;  // The first.
 
   absl::StatusOr<Snapshot> GetSnapshot(const std::string& name,
                                        const SnapshotOptions& options = {}) const;
@@ -135,10 +143,12 @@ class Client {
   friend class Watcher;
   friend class Session;
 
-  Client(ClientOptions options, std::shared_ptr<Channel> channel);
+  Client(ClientOptions options, std::vector<std::shared_ptr<Channel>> daemons);
+
+  absl::Status CheckOneDaemon(const char* what) const;
 
   ClientOptions options_;
-  std::shared_ptr<Channel> channel_;
+  std::vector<std::shared_ptr<Channel>> daemons_;
 };
 
 // Follows a run. It takes the newest version each time, so a slow reader skips steps. For one

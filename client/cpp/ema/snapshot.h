@@ -4,6 +4,7 @@
 #define EMA_CLIENT_CPP_EMA_SNAPSHOT_H_
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -15,6 +16,8 @@
 #include "common/tensor.h"
 
 namespace ema {
+
+class Assembly;
 
 struct SnapshotTensor {
   // With the dtype that is served. A tensor whose rule is kIgnore has no data.
@@ -35,7 +38,11 @@ struct Snapshot {
   // filtered out. Any other difference of name, shape or kind of dtype is an error.
   absl::StatusOr<std::vector<const SnapshotTensor*>> Match(const Manifest& targets) const;
 
-  // Writes a safetensors file, whole or not at all.
+  // The same snapshot with its data here, if it was deferred. Where one of `targets` is a part, its
+  // tensor becomes just that part, and no more of it is fetched than need be.
+  absl::StatusOr<Snapshot> Fetch(const Manifest& targets = {}) const;
+
+  // Writes a safetensors file, whole or not at all. Deferred data goes straight to the file.
   absl::Status Save(const std::string& path) const;
 
   std::string model;
@@ -45,6 +52,10 @@ struct Snapshot {
   TrackProgress progress;
   bool filtered = false;  // Whether only some names were asked for.
   std::vector<SnapshotTensor> tensors;
+  // By rank, the step of each shard whose values are older than the snapshot's, as after a NaN.
+  std::map<int, int64_t> behind;
+  // If set, no tensor has data: that is pinned in the daemons. See Selection::defer.
+  std::shared_ptr<const Assembly> deferred;
 };
 
 }  // namespace ema

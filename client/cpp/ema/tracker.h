@@ -17,7 +17,7 @@
 
 namespace ema {
 
-enum class Transport : uint8_t { kAuto, kShm, kStream, kCudaIpc };
+enum class Transport : uint8_t { kAuto, kShm, kStream, kCudaIpc, kDelta };
 
 // What a failure of the daemon does to the trainer. The trainer's own mistakes are always errors.
 enum class OnError : uint8_t { kRaise, kContinue };
@@ -27,9 +27,10 @@ struct Notice {
   enum class Kind : uint8_t {
     kInfo,
     kDaemonStarted,
-    kWarning,    // The average is not what the user would expect.
-    kSlowPath,   // The average is right, but costs more than it could.
-    kRecovered,  // The daemon was lost, and the run goes on whole.
+    kWarning,     // The average is not what the user would expect.
+    kSlowPath,    // The average is right, but costs more than it could.
+    kRecovered,   // The daemon was lost, and the run goes on whole.
+    kNotDurable,  // The run has ended, and its checkpoint has failed.
   };
 
   Kind kind;
@@ -42,6 +43,15 @@ struct RuleOptions {
   Rule frozen = Rule::kOnce;      // Or kCopy, kAverage or kIgnore.
   std::vector<std::string> copy_names;
   std::vector<std::string> ignore_names;
+};
+
+// One of the shards of a model, each of which has a tracker. Its weights say which parts they are.
+struct ShardOptions {
+  int rank = 0;
+  int count = 1;
+  // The same for all the shards, and new for each job. So that their runs stay alike, each must
+  // call LoadState as often as the others.
+  std::string job_id;
 };
 
 struct TrackerOptions {
@@ -67,6 +77,7 @@ struct TrackerOptions {
   bool await_state = false;
   // Has the daemon delete the model once the run is over and nobody holds it. See Client::Hold.
   bool transient = false;
+  ShardOptions shard;
 };
 
 struct PushOptions {
@@ -75,6 +86,15 @@ struct PushOptions {
   std::optional<double> decay;
   DecayOverrides decays;
   std::optional<int64_t> samples;  // Since the last push.
+};
+
+// What a step has added to one tensor, in row-major host memory that need last only for the call.
+struct TensorDelta {
+  std::string name;
+  Dtype dtype = Dtype::kFloat32;
+  std::vector<int64_t> shape;  // The tensor's, or with `rows`, that of so many of its rows.
+  const void* values = nullptr;
+  std::optional<std::vector<int64_t>> rows;
 };
 
 // All that is needed to go on with a model's averages, on any daemon.
@@ -106,6 +126,12 @@ class Tracker {
   virtual absl::Status Push(const PushOptions& options) = 0;
   absl::Status Push() { return Push({}); }
 
+  // As Push, for weights that are those of the last push plus `deltas`. Call it after adding them
+  // to the model, if that is kept up to date at all. It first waits for the push before it. On an
+  // error nothing has changed.
+  virtual absl::Status PushDelta(const std::vector<TensorDelta>& deltas,
+                                 const PushOptions& options) = 0;
+
   // Call it before each write to fenced weights. It ends the loan, if there is one. A failure of
   // the daemon is left for the next Push, so that a training step is never cut short.
   virtual absl::Status Fence() = 0;
@@ -130,7 +156,7 @@ class Tracker {
   // Calls with true and false nest.
   virtual void SetAverageInUse(bool in_use) = 0;
 
-  // Waits for the pushes, ends the run and moves lent weights back. The daemon keeps the averages,
+  // Waits for the pushes, ends the run and moves lent weights back. The averages are then durable,
   // unless they are transient. With `failed`, watchers see the run as crashed. Harmless to repeat.
   virtual absl::Status Close(bool failed) = 0;
   absl::Status Close() { return Close(false); }
@@ -144,6 +170,9 @@ class Tracker {
 
   // The last step that was pushed.
   virtual int64_t step() const = 0;
+
+  // Of the run up to that step. 0 once it is closed.
+  virtual int64_t samples() const = 0;
 
   // The tensors, with the rules that the next push asks for. Empty once it is closed.
   virtual Manifest manifest() const = 0;

@@ -31,7 +31,7 @@ inline constexpr int kOnHost = -1;
 
 // One name in a model's state. Names with the same address, dtype, shape and strides are tied.
 struct Weight {
-  TensorSpec spec;  // Its name, dtype and shape.
+  TensorSpec spec;  // Its name, dtype and shape, and in a shard its part.
   Role role = Role::kTrainable;
   const std::byte* data = nullptr;  // The first element.
   std::vector<int64_t> strides;     // In elements. Empty means row-major.

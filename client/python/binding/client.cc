@@ -3,6 +3,7 @@
 #include <nanobind/stl/map.h>
 
 #include "client/python/binding/tuples.h"
+#include "common/shards.h"
 
 namespace ema::python {
 namespace {
@@ -17,7 +18,7 @@ struct BoundHold {
 nb::list TensorsOf(const Snapshot& snapshot) {
   nb::list tensors;
   for (const auto& [spec, data, memory] : snapshot.tensors) {
-    const bool served = spec.rule != Rule::kIgnore;
+    const bool served = memory != nullptr;
     tensors.append(nb::make_tuple(spec.names(), spec.dtype_name(), spec.shape, spec.rule,
                                   served ? nb::cast(Memory{memory}) : nb::none(),
                                   served ? data - memory->data() : 0));
@@ -28,9 +29,7 @@ nb::list TensorsOf(const Snapshot& snapshot) {
 // For each target, the position of the tensor to load into it.
 std::vector<std::optional<size_t>> Match(const Snapshot& snapshot,
                                          const std::vector<SpecTuple>& targets) {
-  Manifest manifest;
-  for (const SpecTuple& target : targets) manifest.push_back(ToSpec(target));
-  const auto matches = snapshot.Match(manifest);
+  const auto matches = snapshot.Match(ToManifest(targets));
   Check(matches.status());
   std::vector<std::optional<size_t>> positions(matches->size());
   for (size_t i = 0; i < positions.size(); ++i) {
@@ -56,6 +55,12 @@ void BindSnapshot(nb::module_& module) {
                      const auto [step, samples, samples_at_start] = self.progress;
                      return std::tuple(step, samples, samples_at_start);
                    })
+      .def_ro("behind", &Snapshot::behind)
+      .def_prop_ro("deferred", [](const Snapshot& self) { return self.deferred != nullptr; })
+      .def("fetch",
+           [](const Snapshot& self, const std::vector<SpecTuple>& targets) {
+             return WithoutGil([&] { return self.Fetch(ToManifest(targets)); });
+           })
       .def("tensors", TensorsOf)
       .def("match", Match)
       .def("save", [](const Snapshot& self, const nb::bytes& path) {
@@ -68,10 +73,20 @@ void BindSnapshot(nb::module_& module) {
 
 void BindClient(nb::module_& module) {
   BindSnapshot(module);
+  module.def("shard_name", [](const std::string& model, int rank, int count) {
+    return ShardName{model, rank, count}.Text();
+  });
+  module.def("check_tiling", [](const std::vector<std::vector<SpecTuple>>& ranks) {
+    std::vector<Manifest> shards;
+    for (const std::vector<SpecTuple>& specs : ranks) {
+      Check(ValidateManifest(shards.emplace_back(ToManifest(specs))));
+    }
+    Check(Tile(shards).status());
+  });
   nb::class_<Selection>(module, "Selection")
       .def("__init__", [](Selection* self, const std::string& track, const std::string& dtype,
                           const Names& names) {
-        new (self) Selection{track, {}, names};
+        new (self) Selection{track, {}, names, /*defer=*/true};
         if (!dtype.empty()) self->dtype = DtypeFromName(dtype);
       });
   using Text = std::string;
@@ -84,21 +99,24 @@ void BindClient(nb::module_& module) {
       .def(
           "__init__",
           [](Client* self, const std::string& address, double timeout,
-             const Credentials& credentials) {
+             const Credentials& credentials, const Names& more_addresses) {
             ClientOptions options = InterruptibleOptions(address, timeout);
             options.credentials = credentials;
+            options.more_addresses = more_addresses;
             new (self) Client(WithoutGil([&] { return Client::Create(options); }));
           },
-          nb::arg(), nb::arg(), nb::arg() = Credentials())
+          nb::arg(), nb::arg(), nb::arg() = Credentials(), nb::arg() = Names())
       .def_prop_ro("address", &Client::address)
       .def(
           "snapshot",
           [](const Client& self, const std::string& name, const Selection& selection,
-             std::optional<int64_t> min_step, double timeout) {
-            return WithoutGil(
-                [&] { return self.GetSnapshot(name, {selection, min_step, timeout}); });
+             std::optional<int64_t> min_step, double timeout, std::optional<int64_t> step,
+             bool mixed_steps) {
+            return WithoutGil([&] {
+              return self.GetSnapshot(name, {selection, min_step, timeout, 0, step, mixed_steps});
+            });
           },
-          nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+          nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg())
       .def("watch",
            [](const Client& self, const std::string& name, const Selection& selection,
               int64_t every, bool ignore_finished, double timeout) {

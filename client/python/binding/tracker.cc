@@ -133,6 +133,20 @@ void LoadState(BoundTracker& self, int64_t step, int64_t samples,
   WithoutGil([&] { return self.tracker->LoadState(state); });
 }
 
+using DeltaTuple = std::tuple<SpecTuple, uintptr_t, std::optional<Numbers>>;
+
+// The caller keeps the values alive.
+void PushDelta(BoundTracker& self, const std::vector<DeltaTuple>& tuples,
+               std::optional<int64_t> step, std::optional<double> decay,
+               const DecayOverrides& decays, std::optional<int64_t> samples) {
+  std::vector<TensorDelta> deltas;
+  for (const auto& [tuple, address, rows] : tuples) {
+    const TensorSpec spec = ToSpec(tuple);
+    deltas.push_back({spec.name, spec.dtype, spec.shape, ToPointer(address), rows});
+  }
+  WithoutGil([&] { return self.tracker->PushDelta(deltas, {step, decay, decays, samples}); });
+}
+
 nb::tuple SaveState(BoundTracker& self) {
   TrackerState state = WithoutGil([&] { return self.tracker->SaveState(); });
   nb::list tracks;
@@ -177,7 +191,8 @@ void BindOptions(nb::module_& module) {
       .value("auto", Transport::kAuto)
       .value("shm", Transport::kShm)
       .value("stream", Transport::kStream)
-      .value("cuda_ipc", Transport::kCudaIpc);
+      .value("cuda_ipc", Transport::kCudaIpc)
+      .value("delta", Transport::kDelta);
   nb::enum_<IfExists>(module, "IfExists")
       .value("error", IfExists::kError)
       .value("resume", IfExists::kResume)
@@ -187,7 +202,8 @@ void BindOptions(nb::module_& module) {
       .value("daemon_started", Notice::Kind::kDaemonStarted)
       .value("warning", Notice::Kind::kWarning)
       .value("slow_path", Notice::Kind::kSlowPath)
-      .value("recovered", Notice::Kind::kRecovered);
+      .value("recovered", Notice::Kind::kRecovered)
+      .value("not_durable", Notice::Kind::kNotDurable);
   nb::class_<Inbox>(module, "Inbox").def(nb::init<>()).def("take", [](Inbox& self) {
     return std::exchange(*self.notices, {});
   });
@@ -211,6 +227,8 @@ void BindOptions(nb::module_& module) {
            [](TrackerOptions& self, const Credentials& credentials) {
              self.client.credentials = credentials;
            })
+      .def("set_shard", [](TrackerOptions& self, int rank, int count,
+                           const std::string& job_id) { self.shard = {rank, count, job_id}; })
       .def_rw("name", &TrackerOptions::name)
       .def_rw("tracks", &TrackerOptions::tracks)
       .def_rw("transport", &TrackerOptions::transport)
@@ -233,6 +251,7 @@ void BindTracker(nb::module_& module) {
              const auto source = std::make_shared<PythonSource>(std::move(weights));
              new (self) BoundTracker{WithoutGil([&] { return Tracker::Create(source, options); })};
            })
+      .def_prop_ro("samples", [](const BoundTracker& self) { return self.tracker->samples(); })
       .def_prop_ro("step", [](const BoundTracker& self) { return self.tracker->step(); })
       .def(
           "push",
@@ -241,6 +260,8 @@ void BindTracker(nb::module_& module) {
             WithoutGil([&] { return self.tracker->Push({step, decay, decays, samples}); });
           },
           nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg().none())
+      .def("push_delta", PushDelta, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(),
+           nb::arg().none())
       .def("fence", Forward<&Tracker::Fence>)
       .def("end_loan", Forward<&Tracker::EndLoan>)
       .def("end_idle_loan", Forward<&Tracker::EndIdleLoan>)

@@ -18,14 +18,25 @@
 
 namespace ema::python {
 
-// A name, a dtype's name and size, and a shape.
-using SpecTuple = std::tuple<std::string, std::string, int64_t, std::vector<int64_t>>;
+// A name, a dtype's name and size, a shape, and a part's whole shape, start and flatness.
+using Numbers = std::vector<int64_t>;
+using PartTuple = std::tuple<Numbers, Numbers, bool>;
+using SpecTuple = std::tuple<std::string, std::string, int64_t, Numbers, std::optional<PartTuple>>;
 
 inline TensorSpec ToSpec(const SpecTuple& tuple) {
-  const auto& [name, dtype, element_size, shape] = tuple;
+  const auto& [name, dtype, element_size, shape, part] = tuple;
   TensorSpec spec{.name = name, .shape = shape};
   spec.SetDtype(dtype, element_size);
+  if (part) spec.part = std::make_from_tuple<Part>(*part);
   return spec;
+}
+
+// With a rule that suits every dtype.
+inline Manifest ToManifest(const std::vector<SpecTuple>& tuples) {
+  Manifest manifest;
+  manifest.reserve(tuples.size());
+  for (const SpecTuple& tuple : tuples) manifest.emplace_back(ToSpec(tuple)).rule = Rule::kCopy;
+  return manifest;
 }
 
 inline std::byte* ToPointer(uintptr_t address) {

@@ -1,6 +1,6 @@
 """Exponential moving averages of a model's weights, kept by a daemon beside the trainer."""
 
-from ema_sidecar._client import Client, ModelStats, TrackStats
+from ema_sidecar._client import Client, ModelStats, ShardStats, TrackStats
 from ema_sidecar._credentials import Credentials
 from ema_sidecar._errors import (
     AccessDenied,
@@ -51,6 +51,7 @@ __all__ = [
     "PowerFunction",
     "Ramp",
     "Schedule",
+    "ShardStats",
     "Snapshot",
     "StepError",
     "TrackStats",

@@ -61,7 +61,7 @@ def choice(argument: str, value: object, *allowed: str) -> str:
 
 
 def transport(value: object) -> str:
-    return choice("transport", value, "auto", "cuda-ipc", "shm", "stream")
+    return choice("transport", value, "auto", "cuda-ipc", "shm", "stream", "delta")
 
 
 def globs(argument: str, value: str | Iterable[str]) -> list[str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
@@ -40,6 +40,19 @@ class TrackStats:
 
 
 @dataclass(frozen=True)
+class ShardStats:
+    """Where one rank's shard stands."""
+
+    rank: int
+    address: str
+    state: str
+    step: int
+    answered_step: int
+    rejected: int
+    bytes_held: int
+
+
+@dataclass(frozen=True)
 class ModelStats:
     """What the daemon knows of a model and its run."""
 
@@ -56,8 +69,9 @@ class ModelStats:
     rejected: int
     """Pushes that held NaN or infinity."""
     revoked: int
-    disturbed: int
     """Pushes whose loan was disturbed, or that timed out."""
+    disturbed: int
+    """Those of them that a GPU had applied already."""
     last_update_seconds: float
     total_update_seconds: float
     trainer_wait_seconds: float
@@ -78,6 +92,16 @@ class ModelStats:
     checkpoint_error: str = ""
     """Why the last checkpoint failed. Empty if it did not."""
     last_checkpoint_seconds: float = 0.0
+    answered_step: int = 0
+    """The last push that was answered, whether or not it was applied."""
+    last_push_bytes: int = 0
+    """What the last push sent over gRPC, after its header."""
+    shards: list[ShardStats] = field(default_factory=list)
+    """Of a sharded model. The other fields then sum its shards up."""
+    late_ranks: list[int] = field(default_factory=list)
+    """Those that are behind the furthest."""
+    missing_ranks: list[int] = field(default_factory=list)
+    """Those that none of this client's daemons has."""
 
 
 class Client:
@@ -85,28 +109,31 @@ class Client:
 
     Args:
         address: ``unix:PATH`` or ``HOST:PORT``. By default ``$EMA_SIDECAR_ADDRESS``, or else the
-            user's private socket.
+            user's private socket. A list, for a model that is sharded over several daemons.
         timeout: Seconds without progress, after which the daemon counts as hung.
         credentials: A token and TLS files. By default they come from the environment.
     """
 
     def __init__(
         self,
-        address: str | None = None,
+        address: str | Sequence[str] | None = None,
         timeout: float | None = 30,
         *,
         credentials: Credentials | None = None,
     ) -> None:
         self._timeout = _arguments.seconds("timeout", timeout)
-        self._native = _native.Client(
-            _arguments.optional_text("address", address),
-            self._timeout,
-            native_credentials(credentials),
-        )
+        if isinstance(address, list | tuple):
+            self._addresses = [_arguments.text("an address", one) for one in address]
+        else:
+            self._addresses = [_arguments.optional_text("address", address)]
+        if not self._addresses:
+            raise InvalidArgument("the list of addresses is empty; None takes the default one")
+        first, *others = self._addresses
+        self._native = _native.Client(first, self._timeout, native_credentials(credentials), others)
 
     @property
     def address(self) -> str:
-        """The address in use."""
+        """The address in use, or the first of them."""
         return self._native.address
 
     def snapshot(
@@ -117,9 +144,11 @@ class Client:
         min_step: int | None = None,
         dtype: torch.dtype | None = None,
         names: str | Iterable[str] | None = None,
+        step: int | None = None,
+        mixed_steps: bool = False,
         timeout: float | EllipsisType | None = ...,
     ) -> Snapshot:
-        """Takes the newest version of a model.
+        """Takes the newest version of a model, and of a sharded one a step that all shards have.
 
         Args:
             name: The model.
@@ -127,7 +156,10 @@ class Client:
             min_step: Waits for the daemon, the model and this step.
             dtype: Casts real floats to this. An overflow is an error.
             names: Takes only the tensors that match these globs.
-            timeout: The longest wait for ``min_step``, in seconds. By default it is the client's
+            step: Takes just this step: the present one, one to come, or one that another snapshot
+                of a sharded model still has pinned.
+            mixed_steps: Takes each shard at whatever step it has, as after the death of a rank.
+            timeout: The longest wait for a step, in seconds. By default it is the client's
                 timeout, and None waits for ever.
         """
         return Snapshot(
@@ -136,6 +168,8 @@ class Client:
                 _selection(track, dtype, names),
                 _arguments.optional_integer("min_step", min_step),
                 self._timeout if timeout is ... else _arguments.seconds("timeout", timeout),
+                _arguments.optional_integer("step", step),
+                bool(mixed_steps),
             )
         )
 
@@ -218,7 +252,7 @@ class Client:
         return True
 
     def __repr__(self) -> str:
-        return f"Client({self.address!r})"
+        return f"Client({self.address if len(self._addresses) == 1 else self._addresses!r})"
 
 
 def _selection(
@@ -239,7 +273,8 @@ def _parse_stats(text: str) -> list[ModelStats]:
             for key, value in pairs
         }
 
-    return [
-        ModelStats(**{**model, "tracks": {t["name"]: TrackStats(**t) for t in model["tracks"]}})
-        for model in json.loads(text, object_pairs_hook=finite_or_not)
-    ]
+    models = json.loads(text, object_pairs_hook=finite_or_not)
+    for model in models:
+        model["tracks"] = {track["name"]: TrackStats(**track) for track in model["tracks"]}
+        model["shards"] = [ShardStats(**shard) for shard in model["shards"]]
+    return [ModelStats(**model) for model in models]

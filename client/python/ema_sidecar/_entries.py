@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import nn
@@ -19,12 +19,19 @@ from ema_sidecar._errors import InvalidArgument, Mismatch
 Source: TypeAlias = nn.Module | Mapping[str, torch.Tensor]
 
 # Each wrapper's module, class, and the attribute that holds what it wraps.
-_WRAPPERS = (
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+_REPLICATING = (
     ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
+    ("deepspeed.runtime.engine", "DeepSpeedEngine", "module"),
+)
+_WRAPPERS = (
+    *_REPLICATING,
+    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
     ("ema_sidecar.compat._model_copy", "Unreplicated", "module"),
 )
+
+
+_FSDP1 = "it is sharded by FullyShardedDataParallel (FSDP1), and not by fully_shard (FSDP2)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,21 +42,41 @@ class Entry:
     role: _native.Role
     # The mapping that holds the tensor and its key there. None if state_dict() computed it.
     place: tuple[Mapping[str, Any], str] | None
+    # Of a sharded tensor: the model's own, of which `tensor` is this rank's part; where that lies,
+    # unless it is all of it; or else what is wrong with its layout.
+    owner: torch.Tensor | None = None
+    part: _native.Part | None = None
+    problem: str = ""
 
     @property
     def spec(self) -> _native.Spec:
-        return spec_of(self.name, self.tensor)
+        return spec_of(self.name, self.tensor, self.part)
 
 
-def spec_of(name: str, tensor: torch.Tensor) -> _native.Spec:
+def spec_of(name: str, tensor: torch.Tensor, part: _native.Part | None = None) -> _native.Spec:
     shape = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
-    return name, dtype_name(tensor.dtype), tensor.dtype.itemsize, shape
+    return name, dtype_name(tensor.dtype), tensor.dtype.itemsize, shape, part
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
     """Imports nothing: a class that was never imported has no instances."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
+
+
+def is_dtensor(tensor: object) -> bool:
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def is_partitioned(tensor: object) -> bool:
+    """Whether it is a parameter of DeepSpeed's ZeRO-3."""
+    return hasattr(tensor, "ds_id")
+
+
+def is_replicated(source: Source) -> bool:
+    """Whether a wrapper keeps the same weights on other ranks."""
+    modules = source.modules() if isinstance(source, nn.Module) else ()
+    return any(is_instance(m, *kind[:2]) for m in modules for kind in _REPLICATING)
 
 
 def entries_of(source: Source) -> list[Entry]:
@@ -147,7 +174,7 @@ def _wrappers(root: nn.Module) -> dict[int, str]:
     wrapped = {}
     for module in root.modules():
         if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
-            raise InvalidArgument("a model that is sharded by FSDP cannot be tracked")
+            raise InvalidArgument(f"the model cannot be tracked: {_FSDP1}")
         for path, kind, inner in _WRAPPERS:
             if is_instance(module, path, kind):
                 wrapped[id(module)] = inner
@@ -171,10 +198,9 @@ def why_unreadable(tensor: torch.Tensor) -> str:
     """Says why a tensor's values cannot be read or written as plain memory, or nothing."""
     if nn.parameter.is_lazy(tensor):
         return "it is not initialised yet, so run a forward pass first"
-    # The marks are DeepSpeed's and FSDP's, whose wrapper a framework may have taken off.
-    if is_instance(tensor, "torch.distributed.tensor", "DTensor") or any(
-        hasattr(tensor, mark) for mark in ("ds_id", "_fsdp_flattened")
-    ):
+    if hasattr(tensor, "_fsdp_flattened"):  # A framework may have taken the wrapper off.
+        return _FSDP1
+    if is_dtensor(tensor) or (is_partitioned(tensor) and tensor.numel() == 0):
         return "it is sharded"
     if tensor.is_meta:
         return "it is on the meta device, and has no values"
@@ -197,5 +223,9 @@ def write(source: Source, values: list[tuple[Entry, torch.Tensor]]) -> None:
             if entry.place is not None and id(entry.tensor) not in written:
                 written.add(id(entry.tensor))
                 entry.tensor.copy_(value)
+    for entry, _ in values:
+        # ZeRO-3 keeps small parameters gathered, and would go on computing with the old values.
+        if is_partitioned(owner := cast(Any, entry.owner)):
+            owner.partition()
     if computed and isinstance(source, nn.Module):
         source.load_state_dict(computed, strict=False)

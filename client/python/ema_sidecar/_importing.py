@@ -60,7 +60,7 @@ def import_checkpoint(
         place = _arguments.optional_text("key", key)
         saved = find_average(checkpoint, place, lambda name: _bare(name) in bare)
         values, rules = _values(_named(saved, source, entries), saved, entries, tracker)
-        arguments = _step(saved, step), tracker._track_names, values, rules, tracker._shadow_dtype
+        arguments = _step(saved, step), tracker._everys, values, rules, tracker._shadow_dtype
         tracker._call(_state.load_averages, tracker._native, *arguments)
 
 

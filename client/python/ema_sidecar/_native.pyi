@@ -2,8 +2,12 @@ import enum
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-# A tensor's name, its dtype's name and size, and its shape.
-Spec: TypeAlias = tuple[str, str, int, Sequence[int]]
+# The whole tensor's shape, where the part starts, and whether it is a flat range.
+Part: TypeAlias = tuple[Sequence[int], Sequence[int], bool]
+# A tensor's name, its dtype's name and size, its shape, and the part that it is.
+Spec: TypeAlias = tuple[str, str, int, Sequence[int], Part | None]
+# The values' spec and address, and the rows that they go to.
+Delta: TypeAlias = tuple[Spec, int, Sequence[int] | None]
 # A track's step, its samples, and its samples at the schedule's start.
 Progress: TypeAlias = tuple[int, int, int]
 # As ema::Weight: spec, role, address, strides, fenced, mirrored, problem, gpu.
@@ -14,6 +18,9 @@ Served: TypeAlias = tuple[list[str], str, list[int], Rule, Memory | None, int]
 SavedTrack: TypeAlias = tuple[str, str, Progress, Sequence[tuple[Spec, Rule, int]]]
 
 version: str
+
+def shard_name(model: str, rank: int, count: int, /) -> str: ...
+def check_tiling(ranks: Sequence[Sequence[Spec]], /) -> None: ...
 
 class Memory: ...
 
@@ -36,6 +43,7 @@ class Transport(enum.Enum):
     shm = ...
     stream = ...
     cuda_ipc = ...
+    delta = ...
 
 class IfExists(enum.Enum):
     error = ...
@@ -48,6 +56,7 @@ class NoticeKind(enum.Enum):
     warning = ...
     slow_path = ...
     recovered = ...
+    not_durable = ...
 
 class Constant:
     def __init__(self, decay: float, debias: bool, /) -> None: ...
@@ -83,6 +92,9 @@ class Snapshot:
     run_id: str
     state: str
     progress: Progress
+    behind: dict[int, int]
+    deferred: bool
+    def fetch(self, parts: Sequence[Spec], /) -> Snapshot: ...
     def tensors(self) -> list[Served]: ...
     def match(self, targets: Sequence[Spec], /) -> list[int | None]: ...
     def save(self, path: bytes, /) -> None: ...
@@ -100,9 +112,23 @@ class Credentials:
 
 class Client:
     address: str
-    def __init__(self, address: str, timeout: float, credentials: Credentials = ..., /) -> None: ...
+    def __init__(
+        self,
+        address: str,
+        timeout: float,
+        credentials: Credentials = ...,
+        more: Sequence[str] = ...,
+        /,
+    ) -> None: ...
     def snapshot(
-        self, name: str, selection: Selection, min_step: int | None, timeout: float, /
+        self,
+        name: str,
+        selection: Selection,
+        min_step: int | None,
+        timeout: float,
+        step: int | None,
+        mixed_steps: bool,
+        /,
     ) -> Snapshot: ...
     def watch(
         self, name: str, selection: Selection, every: int, ignore_finished: bool, timeout: float, /
@@ -141,14 +167,25 @@ class TrackerOptions:
     def __init__(
         self, address: str, timeout: float, shadow_dtype: str, raise_errors: bool, inbox: Inbox, /
     ) -> None: ...
+    def set_shard(self, rank: int, count: int, job_id: str, /) -> None: ...
     def set_credentials(self, credentials: Credentials, /) -> None: ...
 
 class Tracker:
     step: int
+    samples: int
     closed: bool
     def __init__(self, weights: object, options: TrackerOptions, /) -> None: ...
     def push(
         self,
+        step: int | None,
+        decay: float | None,
+        decays: Mapping[str, float],
+        samples: int | None,
+        /,
+    ) -> None: ...
+    def push_delta(
+        self,
+        deltas: Sequence[Delta],
         step: int | None,
         decay: float | None,
         decays: Mapping[str, float],

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
+from collections.abc import Sequence
 
 import torch
 
-from ema_sidecar import _entries, _native, _open_trackers
-from ema_sidecar._errors import Error, InvalidArgument, Mismatch
+from ema_sidecar import _entries, _native, _open_trackers, _shards
+from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, Mismatch
 from ema_sidecar._values import overflows
 
 
@@ -16,7 +18,8 @@ class Snapshot:
     """One step's average of a model. It never changes, whatever happens later.
 
     With a local daemon its tensors are the daemon's own memory, mapped privately, so taking one
-    copies nothing. Use it as a context manager, or drop it, to give that memory back.
+    copies nothing. Use it as a context manager, or drop it, to give that memory back. That of a
+    sharded model stays pinned in its daemons, and is read from there when it is used.
 
     Attributes:
         name: The model's name.
@@ -24,30 +27,41 @@ class Snapshot:
         step: The step that it is the average of.
         run_id: Changes when the model is replaced or a state is loaded.
         run_state: ``"running"``, ``"finished"`` or ``"crashed"``, when it was taken.
+        behind: By rank, the step of each shard whose values are of an earlier one, as after a NaN.
     """
 
-    def __init__(self, native: _native.Snapshot) -> None:
+    def __init__(self, native: _native.Snapshot, own: Sequence[_entries.Entry] = ()) -> None:
         self.name = native.model
         self.track = native.track
         self.step = native.progress[0]
         self.run_id = native.run_id
         self.run_state = native.state
+        self.behind = native.behind
         self._native: _native.Snapshot | None = native
+        self._own = own
+        if self.behind:
+            ranks = ", ".join(f"rank {rank} at step {step}" for rank, step in self.behind.items())
+            message = f'model "{self.name}": the snapshot of step {self.step} has {ranks}'
+            warnings.warn(message, AverageWarning, stacklevel=3)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Returns CPU tensors, which stay valid for as long as they are referenced.
 
         Averages have the shadow's dtype, unless the snapshot was taken with another. Writing to
-        the tensors affects nobody else.
+        the tensors affects nobody else. A sharded model's are whole, unless its tracker took the
+        snapshot: that has this rank's parts, as DTensors.
         """
-        return tensors_of(self._open())
+        native = self._open()
+        if native.deferred:
+            native = self._native = native.fetch([])
+        return _shards.distribute(self._own, tensors_of(native))
 
     def load_into(self, module: _entries.Source) -> None:
         """Copies the average into a module or a mapping, on any device and of any float dtype.
 
         Tensors that the tracker ignored, or that ``names`` left out, stay as they are. Tensors that
-        are named by position go to a module's parameters in order. On an error nothing has been
-        written.
+        are named by position go to a module's parameters in order. A sharded module gets, and
+        reads, only this rank's parts. On an error nothing has been written.
 
         Raises:
             Mismatch: Any other name, a shape or a kind of dtype differs.
@@ -99,7 +113,7 @@ def tensors_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
 
 def _targets(served: set[str], target: _entries.Source) -> list[_entries.Entry]:
     """The target's tensors, under the names that the snapshot has for them."""
-    entries = _entries.entries_of(target)
+    entries = _shards.local_entries(target)
     # An imported file may have just one of a tied tensor's names.
     filled = {id(entry.tensor) for entry in entries if entry.name in served}
     entries = [e for e in entries if e.name in served or id(e.tensor) not in filled]
@@ -117,6 +131,13 @@ def prepare_load(
     """Makes every check and ends every loan, and returns what is then safe to write."""
     served = native.tensors()
     entries = _targets({name for one in served for name in one[0]}, target)
+    for entry in entries:
+        if entry.problem:
+            raise InvalidArgument(f'tensor "{entry.name}" cannot be loaded into: {entry.problem}')
+    parts = [entry.spec for entry in entries if entry.part]
+    if parts or native.deferred:
+        native = native.fetch(parts)
+        served = native.tensors()
     values = []
     for entry, index in zip(entries, native.match([e.spec for e in entries]), strict=True):
         if index is None or (skip_constants and served[index][3] == _native.Rule.once):

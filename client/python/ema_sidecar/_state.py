@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
-from ema_sidecar import _native
+from ema_sidecar import _native, _shards
 from ema_sidecar._arguments import integer, text
-from ema_sidecar._entries import spec_of, why_unreadable
+from ema_sidecar._entries import Entry, spec_of, why_unreadable
 from ema_sidecar._errors import InvalidArgument
+from ema_sidecar._following import Following
 from ema_sidecar._snapshot import tensors_of
 from ema_sidecar._values import overflows
+
+AnyTracker: TypeAlias = _native.Tracker | Following
 
 FORMAT = 1
 # Of a state in a framework's checkpoint folder.
@@ -20,7 +23,7 @@ FILE_NAME = "ema_sidecar.pt"
 _PROGRESS = ("step", "samples", "samples_at_start")
 
 
-def save(tracker: _native.Tracker) -> dict[str, Any]:
+def save(tracker: AnyTracker, sharded: Sequence[Entry]) -> dict[str, Any]:
     step, samples, saved = tracker.save_state()
     rules = {
         name: rule.name
@@ -31,7 +34,7 @@ def save(tracker: _native.Tracker) -> dict[str, Any]:
     tracks = {}
     constants: dict[str, torch.Tensor] = {}
     for snapshot, schedule in saved:
-        tensors = tensors_of(snapshot)
+        tensors = _shards.distribute(sharded, tensors_of(snapshot))
         # The tracks share these, so a file holds them once.
         constants = constants or {name: tensors[name] for name in rules if rules[name] == "once"}
         tracks[snapshot.track] = {
@@ -40,6 +43,32 @@ def save(tracker: _native.Tracker) -> dict[str, Any]:
             "tensors": tensors | constants,
         }
     return {"format": FORMAT, "step": step, "samples": samples, "rules": rules, "tracks": tracks}
+
+
+def before_first_push(
+    tracker: AnyTracker, entries: Sequence[Entry], tracks: Iterable[str], shadow_dtype: torch.dtype
+) -> dict[str, Any]:
+    """What `save` would give if the weights had been registered. It needs no daemon."""
+    rules = {name: rule.name for names, rule in tracker.rules() for name in names}
+    entries = [entry for entry in entries if rules.get(entry.name, "ignore") != "ignore"]
+
+    def track() -> dict[str, Any]:
+        tensors = {}
+        for entry in entries:
+            dtype = _stored_dtype(entry.tensor, rules[entry.name], shadow_dtype)
+            tensors[entry.name] = entry.tensor.detach().to("cpu", dtype, copy=True).contiguous()
+        progress = dict.fromkeys(_PROGRESS, 0)
+        return {"schedule": "", **progress, "tensors": _shards.distribute(entries, tensors)}
+
+    rules = {entry.name: rules[entry.name] for entry in entries}
+    saved = {name: track() for name in tracks}
+    return {"format": FORMAT, "step": 0, "samples": 0, "rules": rules, "tracks": saved}
+
+
+def _stored_dtype(tensor: torch.Tensor, rule: str, shadow_dtype: torch.dtype) -> torch.dtype:
+    if rule != "average" or not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor.dtype
+    return shadow_dtype.to_complex() if tensor.is_complex() else shadow_dtype
 
 
 def check_format(state: Mapping[str, Any]) -> None:
@@ -53,13 +82,19 @@ def check_format(state: Mapping[str, Any]) -> None:
         raise InvalidArgument(f"the state is damaged: it has no {min(missing)!r}")
 
 
-def load(tracker: _native.Tracker, state: Mapping[str, Any], shadow_dtype: torch.dtype) -> None:
+def load(
+    tracker: AnyTracker,
+    state: Mapping[str, Any],
+    shadow_dtype: torch.dtype,
+    entries: Sequence[Entry],
+) -> None:
     check_format(state)
+    by_name = {entry.name: entry for entry in entries}
     alive: list[torch.Tensor] = []
     try:
         step, samples = integer("step", state["step"]), integer("samples", state["samples"])
         tracks = [
-            _read_track(name, track, state["rules"], shadow_dtype, alive)
+            _read_track(name, track, state["rules"], shadow_dtype, alive, by_name)
             for name, track in state["tracks"].items()
         ]
     except (KeyError, TypeError, AttributeError) as error:
@@ -68,7 +103,7 @@ def load(tracker: _native.Tracker, state: Mapping[str, Any], shadow_dtype: torch
 
 
 def load_averages(
-    tracker: _native.Tracker,
+    tracker: AnyTracker,
     step: int,
     tracks: Iterable[str],
     tensors: Mapping[str, torch.Tensor],
@@ -78,7 +113,7 @@ def load_averages(
     """Starts each of `tracks` from averages that were made elsewhere."""
     alive: list[torch.Tensor] = []
     track = {"schedule": "", "step": step, "samples": 0, "samples_at_start": 0, "tensors": tensors}
-    saved = _read_track("", track, rules, shadow_dtype, alive)[1:]
+    saved = _read_track("", track, rules, shadow_dtype, alive, {})[1:]
     tracker.load_state(step, 0, [(name, *saved) for name in tracks])
 
 
@@ -88,20 +123,24 @@ def _read_track(
     rules: Mapping[str, str],
     shadow_dtype: torch.dtype,
     alive: list[torch.Tensor],
+    entries: Mapping[str, Entry],
 ) -> _native.SavedTrack:
     tensors = []
     for key, tensor in track["tensors"].items():
         rule = _native.Rule[rules[key]]
+        part = None
+        if key in entries:
+            tensor, part = _shards.own_part(entries[key], tensor), entries[key].part
         if problem := why_unreadable(tensor):
             raise InvalidArgument(f'the saved tensor "{key}" cannot be read: {problem}')
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-        if rule == _native.Rule.average and (tensor.is_floating_point() or tensor.is_complex()):
-            dtype = shadow_dtype.to_complex() if tensor.is_complex() else shadow_dtype
-            if overflows(tensor, dtype):
-                raise InvalidArgument(f'the saved tensor "{key}" overflows {dtype}')
-            tensor = tensor.to(dtype)
-        alive.append(tensor.contiguous())
-        tensors.append((spec_of(text("a tensor's name", key), tensor), rule, alive[-1].data_ptr()))
+        dtype = _stored_dtype(tensor, rule.name, shadow_dtype)
+        if overflows(tensor, dtype):
+            raise InvalidArgument(f'the saved tensor "{key}" overflows {dtype}')
+        alive.append(tensor := tensor.to(dtype).contiguous())
+        tensors.append(
+            (spec_of(text("a tensor's name", key), tensor, part), rule, alive[-1].data_ptr())
+        )
     step, samples, samples_at_start = (integer(field, track[field]) for field in _PROGRESS)
     schedule = text("schedule", track["schedule"])
     return text("a track's name", name), schedule, (step, samples, samples_at_start), tensors

@@ -8,14 +8,25 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import torch
 
-from ema_sidecar import _arguments, _entries, _fence, _native, _open_trackers, _state
+from ema_sidecar import (
+    _arguments,
+    _deltas,
+    _entries,
+    _fence,
+    _native,
+    _open_trackers,
+    _ranks,
+    _shards,
+    _state,
+)
 from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials, native_credentials
-from ema_sidecar._errors import AverageWarning, Error
+from ema_sidecar._errors import AlreadyExists, AverageWarning, Error
+from ema_sidecar._following import Following, Leading
 from ema_sidecar._schedules import Schedule, to_native
 from ema_sidecar._snapshot import Snapshot, prepare_load
 from ema_sidecar._weights import Weights
@@ -34,6 +45,9 @@ class Tracker:
     With no address set and nobody listening, it starts a daemon itself. It stays open until
     `close`, the end of a ``with`` block, or the end of the process.
 
+    In a ``torch.distributed`` job, create it and call it alike on every rank. Each rank pushes its
+    own shard, and of ranks with the same weights and daemon, only one pushes.
+
     Args:
         source: A module, or a mapping of name to tensor.
         name: What evaluators ask for.
@@ -43,7 +57,8 @@ class Tracker:
             the tracker lends the weights instead of copying them. See `attach`.
         address: ``unix:PATH`` or ``HOST:PORT``. By default ``$EMA_SIDECAR_ADDRESS``, or else the
             user's private socket.
-        transport: ``"auto"`` takes the first of the others that works.
+        transport: ``"auto"`` takes the first that works of ``"cuda-ipc"``, ``"shm"`` and
+            ``"stream"``. ``"delta"`` sends only what has changed since the last push.
         shadow_device: ``"cpu"``, ``"cuda"`` for the weights' own GPU, ``"cuda:N"`` in this
             process's numbering, or a GPU's UUID. By default the daemon's ``--device``.
         shadow_dtype: ``torch.float32`` or ``torch.float64``, whatever the weights are.
@@ -68,7 +83,7 @@ class Tracker:
         schedule: Schedule | Mapping[str, Schedule],
         optimizer: _fence.Optimizers | None = None,
         address: str | None = None,
-        transport: Literal["auto", "cuda-ipc", "shm", "stream"] = "auto",
+        transport: Literal["auto", "cuda-ipc", "shm", "stream", "delta"] = "auto",
         shadow_device: str | torch.device | None = None,
         shadow_dtype: torch.dtype = torch.float32,
         buffers: Literal["average", "copy"] = "average",
@@ -92,7 +107,8 @@ class Tracker:
         options.set_credentials(native_credentials(credentials))
         options.name = _arguments.text("name", name)
         options.tracks = _tracks(schedule)
-        self._track_names = list(schedule) if isinstance(schedule, Mapping) else ["default"]
+        schedules = schedule if isinstance(schedule, Mapping) else {"default": schedule}
+        self._everys = {track: one.every for track, one in schedules.items()}
         options.transport = _native.Transport[_arguments.transport(transport).replace("-", "_")]
         options.shadow_device = _arguments.optional_device("shadow_device", shadow_device)
         options.rules = _native.RuleOptions(
@@ -108,7 +124,8 @@ class Tracker:
         options.daemon_program = str(Path(__file__).parent / "bin" / "emad")
         guards = [] if optimizer is None else _fence.guards(optimizer)
 
-        self._key = (Client(address, timeout, credentials=credentials).address, name)
+        client = Client(address, timeout, credentials=credentials)
+        self._key = (client.address, name)
         self._shadow_dtype = shadow_dtype
         self._weights = self._prepare(source, options)
         self._lock = threading.RLock()
@@ -123,7 +140,10 @@ class Tracker:
             with contextlib.suppress(Error):
                 old.wait()
         # The old one is closed only now, so that a mistake in the arguments costs nothing.
-        self._native = self._call(_native.Tracker, self._weights, options)
+        self._leading: Leading | None = None
+        self._native: _state.AnyTracker = self._open(
+            client, options, self._take_seat(client, dict(schedules))
+        )
         if old is not None:
             with contextlib.suppress(Error):
                 old.close()
@@ -171,20 +191,32 @@ class Tracker:
             Mismatch: A tensor's name, shape or dtype is not as registered.
             Unavailable: The daemon is gone or hung, and ``on_error`` is ``"raise"``.
         """
-        decays: dict[str, float] = {}
-        if decay is not None and isinstance(decay, Mapping):
-            decays = {
-                _arguments.text("a track's name", track): _arguments.number("decay", value)
-                for track, value in decay.items()
-            }
-            decay = None
-        self._call(
-            self._native.push,
-            _arguments.optional_integer("step", step),
-            _arguments.optional_number("decay", decay),
-            decays,
-            _arguments.optional_integer("samples", samples),
-        )
+        self._call(self._native.push, *_push_arguments(step, decay, samples))
+
+    def push_delta(
+        self,
+        deltas: Mapping[str, _deltas.Delta],
+        step: int | None = None,
+        *,
+        decay: float | Mapping[str, float] | None = None,
+        samples: int | None = None,
+    ) -> None:
+        """As `push`, for weights that are those of the last push plus `deltas`.
+
+        Call it after adding them to the model. Tensors that are not named have not changed, and
+        their averages still move. On an error nothing has changed.
+
+        Args:
+            deltas: By name, a tensor of the same shape; a sparse COO tensor, such as an embedding's
+                gradient; or a pair of row indices and rows.
+
+        Raises:
+            Mismatch: A name, a shape or a kind of dtype is not the model's.
+            InvalidArgument: A row is out of range, or the tensor is stored once.
+        """
+        alive: list[torch.Tensor] = []
+        native = _deltas.to_native(deltas, alive)
+        self._call(self._native.push_delta, native, *_push_arguments(step, decay, samples))
 
     def attach(self, optimizer: _fence.Optimizers) -> None:
         """Turns lending on for the parameters of one more optimizer, or of several.
@@ -201,7 +233,7 @@ class Tracker:
                 if not isinstance(one, str):
                     self._hooks.append(_fence.install(one, self.fence))
                 self._weights.fences.append(one)
-            if not self._weights.is_guarded():
+            if not self._weights.is_guarded() and not self._sharded():
                 _logger.warning(
                     'model "%s": the optimizer has none of its parameters, so all are copied',
                     self.name,
@@ -222,7 +254,8 @@ class Tracker:
 
     def snapshot(self, track: str | None = None) -> Snapshot:
         """Returns a track's average, by default the first's, with every earlier push in it."""
-        return Snapshot(self._call(self._native.snapshot, _arguments.optional_text("track", track)))
+        native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
+        return Snapshot(native, self._sharded())
 
     @contextlib.contextmanager
     def use_average(self, track: str | None = None) -> Iterator[None]:
@@ -245,19 +278,27 @@ class Tracker:
             yield
         finally:
             # By name, since the block may have moved the model or replaced a buffer.
-            entries = _entries.entries_of(source)
+            entries = _shards.local_entries(source)
             _entries.write(source, [(e, kept[e.name]) for e in entries if e.name in kept])
             self._native.set_average_in_use(False)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns every track and the step, with every earlier push in them.
 
-        The result is self-contained, and loads with ``torch.load(..., weights_only=True)``.
+        The result is self-contained, and loads with ``torch.load(..., weights_only=True)``. Of a
+        sharded model it has this rank's parts, as DTensors.
 
         Raises:
             Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
         """
-        return self._call(_state.save, self._native)
+        try:
+            return self._call(_state.save, self._native, self._sharded())
+        except AlreadyExists:
+            # torch.distributed.checkpoint needs a state to load into, before it can load one.
+            if not _ranks.is_one_of_several():
+                raise
+            entries = self._weights.entries()
+            return _state.before_first_push(self._native, entries, self._everys, self._shadow_dtype)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the averages and the step with saved ones, also with earlier ones.
@@ -267,12 +308,14 @@ class Tracker:
         Raises:
             Mismatch: The state has other tracks or tensors.
         """
-        self._call(_state.load, self._native, state, self._shadow_dtype)
+        entries = self._weights.entries()
+        with self._announcing():
+            self._call(_state.load, self._native, state, self._shadow_dtype, entries)
 
     def close(self) -> None:
         """Waits for the pushes, ends the run, and moves lent weights back to ordinary memory.
 
-        The daemon goes on serving the averages. Harmless to repeat.
+        The daemon has then checkpointed the averages, and goes on serving them. Harmless to repeat.
         """
         self._close(failed=False)
 
@@ -298,6 +341,56 @@ class Tracker:
     def _prepare(self, source: _entries.Source, options: _native.TrackerOptions) -> Weights:
         """A subclass's turn to change the options, or what is read."""
         return Weights(source)
+
+    def _take_seat(self, client: Client, description: object) -> _ranks.Seat | None:
+        """Returns None if this rank has the model to itself."""
+        if not _ranks.is_one_of_several():
+            return None
+        entries = self._weights.entries()
+        readable = [e for e in entries if not (e.problem or _entries.why_unreadable(e.tensor))]
+        if any(entry.owner is not None for entry in entries):
+            return _ranks.seat_among_shards(client, self.name, [entry.spec for entry in readable])
+        if any(entry.problem for entry in entries):
+            return None
+        # Buffers differ between replicas.
+        weights = [e.tensor for e in readable if e.role == _native.Role.trainable]
+        return _ranks.seat_among_replicas(
+            client,
+            self.name,
+            (self.name, description, [entry.spec for entry in readable]),
+            weights or [entry.tensor for entry in readable],
+            awaits_first_rank=_entries.is_replicated(self._weights.source),
+        )
+
+    def _open(
+        self, client: Client, options: _native.TrackerOptions, seat: _ranks.Seat | None
+    ) -> _state.AnyTracker:
+        if seat is not None and not seat.leads:
+            self._weights.scan()
+            return Following(seat, client, self._everys)
+        if seat is not None:
+            options.set_shard(seat.shard, seat.shards, seat.job_id)
+            self._leading = Leading(seat)
+        with self._announcing():
+            self._native = self._call(_native.Tracker, self._weights, options)
+        return self._native
+
+    @contextlib.contextmanager
+    def _announcing(self) -> Iterator[None]:
+        """For what begins a run, which the ranks that follow this one wait for."""
+        if self._leading is None:
+            yield
+            return
+        self._leading.begin()
+        try:
+            yield
+        except BaseException as error:
+            self._leading.announce(error)
+            raise
+        self._leading.announce(cast(_native.Tracker, self._native))
+
+    def _sharded(self) -> list[_entries.Entry]:
+        return [entry for entry in self._weights.scanned if entry.owner is not None]
 
     def _call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Makes a native call, and then passes on what the tracker had to say."""
@@ -356,6 +449,24 @@ class Tracker:
         self._lock = threading.RLock()
         self._closed = threading.Event()
         self._detach()
+
+
+def _push_arguments(
+    step: int | None, decay: float | Mapping[str, float] | None, samples: int | None
+) -> tuple[int | None, float | None, dict[str, float], int | None]:
+    decays: dict[str, float] = {}
+    if decay is not None and isinstance(decay, Mapping):
+        decays = {
+            _arguments.text("a track's name", track): _arguments.number("decay", value)
+            for track, value in decay.items()
+        }
+        decay = None
+    return (
+        _arguments.optional_integer("step", step),
+        _arguments.optional_number("decay", decay),
+        decays,
+        _arguments.optional_integer("samples", samples),
+    )
 
 
 def _tracks(schedule: Schedule | Mapping[str, Schedule]) -> list[_native.TrackSpec]:

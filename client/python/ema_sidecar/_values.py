@@ -4,6 +4,7 @@ import math
 
 import torch
 
+SAMPLE_SIZE = 64
 _AVERAGED = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.complex64, torch.complex128),
@@ -34,3 +35,15 @@ def overflows(value: torch.Tensor, dtype: torch.dtype) -> bool:
     if -largest <= low and high <= largest:
         return False
     return bool((value.to(dtype).isinf() & value.isfinite()).any())
+
+
+def sample(tensor: torch.Tensor, size: int = SAMPLE_SIZE) -> torch.Tensor:
+    """A copy of up to `size` elements from all over a tensor."""
+    tensor = tensor.detach()
+    count = tensor.numel()
+    if count <= size:
+        return tensor.flatten().clone()
+    positions = torch.arange(size, device=tensor.device) * (count - 1) // (size - 1)
+    if tensor.is_contiguous():
+        return tensor.view(-1)[positions]
+    return tensor[torch.unravel_index(positions, tensor.shape)]

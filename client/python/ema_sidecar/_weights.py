@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ema_sidecar import _cuda, _native, _storage
-from ema_sidecar._entries import Entry, Source, entries_of, why_unreadable
+from ema_sidecar import _cuda, _native, _shards, _storage
+from ema_sidecar._entries import Entry, Source, why_unreadable
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Weights:
         self.source = source
         # What guards the weights: optimizers, or "manual".
         self.fences: list[torch.optim.Optimizer | str] = []
-        self._entries: list[Entry] = []
+        self.scanned: list[Entry] = []
         self._readable: list[torch.Tensor] = []
         self._mirrors: dict[object, torch.Tensor] = {}
         self._mirrored: dict[int, torch.Tensor] = {}
@@ -63,7 +63,8 @@ class Weights:
 
     def _optimized(self) -> list[torch.Tensor]:
         groups = (group["params"] for one in self._optimizers() for group in one.param_groups)
-        return [tensor for tensor in chain.from_iterable(groups) if not why_unreadable(tensor)]
+        tensors = map(_shards.memory_of, chain.from_iterable(groups))
+        return [tensor for tensor in tensors if not why_unreadable(tensor)]
 
     def is_guarded(self) -> bool:
         """Whether any fence guards any of the weights."""
@@ -71,7 +72,7 @@ class Weights:
         return "manual" in self.fences or any(t.data_ptr() in optimized for t in self._readable)
 
     def entries(self) -> list[Entry]:
-        return entries_of(self.source)
+        return _shards.local_entries(self.source)
 
     def containers(self) -> list[Mapping[str, Any]]:
         """While these keep their members, the entries stay as they are."""
@@ -80,27 +81,29 @@ class Weights:
         return [c for m in self.source.modules() for c in (m._modules, m._parameters, m._buffers)]
 
     def scan(self) -> Scan:
-        self._entries = self.entries()
+        self.scanned = self.entries()
         scan = Scan(
-            containers=self.containers(),
+            containers=[*self.containers(), *filter(None, [_shards.Memories(self.scanned)])],
             lists=[(self, "fences"), *((o, "param_groups") for o in self._optimizers())],
         )
-        self._readable, self._mirrored, self._gpu_addresses = scan.tensors, {}, set()
+        self._readable, self._mirrored, self._gpu_addresses = [], {}, set()
         old_mirrors, self._mirrors = self._mirrors, {}
         manual = "manual" in self.fences
         optimized = {tensor.data_ptr() for tensor in self._optimized()}
-        for index, entry in enumerate(self._entries):
+        for index, entry in enumerate(self.scanned):
             tensor = entry.tensor
             scan.places.append(entry.place or ({entry.key: tensor}, entry.key))
             scan.repeatable &= entry.place is not None
-            if problem := why_unreadable(tensor):
+            if problem := entry.problem or why_unreadable(tensor):
                 scan.rows.append(
                     (entry.spec, entry.role, 0, (), False, False, problem, _cuda.ON_HOST)
                 )
                 continue
-            scan.tensors.append(tensor)
+            self._readable.append(tensor)
+            # A view stays behind when its framework moves what it is a view of.
+            scan.tensors.append(tensor if entry.owner is None else _shards.memory_of(entry.owner))
             if entry.role == _native.Role.frozen:
-                scan.frozen.append(tensor)
+                scan.frozen.append(tensor if entry.owner is None else entry.owner)
             is_buffer = entry.role in (_native.Role.buffer, _native.Role.exact_buffer)
             fenced = not is_buffer and (manual or tensor.data_ptr() in optimized)
             gpu = _cuda.gpu_of(tensor)
@@ -128,16 +131,16 @@ class Weights:
     def update_mirrors(self, indices: list[int]) -> None:
         with torch.inference_mode():
             for index in self._mirrored.keys() & indices:
-                self._mirrored[index].copy_(self._entries[index].tensor)
+                self._mirrored[index].copy_(self.scanned[index].tensor)
 
     def current_stream(self, gpu: int) -> int:
         return _cuda.current_stream(gpu)
 
     def hold(self, indices: list[int]) -> list[torch.UntypedStorage]:
-        return [self._entries[index].tensor.untyped_storage() for index in indices]
+        return [self.scanned[index].tensor.untyped_storage() for index in indices]
 
     def plan_move(self, indices: list[int]) -> Move:
-        wanted = (self._entries[index].tensor.untyped_storage().data_ptr() for index in indices)
+        wanted = (self.scanned[index].tensor.untyped_storage().data_ptr() for index in indices)
         groups = self._sole_users(dict.fromkeys(wanted))
         return Move([g for g in groups if _storage.is_ordinary(g[0])], self._shared_addresses)
 

@@ -6,8 +6,8 @@
 #ifndef EMA_SERVER_COMPUTE_CUDA_KERNEL_H_
 #define EMA_SERVER_COMPUTE_CUDA_KERNEL_H_
 
+#include "common/scalars.h"
 #include "server/compute/cuda/kernel_args.h"
-#include "server/compute/cuda/scalars.h"
 
 namespace ema::gpu_kernel {
 

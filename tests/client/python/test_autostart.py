@@ -93,3 +93,17 @@ def test_a_daemon_that_cannot_start_is_reported_with_its_log(home, track):
     with pytest.raises(es.Unavailable, match=f"did not start.*{home}/state/emad.log"):
         track({"w": torch.ones(1)})
     assert "is not a socket" in (home / "state" / "emad.log").read_text()
+
+
+def test_a_state_folder_that_cannot_be_written_stops_no_trainer(home, track, caplog):
+    (home / "file").touch()
+    os.environ["EMA_SIDECAR_STATE_DIR"] = str(home / "file" / "state")
+    tracker = track({"w": torch.ones(1)})
+    (log,) = home.glob("*/emad.sock.log")
+    try:
+        tracker.push()
+        assert tracker.snapshot().step == 1
+        assert str(log) in caplog.text
+        tracker.close()
+    finally:
+        os.kill(int(re.search(r"pid=(\d+)", log.read_text())[1]), signal.SIGKILL)

@@ -303,3 +303,13 @@ def test_a_first_push_far_beyond_the_registration_warns_once(track, name):
     late = track({"w": torch.ones(1)}, es.Constant(0.9, start=4500), name=f"{name}-late")
     late.push(5000)
     late.wait()
+
+
+def test_a_new_daemon_that_refuses_the_token_says_so(track, new_daemon):
+    daemon = new_daemon().start()
+    tracker = track({"w": torch.ones(1)}, address=daemon.address)
+    daemon.kill()
+    daemon.environment = {"EMA_SIDECAR_TOKEN": "sixteen-or-more-characters"}
+    daemon.start()
+    with pytest.raises(es.AccessDenied, match="needs a token"):
+        tracker.push() or tracker.wait()

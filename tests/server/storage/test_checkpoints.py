@@ -336,3 +336,30 @@ def test_each_address_has_a_folder_of_its_own_and_a_client_is_told_of_it(
         emactl("list").stderr
     )
     assert default.start().client.models() == [name]
+
+
+def test_a_run_is_durable_when_close_returns_however_soon_it_is_replaced(own, track, name):
+    for steps in range(1, 6):
+        run = Run(track, own, if_exists="replace").push(steps)
+        run.tracker.close()
+    run.oracle.check(restart(own).snapshot(name))
+    assert [path.split("-")[-1] for path in names(own)] == list("12345")
+
+
+def test_close_says_when_its_checkpoint_has_failed(own, track, caplog):
+    run = Run(track, own).push()
+    limit_files(own, 4050)
+    run.tracker.close()
+    limit_files(own, resource.RLIM_INFINITY)
+    assert "only in the daemon's memory: cannot write" in caplog.text
+
+
+def test_a_state_loads_over_its_model_and_no_restore_is_larger_than_the_budget(new_daemon, track):
+    daemon = new_daemon("--max-memory=12kB").start()
+    run = Run(track, daemon).push()
+    run.tracker.load_state_dict(run.tracker.state_dict())
+    run.push().finish()
+    daemon.flags = ("--max-memory=4kB",)
+    assert restart(daemon).models() == []
+    assert "event=restore_failed" in daemon.log
+    assert "--max-memory" in daemon.log

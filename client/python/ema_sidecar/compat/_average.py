@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ema_sidecar import _fence, _open_trackers
 from ema_sidecar._entries import Entry, Source
 from ema_sidecar._errors import InvalidArgument, Mismatch
+from ema_sidecar._ranks import is_one_of_several
 from ema_sidecar._schedules import Constant, Schedule
 from ema_sidecar._values import is_finite, overflows
 from ema_sidecar.compat import _ranks
@@ -84,6 +85,11 @@ class Average:
     @property
     def is_waiting(self) -> bool:
         return self._waiting is not None
+
+    @property
+    def only_follows(self) -> bool:
+        """Whether the next update will read no value of the weights."""
+        return self._follower is not None and not self._starts_anew
 
     def attach(self, optimizer: _fence.Optimizers) -> None:
         self._pusher.attach(optimizer)
@@ -226,7 +232,7 @@ class Average:
     ) -> contextlib.AbstractContextManager[str | None]:
         if not self._starts_anew:
             return contextlib.nullcontext(self._follower.name if self._follower else None)
-        if not _ranks.is_one_of_several():
+        if not is_one_of_several():
             return contextlib.nullcontext()
         shapes = [(key, like.shape) for key, like in self.like.items()]
         description = self._pusher.options["name"], schedule, step, shapes

@@ -43,9 +43,12 @@ class _Tracker(Tracker):
         options.transient = self._transient
         return self.live
 
+    def _take_seat(self, client: Client, description: object) -> None:
+        """The drop-in has found its leader already."""
+
     def load(self, step: int, values: Mapping[str, Tensor]) -> None:
         tensors, rules = self.live.state(values)
-        arguments = step, self._track_names, tensors, rules, self._shadow_dtype
+        arguments = step, self._everys, tensors, rules, self._shadow_dtype
         self._call(_state.load_averages, self._native, *arguments)
 
 

@@ -7,21 +7,10 @@ import weakref
 import torch
 from torch import Tensor
 
-_SAMPLE_SIZE = 64
+from ema_sidecar._values import SAMPLE_SIZE, sample
+
 # Buffers and biases are compared whole.
 _LARGEST_WHOLE = 16384
-
-
-def sample(tensor: Tensor, size: int = _SAMPLE_SIZE) -> Tensor:
-    """A copy of up to `size` elements from all over a tensor."""
-    tensor = tensor.detach()
-    count = tensor.numel()
-    if count <= size:
-        return tensor.flatten().clone()
-    positions = torch.arange(size, device=tensor.device) * (count - 1) // (size - 1)
-    if tensor.is_contiguous():
-        return tensor.view(-1)[positions]
-    return tensor[torch.unravel_index(positions, tensor.shape)]
 
 
 class Stamp:
@@ -31,7 +20,7 @@ class Stamp:
         self._tensor = weakref.ref(tensor)
         self._version = tensor._version
         self._shape = tensor.shape
-        self._size = _LARGEST_WHOLE if tensor.numel() <= _LARGEST_WHOLE else _SAMPLE_SIZE
+        self._size = _LARGEST_WHOLE if tensor.numel() <= _LARGEST_WHOLE else SAMPLE_SIZE
         self._sample = sample(tensor, self._size)
 
     def fits(self, tensor: Tensor) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ema_sidecar._schedules import InversePower, Ramp, Schedule
 from ema_sidecar.compat import _curves
+from ema_sidecar.compat._gathering import Gatherer
 from ema_sidecar.compat._naming import Naming, name_list
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._parameter_list import (
@@ -86,6 +87,7 @@ class EMAModel(ParameterList):
         self.model_cls = model_cls
         self.model_config = model_config
         self.optimization_step = 0
+        self._gatherer = Gatherer()
         self.cur_decay_value: float | None = None
         self.temp_stored_params: list[Tensor] | None = None
 
@@ -133,6 +135,8 @@ class EMAModel(ParameterList):
             self._average.naming = self._naming_from_config()
         step = self.optimization_step + 1
         decay = self.get_decay(step)
+        with_values = not self._average.only_follows
+        parameters = self._gatherer.gather(list(parameters), with_values=with_values)
         self._update(parameters, decay, self._schedule, step, copy_frozen=True)
         self.optimization_step, self.cur_decay_value = step, decay
 

@@ -92,6 +92,12 @@ class Average:
         if not self._ranks.is_main:
             self._state = {}
             return
+        for entry in _entries.entries_of(self._model):
+            if _entries.is_dtensor(entry.tensor) or _entries.is_partitioned(entry.tensor):
+                raise InvalidArgument(
+                    f'model "{self._name}": tensor "{entry.name}" is sharded, and an integration '
+                    "tracks in the main process alone; create a Tracker on every rank instead"
+                )
         options = defaults | self._options
         if self._owns_name and not self._state:
             options["if_exists"] = "replace"

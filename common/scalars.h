@@ -1,7 +1,7 @@
 // Float formats, in code that gives the same bits on a GPU and on the host.
 
-#ifndef EMA_SERVER_COMPUTE_CUDA_SCALARS_H_
-#define EMA_SERVER_COMPUTE_CUDA_SCALARS_H_
+#ifndef EMA_COMMON_SCALARS_H_
+#define EMA_COMMON_SCALARS_H_
 
 #include <cmath>
 #include <cstdint>
@@ -18,7 +18,7 @@
 #define EMA_UNROLL
 #endif
 
-namespace ema::gpu_kernel {
+namespace ema {
 
 struct Half {
   uint16_t bits;
@@ -88,6 +88,6 @@ EMA_DEVICE To Cast(From value) {
   }
 }
 
-}  // namespace ema::gpu_kernel
+}  // namespace ema
 
-#endif  // EMA_SERVER_COMPUTE_CUDA_SCALARS_H_
+#endif  // EMA_COMMON_SCALARS_H_

@@ -1,0 +1,2 @@
+add_executable(bare_stream bare_stream.cc)
+target_link_libraries(bare_stream PRIVATE ema_common ema_proto_service)

@@ -1,0 +1,260 @@
+"""What each rank of a torchrun job runs: job.py NAME FOLDER ADDRESS[,ADDRESS] SCENARIO..."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor, parallel
+
+import ema_sidecar as es
+from oracle import Oracle
+from training import Training
+
+NAME, FOLDER, ADDRESSES = sys.argv[1], Path(sys.argv[2]), sys.argv[3].split(",")
+RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+SCHEDULE = es.Ramp(0.9)
+
+
+class Net(nn.Module):
+    """Its shards are uneven and empty, and it has ties, a buffer and a frozen parameter."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.up, self.down = nn.Linear(64, 192), nn.Linear(192, 64)
+        self.odd, self.twin = nn.Linear(64, 5), nn.Linear(64, 5)
+        self.twin.weight = self.odd.weight
+        self.last = nn.Linear(5, 1)
+        self.last.bias.requires_grad_(False)
+        self.register_buffer("count", torch.tensor(0))
+
+    def forward(self, x):
+        self.count += self.training
+        x = self.down(self.up(x).tanh())
+        return self.last(self.odd(x) + self.twin(x))
+
+
+def gathered(tensors):
+    return {k: v.full_tensor() if isinstance(v, DTensor) else v.clone() for k, v in tensors.items()}
+
+
+def close(found, expected):
+    torch.testing.assert_close(found, expected, check_dtype=False, rtol=2e-6, atol=2e-6)
+
+
+class Run:
+    def __init__(self, scenario, model, optimizer=True, **options):
+        self.name, self.model, self.training = f"{NAME}-{scenario}", model, Training(model)
+        self.whole = self.gather()
+        self.oracle = Oracle(self.whole, SCHEDULE)
+        self.tracker = es.Tracker(
+            model,
+            name=self.name,
+            schedule=SCHEDULE,
+            optimizer=self.training.optimizer if optimizer else None,
+            address=ADDRESSES[RANK % len(ADDRESSES)],
+            **options,
+        )
+        self.client = es.Client(ADDRESSES)
+
+    def gather(self):
+        return gathered(getattr(self.model, "module", self.model).state_dict())
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.training.step()
+            self.tracker.push(self.oracle.step + 1)
+            self.whole.update(self.gather())
+            self.oracle.update()
+        return self
+
+    def check(self):
+        """From every rank: the whole model through a client, and its own part every other way."""
+        self.tracker.wait()
+        with self.client.snapshot(self.name, min_step=self.oracle.step) as snapshot:
+            self.oracle.check(snapshot)
+        close(gathered(self.tracker.snapshot().state_dict()), self.oracle.values)
+        with self.tracker.use_average():
+            close(self.gather(), self.oracle.values)
+        close(self.gather(), self.whole)
+        return self
+
+    def finish(self):
+        dist.barrier()
+        self.tracker.close()
+        dist.barrier()
+        return self.client.stats(self.name)
+
+
+def fully_sharded(model, mesh=None):
+    mesh = dist.init_device_mesh("cpu", (WORLD,)) if mesh is None else mesh
+    fsdp.fully_shard(model.up, mesh=mesh)
+    return fsdp.fully_shard(model, mesh=mesh)
+
+
+def tensor_parallel(model, mesh):
+    plan = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
+    return parallel.parallelize_module(model, mesh, plan)
+
+
+def evaluate(run, model):
+    """A sharded evaluator computes with the average."""
+    run.client.snapshot(run.name).load_into(model.eval())
+    plain, inputs = Net().eval(), torch.ones(2, 64)
+    plain.load_state_dict(run.oracle.values)
+    with torch.no_grad():
+        close(model(inputs), plain(inputs))
+
+
+def ddp():
+    run = Run("ddp", nn.parallel.DistributedDataParallel(Net(RANK))).train(6).check()
+    state, values = run.tracker.state_dict(), dict(run.oracle.values)
+    run.train(2).tracker.load_state_dict(state)
+    run.oracle.values, run.oracle.step = values, 6
+    run.train(3).check().finish()
+    for address in ADDRESSES:
+        stats = es.Client(address).stats(run.name)
+        assert (stats.state, stats.applied, stats.repeated, stats.shards) == ("finished", 3, 0, [])
+
+
+def fsdp2():
+    run = Run("fsdp2", fully_sharded(Net())).train(5).check()
+    with torch.no_grad():
+        run.model.eval()(torch.ones(2, 64))  # It leaves the root's parameters gathered.
+    with run.tracker.use_average(), torch.no_grad():
+        run.model(torch.ones(2, 64))
+    run.model.train()
+    run.train(3).check()
+    dcp.save({"model": run.model, "ema": run.tracker}, checkpoint_id=FOLDER / f"saved-{WORLD}")
+    torch.save(run.tracker.state_dict(), FOLDER / f"rank-{RANK}")
+    torch.save(run.oracle.values, FOLDER / f"oracle-{WORLD}-{RANK}")
+    with pytest.raises(es.InvalidArgument, match="only one rank's part"):
+        run.tracker.snapshot().save(FOLDER / "part")
+    dist.barrier()
+    with pytest.raises(es.Mismatch, match="saved"):
+        run.tracker.load_state_dict(torch.load(FOLDER / f"rank-{(RANK + 1) % WORLD}"))
+    run.tracker.load_state_dict(torch.load(FOLDER / f"rank-{RANK}"))
+    stats = run.train(1).check().finish()
+    assert (stats.state, len(stats.shards), stats.late_ranks) == ("finished", WORLD, [])
+    evaluate(run, fully_sharded(Net(1)))
+
+
+def resume_from_two():
+    """Under the name that the daemon still has from the job with two ranks."""
+    model = fully_sharded(Net(1))
+    run = Run("fsdp2", model, transport="delta")
+    dcp.load({"model": model, "ema": run.tracker}, checkpoint_id=FOLDER / "saved-2")
+    assert run.tracker.step == 8
+    run.oracle.values, run.oracle.step = torch.load(FOLDER / "oracle-2-0"), 8
+    assert len(run.train(4).check().finish().shards) == WORLD
+    dist.barrier()
+    if RANK == 0:
+        run.client.delete(run.name)
+    dist.barrier()
+
+
+def tp():
+    mesh = dist.init_device_mesh("cpu", (WORLD,))
+    run = Run("tp", tensor_parallel(Net(), mesh)).train(8).check()
+    assert run.finish().capture == "lend"
+    evaluate(run, fully_sharded(Net(1)))
+
+
+def hsdp():
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    run = Run("hsdp", fully_sharded(Net(), mesh)).train(4).check()
+    dcp.save({"ema": run.tracker}, checkpoint_id=FOLDER / "hsdp")
+    stats = run.finish()
+    assert (len(stats.shards), stats.applied, stats.repeated) == (2, 4, 0)
+    again = Run("hsdp", run.model)
+    dcp.load({"ema": again.tracker}, checkpoint_id=FOLDER / "hsdp")
+    again.oracle.values, again.oracle.step = run.oracle.values, 4
+    again.train(2).check().finish()
+
+
+def fsdp2_over_tp():
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    model = fully_sharded(tensor_parallel(Net(), mesh["tensor"]), mesh["data"])
+    assert len(Run("both", model).train(4).check().finish().shards) == 4
+
+
+def refusals():
+    mesh = dist.init_device_mesh("cpu", (WORLD,))
+    good = distribute_tensor(torch.ones(6), mesh, [Shard(0)])
+    fsdp1 = fsdp.FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
+    for source, kind, words in [
+        (
+            {"good": good, "w": DTensor.from_local(torch.ones(2), mesh, [Partial()])},
+            es.InvalidArgument,
+            '"w" .*Partial',
+        ),
+        ({"good": good, "w": torch.ones(RANK + 1)}, es.Mismatch, '"w" is not on rank 1 what'),
+        ({"w": good} if RANK else {"other": good}, es.Mismatch, "parts cover . of the 6"),
+        (fsdp1, es.InvalidArgument, "FSDP1"),
+    ]:
+        with pytest.raises(kind, match=words):
+            es.Tracker(source, name=f"{NAME}-bad", schedule=SCHEDULE, address=ADDRESSES[0])
+
+
+def zero3():
+    import deepspeed
+    from diffusers.training_utils import EMAModel
+
+    from ema_sidecar import compat
+
+    class ZeroRun(Run):
+        def gather(self):
+            with deepspeed.zero.GatheredParameters(list(self.model.parameters())):
+                return super().gather()
+
+    deepspeed.comm.torch.build_shm_op = lambda: None  # It would compile a faster all-reduce.
+    model = Net()
+    ours = compat.diffusers.EMAModel(model.parameters(), address=ADDRESSES[RANK % len(ADDRESSES)])
+    theirs = EMAModel(model.parameters())
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 400, "reduce_bucket_size": 10**5}
+    config = {"train_micro_batch_size_per_gpu": 8, "zero_optimization": zero}
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01)
+    engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    run = ZeroRun("zero3", engine, optimizer=False)
+    run.tracker.attach(optimizer)
+
+    def step():
+        engine.backward(engine(torch.randn(8, 64)).square().mean())
+        engine.step()
+        ours.step(model.parameters())
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            theirs.step(model.parameters())
+
+    run.training.step = step
+    run.train(6).tracker.wait()
+    close(ours.shadow_params, theirs.shadow_params)
+    plain, inputs = Net().eval(), torch.ones(2, 64)
+    plain.load_state_dict(run.oracle.values)
+    with torch.no_grad():
+        trained = engine.eval()(inputs)
+        with run.tracker.use_average():
+            close(engine(inputs), plain(inputs))
+        close(engine(inputs), trained)
+    engine.train()
+    dcp.save({"ema": run.tracker}, checkpoint_id=FOLDER / "zero3")
+    dcp.load({"ema": run.tracker}, checkpoint_id=FOLDER / "zero3")
+    assert len(run.train(2).finish().shards) == WORLD
+    run.oracle.check(run.client.snapshot(run.name))
+    evaluate(run, fully_sharded(Net(1)))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", es.AverageWarning)
+    dist.init_process_group("gloo")
+    for scenario in sys.argv[4:]:
+        globals()[scenario]()
+    dist.barrier()
+    dist.destroy_process_group()

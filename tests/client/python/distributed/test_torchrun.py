@@ -1,0 +1,45 @@
+"""Real torchrun jobs on gloo. Each rank checks against a float64 average of gathered weights."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import ROOT
+
+
+@pytest.fixture
+def torchrun(name, tmp_path):
+    def run(ranks, daemons, *scenarios):
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+        command += ["--standalone", "--local-addr=127.0.0.1", Path(__file__).with_name("job.py")]
+        command += [name, tmp_path, ",".join(one.address for one in daemons), *scenarios]
+        environment = {
+            "PYTHONPATH": str(ROOT / "tests"),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "DS_ACCELERATOR": "cpu",
+        }
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=os.environ | environment
+        )
+        assert result.returncode == 0, result.stderr[-12000:]
+
+    return run
+
+
+def test_two_ranks_on_one_daemon_and_then_three_on_two_from_their_checkpoint(
+    torchrun, daemon, tcp_daemon
+):
+    torchrun(2, [daemon], "ddp", "fsdp2", "tp", "refusals")
+    torchrun(3, [daemon, tcp_daemon], "resume_from_two", "fsdp2")
+
+
+def test_three_ranks_on_two_daemons_and_four_on_one(torchrun, daemon, new_daemon):
+    torchrun(3, [daemon, new_daemon().start()], "ddp", "tp")
+    torchrun(4, [daemon], "hsdp", "fsdp2_over_tp")
+
+
+def test_deepspeed_zero_3(torchrun, daemon, tcp_daemon):
+    torchrun(2, [daemon, tcp_daemon], "zero3")
