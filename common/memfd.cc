@@ -42,6 +42,8 @@ absl::StatusOr<Mapping> Mapping::OfFile(const Fd& fd, int64_t size, Access acces
 absl::StatusOr<Mapping> Mapping::Anonymous(int64_t size) {
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return ErrnoError(absl::StrCat("cannot allocate ", size, " bytes"));
+  // A first touch is several times faster in huge pages. It is only advice.
+  madvise(data, size, MADV_HUGEPAGE);
   return Mapping(data, size);
 }
 

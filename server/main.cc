@@ -1,5 +1,6 @@
 // emad: the daemon that owns the shadow weights.
 
+#include <malloc.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -11,6 +12,7 @@
 #include <utility>
 
 #include "common/address.h"
+#include "common/byte_stream.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 #include "server/compute/kernel.h"
@@ -36,6 +38,12 @@ void RaiseFileLimit() {
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// By default the heap gives a stream's buffers back after each message, and faults them in again.
+void KeepMessageBuffers() {
+  mallopt(M_MMAP_THRESHOLD, 4 * kMessageBytes);
+  mallopt(M_TRIM_THRESHOLD, 16 * kMessageBytes);
 }
 
 // Threads inherit the mask, so that the signals reach AwaitStop alone.
@@ -84,6 +92,7 @@ absl::StatusOr<int> Serve(const Options& options) {
   }
   const sigset_t signals = BlockStopSignals();
   RaiseFileLimit();
+  KeepMessageBuffers();
   YieldToTrainer();
   ConfigureLibTorch();
 

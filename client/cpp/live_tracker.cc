@@ -164,6 +164,7 @@ absl::Status LiveTracker::LoadState(const TrackerState& state) {
   EMA_ASSIGN_OR_RETURN(InitialState initial,
                        FromSavedState(state, model_.manifest(), options_, notify_));
   EMA_RETURN_IF_ERROR(Open(initial));
+  model_.ExpectLoadOfConstants();
   sum_.Restart();
   return absl::OkStatus();
 }

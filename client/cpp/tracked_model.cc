@@ -203,6 +203,7 @@ absl::Status TrackedModel::Refresh() {
 absl::Status TrackedModel::CheckConstants() {
   if (constants_.empty()) return absl::OkStatus();
   EMA_ASSIGN_OR_RETURN(const std::vector<Stamp> now, Stamps(constants_));
+  if (constant_stamps_.empty()) constant_stamps_ = now;
   std::vector<size_t> written;
   for (size_t i = 0; i < now.size(); ++i) {
     const bool stored_once = manifest_[constants_[i]].rule == Rule::kOnce;

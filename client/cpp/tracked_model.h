@@ -63,6 +63,9 @@ class TrackedModel {
   // Warns of tensors that are stored once and have been written since.
   absl::Status CheckConstants();
 
+  // Counts such writes only from the next check on. A job may load its weights after their average.
+  void ExpectLoadOfConstants() { constant_stamps_.clear(); }
+
  private:
   TrackedModel(std::shared_ptr<WeightSource> source, RuleOptions options, Notify notify);
 

@@ -110,7 +110,8 @@ absl::StatusOr<BlendResult> HostDevice::Blend(std::span<const BlendInput> inputs
   int64_t bytes = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
     chunks.Add(i, inputs[i].elements);
-    bytes += inputs[i].elements * DtypeSize(shadow);
+    // Not their sum, since a stream comes a little at a time.
+    bytes = std::max(bytes, inputs[i].offset + inputs[i].elements * DtypeSize(shadow));
   }
   const BlendJob job{tracks, shadow, bytes >= kBypassCacheBytes};
   // One sum a chunk, added up in order, so that the total does not depend on the threads.

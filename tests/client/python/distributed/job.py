@@ -79,7 +79,7 @@ class Run:
         """From every rank: the whole model through a client, and its own part every other way."""
         self.tracker.wait()
         with self.client.snapshot(self.name, min_step=self.oracle.step) as snapshot:
-            self.oracle.check(snapshot)
+            close(snapshot.state_dict(), self.oracle.values)
         close(gathered(self.tracker.snapshot().state_dict()), self.oracle.values)
         with self.tracker.use_average():
             close(self.gather(), self.oracle.values)
@@ -214,7 +214,8 @@ def zero3():
             with deepspeed.zero.GatheredParameters(list(self.model.parameters())):
                 return super().gather()
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # It would compile a faster all-reduce.
+    # It would take minutes to compile a faster all-reduce.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     model = Net()
     ours = compat.diffusers.EMAModel(model.parameters(), address=ADDRESSES[RANK % len(ADDRESSES)])
     theirs = EMAModel(model.parameters())
@@ -237,8 +238,9 @@ def zero3():
     close(ours.shadow_params, theirs.shadow_params)
     plain, inputs = Net().eval(), torch.ones(2, 64)
     plain.load_state_dict(run.oracle.values)
+    engine.eval()
     with torch.no_grad():
-        trained = engine.eval()(inputs)
+        trained = engine(inputs)
         with run.tracker.use_average():
             close(engine(inputs), plain(inputs))
         close(engine(inputs), trained)
@@ -246,7 +248,7 @@ def zero3():
     dcp.save({"ema": run.tracker}, checkpoint_id=FOLDER / "zero3")
     dcp.load({"ema": run.tracker}, checkpoint_id=FOLDER / "zero3")
     assert len(run.train(2).finish().shards) == WORLD
-    run.oracle.check(run.client.snapshot(run.name))
+    close(run.client.snapshot(run.name).state_dict(), run.oracle.values)
     evaluate(run, fully_sharded(Net(1)))
 
 
