@@ -1,8 +1,8 @@
 // What gRPC alone can stream: the daemon's own messages, which the receiver throws away.
 //
-//   bare_stream serve BYTES              prints its address
-//   bare_stream push|pull BYTES ADDRESS  streams once for each line of input, and prints the
-//   seconds
+//   bare_stream serve BYTES               prints its address
+//   bare_stream push|pull BYTES ADDRESS   for each line of input, streams and prints the seconds
+//   bare_stream keep BYTES ADDRESS        as pull, but into new memory
 
 #include <grpcpp/grpcpp.h>
 
@@ -10,6 +10,7 @@
 #include <string>
 
 #include "common/byte_stream.h"
+#include "common/memfd.h"
 #include "common/stopwatch.h"
 #include "ema/v1/service.grpc.pb.h"
 
@@ -26,9 +27,12 @@ void WriteAll(const std::string& bytes, grpc::internal::WriterInterface<Message>
 }
 
 template <class Message>
-size_t ReadAll(grpc::internal::ReaderInterface<Message>& reader) {
+size_t ReadAll(grpc::internal::ReaderInterface<Message>& reader, const Mapping& kept = {}) {
   size_t bytes = 0;
-  for (Message message; reader.Read(&message);) bytes += message.data().size();
+  for (Message message; reader.Read(&message); bytes += message.data().size()) {
+    if (kept.data() == nullptr) continue;
+    message.data().copy(reinterpret_cast<char*>(kept.data()) + bytes, kept.size() - bytes);
+  }
   return bytes;
 }
 
@@ -62,11 +66,12 @@ void Serve(const std::string& bytes) {
   server->Wait();
 }
 
-bool Stream(v1::EmaService::Stub& stub, bool push, const std::string& bytes) {
+bool Stream(v1::EmaService::Stub& stub, const std::string& mode, const std::string& bytes,
+            const Mapping& kept) {
   grpc::ClientContext context;
-  if (!push) {
+  if (mode != "push") {
     const auto reader = stub.Snapshot(&context, {});
-    return ReadAll(*reader) == bytes.size() && reader->Finish().ok();
+    return ReadAll(*reader, kept) == bytes.size() && reader->Finish().ok();
   }
   v1::PushResponse response;
   const auto writer = stub.Push(&context, &response);
@@ -91,7 +96,8 @@ int main(int argc, char** argv) {
       grpc::CreateCustomChannel(argv[3], grpc::InsecureChannelCredentials(), arguments));
   for (std::string line; std::getline(std::cin, line);) {
     const ema::Stopwatch time;
-    if (!ema::Stream(stub, mode == "push", bytes)) return 1;
+    const auto kept = mode == "keep" ? ema::Mapping::Anonymous(std::ssize(bytes)) : ema::Mapping();
+    if (!kept.ok() || !ema::Stream(stub, mode, bytes, *kept)) return 1;
     std::cout << time.Seconds() << '\n' << std::flush;
   }
 }

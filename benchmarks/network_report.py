@@ -67,14 +67,14 @@ def stream_rows(daemon: Daemon, steps: int) -> Iterator[Row]:
             kept = []
             return measure.timed(lambda: kept.append(daemon.client.snapshot(NAME)))
 
-        for direction, ours in (("push", push), ("pull", pull)):
+        for direction, ours in (("push", push), ("pull", pull), ("keep", pull)):
             with bare_stream(direction, size) as theirs:
                 own, bare = zip(*[(ours(), theirs()) for _ in range(2 + steps)][2:], strict=True)
             ratio = median(bare) / median(own)
             yield (
-                f"`stream`, {direction}",
+                f"`stream`, {ours.__name__}",
                 f"{times(list(own))}, {size / median(own) / 1e9:.2f} GB/s",
-                f"a bare stream, {times(list(bare))}",
+                f"a bare stream{' into new memory' if direction == 'keep' else ''}, {times(list(bare))}",
                 f"{ratio:.0%}",
                 verdict("at least 80%", ratio >= 0.8),
             )
@@ -143,6 +143,7 @@ def fine_tune(
 
 
 def fine_tuning_rows(daemon: Daemon) -> Iterator[Row]:
+    transformers.logging.disable_progress_bar()
     source = "distilbert/distilgpt2"
     text = inspect.getsource(argparse)
     tokens = transformers.AutoTokenizer.from_pretrained(source)(

@@ -13,7 +13,7 @@ class Options(TypedDict, total=False):
     address: str | None
     name: str | None
     optimizer: _fence.Optimizers | None
-    transport: Literal["auto", "cuda-ipc", "shm", "stream"]
+    transport: Literal["auto", "cuda-ipc", "shm", "stream", "delta"]
     shadow_device: str | torch.device | None
     shadow_dtype: torch.dtype
     if_exists: Literal["error", "replace"]
