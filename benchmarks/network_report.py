@@ -71,10 +71,11 @@ def stream_rows(daemon: Daemon, steps: int) -> Iterator[Row]:
             with bare_stream(direction, size) as theirs:
                 own, bare = zip(*[(ours(), theirs()) for _ in range(2 + steps)][2:], strict=True)
             ratio = median(bare) / median(own)
+            where = " into new memory" if direction == "keep" else ""
             yield (
                 f"`stream`, {ours.__name__}",
                 f"{times(list(own))}, {size / median(own) / 1e9:.2f} GB/s",
-                f"a bare stream{' into new memory' if direction == 'keep' else ''}, {times(list(bare))}",
+                f"a bare stream{where}, {times(list(bare))}",
                 f"{ratio:.0%}",
                 verdict("at least 80%", ratio >= 0.8),
             )
@@ -84,7 +85,7 @@ def stream_rows(daemon: Daemon, steps: int) -> Iterator[Row]:
 def deltas(
     daemon: Daemon, model: torch.nn.Module, steps: int, step: Callable[[], object]
 ) -> tuple[list[float], list[float], list[float]]:
-    """Returns each push's share of the full bytes, that of the weights that changed, and its time."""
+    """For each push: its share of the full bytes, that of weights that changed, and its time."""
     weights = list(measure.floats(model).values())
     size, count = sum(w.nbytes for w in weights), sum(w.numel() for w in weights)
     shares, changes, seconds = [], [], []

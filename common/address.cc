@@ -115,6 +115,10 @@ absl::StatusOr<Address> ResolveAddress(const std::string& text) {
     address.is_default = true;
     return address;
   }
+  if (chosen.find(',') != std::string::npos) {
+    return InvalidError("the address ", Quoted(chosen),
+                        " holds a comma; for several daemons, give a list");
+  }
   absl::string_view rest = chosen;
   if (absl::ConsumePrefix(&rest, "unix://") || absl::ConsumePrefix(&rest, "unix:")) {
     return UnixAddress(rest);

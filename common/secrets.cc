@@ -90,7 +90,7 @@ absl::StatusOr<std::string> FindToken(const std::string& given, const std::strin
     EMA_ASSIGN_OR_RETURN(const std::string text, ReadSmallFile(path, what));
     return CheckedToken(text, what);
   }
-  const std::string text = GivenOrVariable("", variable);
+  std::string text = GivenOrVariable("", variable);
   if (text.empty()) return text;
   return CheckedToken(text, "$" + variable);
 }

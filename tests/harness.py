@@ -97,7 +97,9 @@ class Script(subprocess.Popen):
     """Python code in a process of its own, with `torch`, `es`, `os` and `sys` imported."""
 
     def __init__(self, code, **environment):
-        prelude = "import os, sys, torch, ema_sidecar as es\ntorch.set_num_threads(1)\n"
+        prelude = "import os, signal, sys, torch, ema_sidecar as es\ntorch.set_num_threads(1)\n"
+        # A shell has its background jobs ignore Ctrl-C.
+        prelude += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         super().__init__(
             [sys.executable, "-u", "-c", prelude + textwrap.dedent(code)],
             stdin=subprocess.PIPE,

@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "client/cli/parse_schedule.h"
 #include "client/cli/table.h"
+#include "common/shards.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "ema/client.h"
@@ -137,7 +138,13 @@ absl::Status Checkpoint(const Client& client, const Options& options) {
 }
 
 absl::Status Delete(const Client& client, const Options& options) {
+  const absl::StatusOr<ModelStats> model = client.Stats(options.name);
+  if (absl::IsUnavailable(model.status())) return model.status();
   EMA_RETURN_IF_ERROR(client.Delete(options.name, options.checkpoints));
+  if (model.ok() && !model->missing_ranks.empty()) {
+    std::cerr << "emactl: warning: not at these addresses, and so not deleted: "
+              << RanksText(model->missing_ranks) << '\n';
+  }
   Print(options, {{"deleted", options.name}}, absl::StrCat("deleted ", options.name, "\n"));
   return absl::OkStatus();
 }

@@ -82,7 +82,9 @@ std::string ListText(const std::vector<ModelStats>& models) {
   std::vector<Row> rows = {{"MODEL", "STATE", "STEP", "MEMORY", "TRACKS"}};
   for (const ModelStats& model : models) {
     const auto name = [](std::string* out, const TrackStats& track) { out->append(track.name); };
-    rows.push_back({model.name, RunStateName(model.state), StrCat(model.step),
+    const std::string lack =
+        model.missing_ranks.empty() ? "" : ", less " + RanksText(model.missing_ranks);
+    rows.push_back({model.name, RunStateName(model.state) + lack, StrCat(model.step),
                     BytesText(model.bytes_held), absl::StrJoin(model.tracks, ", ", name)});
   }
   return Columns(rows);

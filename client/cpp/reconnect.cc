@@ -25,7 +25,7 @@ bool Session::HasLostDaemon() {
   return lost_daemon_ && !finished_;
 }
 
-bool Session::IsCut(const absl::Status& outcome, const Patience& patience) {
+absl::StatusOr<bool> Session::IsCut(const absl::Status& outcome, const Patience& patience) {
   if (HasLostDaemon()) return true;
   if (finished_ || absl::IsCancelled(outcome) || IsTimeout(outcome)) return false;
   if (absl::IsUnavailable(outcome)) return true;
@@ -35,8 +35,10 @@ bool Session::IsCut(const absl::Status& outcome, const Patience& patience) {
   v1::StatsRequest request;
   request.set_name(options_.name);
   v1::StatsResponse response;
-  return !channel_->Unary("Stats", request, response, patience).ok() ||
-         response.models_size() != 1 || response.models(0).state() != v1::RUN_STATE_RUNNING;
+  absl::Status asked = channel_->Unary("Stats", request, response, patience);
+  if (IsTimeout(asked)) return asked;  // The outage has had its one timeout.
+  return !asked.ok() || response.models_size() != 1 ||
+         response.models(0).state() != v1::RUN_STATE_RUNNING;
 }
 
 absl::Status Session::Reconnect(const PushJob* job, double wait, const Patience& patience,

@@ -50,9 +50,10 @@ absl::StatusOr<int64_t> Aim(const Family& family, std::optional<int64_t> wanted,
                      RunStateName(stats.state), " at step ", stats.answered_step);
     if (wanted) return StepError(ended, ", and so never has step ", step);
     return absl::DataLossError(absl::StrCat(
-        ended, ", and another is at step ", step,
-        ", so the shards have no step in common; resume "
-        "the job, or take each as it is with mixed_steps=True (emactl: --mixed-steps)"));
+        ended, ", and another is at step ", step, ", so the shards have no step in common; ",
+        stats.state == RunState::kCrashed ? "resume the job"
+                                          : "have every rank push the same steps",
+        ", or take each as it is with mixed_steps=True (emactl pull --mixed-steps)"));
   }
   return step;
 }

@@ -124,8 +124,8 @@ absl::Status Sender::AwaitWeights(const PushJob& job) const {
 
 absl::Status Sender::Send(const PushJob& job) {
   if (job.check) {
-    if (!session_->IsCut(*job.check, patience_)) return absl::OkStatus();
-    return Reconnect(nullptr, patience_.timeout);
+    EMA_ASSIGN_OR_RETURN(const bool is_cut, session_->IsCut(*job.check, patience_));
+    return is_cut ? Reconnect(nullptr, patience_.timeout) : absl::OkStatus();
   }
   // To a daemon that never saw the step, its repeat would be a push without weights.
   if (!job.plan && job.step != session_->answered_step()) return absl::OkStatus();
@@ -149,7 +149,9 @@ absl::StatusOr<Session::Answer> Sender::Deliver(const PushJob& job) {
   std::optional<Stopwatch> failing;
   while (true) {
     absl::StatusOr<Session::Answer> answer = session_->Push(job, patience_);
-    if (answer.ok() || !session_->IsCut(answer.status(), patience_)) return answer;
+    if (answer.ok()) return answer;
+    EMA_ASSIGN_OR_RETURN(const bool is_cut, session_->IsCut(answer.status(), patience_));
+    if (!is_cut) return answer;
     // A push that ends every daemon is not tried for ever.
     if (failing && failing->Seconds() > patience_.timeout) {
       return absl::UnavailableError(answer.status().message());

@@ -120,8 +120,8 @@ class Session {
   // Whether a local daemon has ended while the run was going on. It never waits.
   bool HasLostDaemon();
   // Whether the run has to be claimed again, as far as that can be told after a call that ended
-  // with `outcome`. Over TCP it may ask the daemon.
-  bool IsCut(const absl::Status& outcome, const Patience& patience);
+  // with `outcome`. Over TCP it may ask the daemon, and one that is hung is an error.
+  absl::StatusOr<bool> IsCut(const absl::Status& outcome, const Patience& patience);
 
   // Claims the run again: with the version that was kept if the daemon is a new one, and otherwise
   // at whatever version the daemon has. UNAVAILABLE if none is back within `wait` seconds. `job` is

@@ -29,8 +29,8 @@ def _rows_and_values(name: str, delta: Delta) -> tuple[Tensor | None, Tensor]:
                 raise InvalidArgument(f'the rows of "{name}" must be a vector of int32 or int64')
             return rows, values
     raise TypeError(
-        f'the delta of "{name}" must be a tensor, or a pair of row indices and rows, '
-        f"not {type(delta).__name__}"
+        f'the delta of "{name}" must be a tensor, or a pair of tensors (row indices, rows), '
+        f"not {delta!r:.60}"
     )
 
 
@@ -38,7 +38,7 @@ def to_native(deltas: Mapping[str, Delta], alive: list[Tensor]) -> list[_native.
     """The result points into the tensors that it adds to `alive`."""
     if not isinstance(deltas, Mapping):
         raise TypeError(f"deltas must be a mapping of name to tensor, not {type(deltas).__name__}")
-    result = []
+    result: list[_native.Delta] = []
     for name, delta in deltas.items():
         rows, values = _rows_and_values(text("a tensor's name", name), delta)
         if problem := why_unreadable(values):

@@ -12,7 +12,7 @@ from ema_sidecar._errors import AlreadyExists, Error, NotFound, StepError, Unava
 
 
 def await_leader(client: Client, name: str, step: int, everys: Sequence[int]) -> int:
-    """Waits until the pushes up to `step` have been applied or left out. Returns the last applied."""
+    """Waits until the pushes up to `step` have been answered, and returns the last applied."""
     seen, since = None, time.monotonic()
     while True:
         try:
@@ -44,6 +44,14 @@ def leaders_snapshot(
             return snapshot
 
 
+def furthest_step(seat: _ranks.Seat) -> int:
+    """Of all the shards, once they are registered. A rank's death can leave them apart."""
+    notes = [board.read("run-0", float("inf")) for board in seat.all_boards]
+    for note in notes:
+        _ranks.check_note(note)
+    return max((int(note["step"]) for note in notes), default=0)
+
+
 class Leading:
     """Tells the followers how the leader's registration, and each of its loads, has gone."""
 
@@ -73,6 +81,7 @@ class Following:
 
     def __init__(self, seat: _ranks.Seat, client: Client, everys: Mapping[str, int]) -> None:
         self.closed = False
+        self.step = self.samples = 0
         self._seat, self._client, self._everys = seat, client, everys
         self._name = _native.shard_name(seat.name, seat.shard, seat.shards)
         self._runs = 0
@@ -146,5 +155,4 @@ class Following:
         self._runs += 1
         _ranks.check_note(note)
         self._run = note
-        self.step: int = note["step"]
-        self.samples: int = note["samples"]
+        self.step, self.samples = note["step"], note["samples"]

@@ -23,7 +23,9 @@ from torch import distributed
 
 from ema_sidecar import _errors, _native
 from ema_sidecar._client import Client
+from ema_sidecar._entries import is_replicated, why_unreadable
 from ema_sidecar._values import sample
+from ema_sidecar._weights import Weights
 
 POLL_SECONDS = 0.005
 _LOCAL_RANK = "LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"
@@ -47,9 +49,13 @@ def _is_local(client: Client) -> bool:
     return client.address.startswith(("unix:", "localhost:", "127.", "[::1]"))
 
 
+def _machine_of(client: Client) -> str:
+    return socket.gethostname() if _is_local(client) else ""
+
+
 def _daemon_of(client: Client) -> str:
     """The same for the ranks that have the same daemon."""
-    return _digest(socket.gethostname() if _is_local(client) else "", client.address)
+    return _digest(_machine_of(client), client.address)
 
 
 class Board:
@@ -108,49 +114,97 @@ class Seat:
     shard: int = 0
     shards: int = 1
     job_id: str = ""
+    all_boards: Sequence[Board] = ()  # Of a sharded model's leaders.
 
     @property
     def leads(self) -> bool:
         return self.leader == distributed.get_rank()
 
 
+def take_seat(client: Client, name: str, settings: object, weights: Weights) -> Seat | None:
+    """A tracker's seat, or None if this rank has the model to itself."""
+    if not is_one_of_several():
+        return None
+    entries = weights.entries()
+    readable = [e for e in entries if not (e.problem or why_unreadable(e.tensor))]
+    specs = [entry.spec for entry in readable]
+    if any(entry.owner is not None for entry in entries):
+        return _seat_among_shards(client, name, settings, specs)
+    # Buffers differ between replicas.
+    trained = [entry for entry in readable if entry.role == _native.Role.trainable]
+    return _seat_among_copies(
+        client,
+        name,
+        topic=name,
+        gate="a tracker" if is_replicated(weights.source) else None,
+        values=_digest(specs, [sample(entry.tensor).tolist() for entry in trained or readable]),
+        settings=repr(settings),
+    )
+
+
 def seat_among_replicas(
-    client: Client,
-    name: str,
-    description: object,
-    weights: Iterable[torch.Tensor],
-    *,
-    awaits_first_rank: bool = True,
+    client: Client, name: str, description: object, weights: Iterable[torch.Tensor]
 ) -> Seat | None:
-    """Returns None if the leader has other weights. No rank waits long for one that never asks."""
-    board = Board.of(_daemon_of(client), description)
-    rank = distributed.get_rank()
-    local_ranks = (int(os.environ[key]) for key in _LOCAL_RANK if key in os.environ)
-    # The first rank of a machine leads if it asks at all, since its initial values and buffers are
-    # the ones that scripts save.
-    if awaits_first_rank and (next(local_ranks, rank) if _is_local(client) else rank) != 0:
-        board.read("leader", min(client._timeout, _LONGEST_WAIT_FOR_A_LEADER))
+    """A drop-in's seat, among the ranks whose drop-ins have this description."""
     values = _digest([sample(tensor).tolist() for tensor in weights])
-    leader, their_values, their_name = board.post_first("leader", [rank, values, name])
-    return Seat(board, leader, their_name) if their_values == values else None
+    return _seat_among_copies(client, name, topic=description, gate=description, values=values)
 
 
-def seat_among_shards(client: Client, name: str, specs: Sequence[_native.Spec]) -> Seat:
+def _seat_among_copies(
+    client: Client, name: str, *, topic: object, gate: object, values: str, settings: str = ""
+) -> Seat | None:
+    """Returns None if the leader has other weights. No rank waits long for one that never asks.
+
+    With a `gate`, the first rank of a machine has the first turn, since its initial values and
+    buffers are the ones that scripts save.
+    """
+    board, rank = Board.of(_daemon_of(client), topic), distributed.get_rank()
+    local_ranks = (int(os.environ[key]) for key in _LOCAL_RANK if key in os.environ)
+    is_first = (next(local_ranks, rank) if _is_local(client) else rank) == 0
+    turns = None if gate is None else Board.of("turns", _machine_of(client), gate)
+    if turns is not None and not is_first:
+        turns.read("taken", min(client._timeout, _LONGEST_WAIT_FOR_A_LEADER))
+    leader = board.post_first(
+        "leader", {"rank": rank, "values": values, "name": name, "settings": settings}
+    )
+    if turns is not None and is_first:
+        turns.post("taken", True)
+    if leader["values"] != values:
+        return None
+    _check_settings(name, (rank, settings), (leader["rank"], leader["settings"]))
+    return Seat(board, leader["rank"], leader["name"])
+
+
+def _check_settings(name: str, one: tuple[int, str], other: tuple[int, str]) -> None:
+    if one[1] != other[1]:
+        raise _errors.Mismatch(
+            f'model "{name}": rank {one[0]} has the schedules {one[1]}, and rank {other[0]} has '
+            f"{other[1]}"
+        )
+
+
+def _seat_among_shards(
+    client: Client, name: str, settings: object, specs: Sequence[_native.Spec]
+) -> Seat:
     """Every rank of the job must call it. Each gets the error if the parts do not tile."""
     board, rank = Board.of("shards", name), distributed.get_rank()
+    while board.read("plan", 0) is not None:  # That meeting was given up without this rank.
+        board = Board.of("shards", name)
     patience = _TIMEOUTS_FOR_SHARDS * client._timeout
-    board.post(f"rank-{rank}", {"daemon": _daemon_of(client), "specs": specs})
+    board.post(
+        f"rank-{rank}", {"daemon": _daemon_of(client), "settings": repr(settings), "specs": specs}
+    )
     if rank == 0:
         try:
-            board.post("plan", _plan(board, name, patience))
+            board.post_first("plan", _plan(board, name, repr(settings), patience))
         except BaseException as error:
             board.post("plan", to_note(error))
             raise
-    if (plan := board.read("plan", 2 * patience)) is None:
-        raise _absent(name, 0)
+    plan = board.read("plan", 2 * patience) or board.post_first("plan", to_note(_absent(name, 0)))
     check_note(plan)
     shard, leader = plan["seats"][rank]
-    return Seat(board.within(leader), leader, name, shard, plan["shards"], plan["job_id"])
+    leaders = [board.within(one) for one in sorted({one for _, one in plan["seats"]})]
+    return Seat(board.within(leader), leader, name, shard, plan["shards"], plan["job_id"], leaders)
 
 
 def _absent(name: str, rank: int) -> _errors.Error:
@@ -160,13 +214,15 @@ def _absent(name: str, rank: int) -> _errors.Error:
     )
 
 
-def _plan(board: Board, name: str, patience: float) -> dict[str, Any]:
+def _plan(board: Board, name: str, settings: str, patience: float) -> dict[str, Any]:
     shards: dict[str, int] = {}
     leaders: dict[tuple[str, int], int] = {}
-    parts, seats = [], []
+    parts: list[Sequence[_native.Spec]] = []
+    seats = []
     for rank in range(distributed.get_world_size()):
         if (note := board.read(f"rank-{rank}", patience)) is None:
             raise _absent(name, rank)
+        _check_settings(name, (rank, note["settings"]), (0, settings))
         shard = shards.setdefault(_digest(note["specs"]), len(shards))
         if shard == len(parts):
             parts.append(note["specs"])

@@ -103,7 +103,8 @@ def distribute(entries: Iterable[Entry], values: Mapping[str, Tensor]) -> dict[s
     owners: dict[str, Any] = {e.name: e.owner for e in entries if e.owner is not None}
     if not owners:
         return dict(values)
-    from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Shard
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     result, meshes = dict(values), {}
@@ -113,7 +114,7 @@ def distribute(entries: Iterable[Entry], values: Mapping[str, Tensor]) -> dict[s
             mesh, placements, shape = owner.device_mesh, owner.placements, owner.shape
             local = local.view(owner._local_tensor.shape)
         else:
-            group = owner.ds_process_group or distributed.group.WORLD
+            group: Any = owner.ds_process_group or distributed.group.WORLD
             if group not in meshes:
                 meshes[group] = DeviceMesh.from_group(group, "cpu")
             mesh, placements, shape = meshes[group], (Shard(0),), torch.Size([owner.ds_numel])

@@ -26,7 +26,7 @@ from ema_sidecar import (
 from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials, native_credentials
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error
-from ema_sidecar._following import Following, Leading
+from ema_sidecar._following import Following, Leading, furthest_step
 from ema_sidecar._schedules import Schedule, to_native
 from ema_sidecar._snapshot import Snapshot, prepare_load
 from ema_sidecar._weights import Weights
@@ -141,9 +141,9 @@ class Tracker:
                 old.wait()
         # The old one is closed only now, so that a mistake in the arguments costs nothing.
         self._leading: Leading | None = None
-        self._native: _state.AnyTracker = self._open(
-            client, options, self._take_seat(client, dict(schedules))
-        )
+        seat = self._take_seat(client, dict(schedules))
+        self._native: _state.AnyTracker = self._open(client, options, seat)
+        self._resumed_at = furthest_step(seat) if seat and if_exists == "resume" else 0
         if old is not None:
             with contextlib.suppress(Error):
                 old.close()
@@ -169,7 +169,7 @@ class Tracker:
     def step(self) -> int:
         """The last step that was pushed."""
         with self._lock:
-            return self._native.step
+            return max(self._native.step, self._resumed_at)
 
     def push(
         self,
@@ -311,6 +311,7 @@ class Tracker:
         entries = self._weights.entries()
         with self._announcing():
             self._call(_state.load, self._native, state, self._shadow_dtype, entries)
+        self._resumed_at = 0
 
     def close(self) -> None:
         """Waits for the pushes, ends the run, and moves lent weights back to ordinary memory.
@@ -344,23 +345,7 @@ class Tracker:
 
     def _take_seat(self, client: Client, description: object) -> _ranks.Seat | None:
         """Returns None if this rank has the model to itself."""
-        if not _ranks.is_one_of_several():
-            return None
-        entries = self._weights.entries()
-        readable = [e for e in entries if not (e.problem or _entries.why_unreadable(e.tensor))]
-        if any(entry.owner is not None for entry in entries):
-            return _ranks.seat_among_shards(client, self.name, [entry.spec for entry in readable])
-        if any(entry.problem for entry in entries):
-            return None
-        # Buffers differ between replicas.
-        weights = [e.tensor for e in readable if e.role == _native.Role.trainable]
-        return _ranks.seat_among_replicas(
-            client,
-            self.name,
-            (self.name, description, [entry.spec for entry in readable]),
-            weights or [entry.tensor for entry in readable],
-            awaits_first_rank=_entries.is_replicated(self._weights.source),
-        )
+        return _ranks.take_seat(client, self.name, description, self._weights)
 
     def _open(
         self, client: Client, options: _native.TrackerOptions, seat: _ranks.Seat | None

@@ -253,5 +253,19 @@ TEST_F(CppClient, CastsSavesAndDeletes) {
   EXPECT_GT(std::filesystem::file_size(folder_ + "/w.safetensors"), kElements * sizeof(double));
 }
 
+TEST_F(CppClient, AddsDeltasToTheLastWeightsAndRefusesARowOutOfRange) {
+  TrackerOptions options = Options();
+  options.transport = Transport::kDelta;
+  const auto tracker = Tracker::Create(source_, options).value();
+  Train(*tracker, 1);
+  const std::vector<float> ones(kElements, 1);
+  const TensorDelta beyond{"w", Dtype::kFloat32, {1}, ones.data(), std::vector{kElements}};
+  for (int step = 2; step <= 4; ++step) {
+    EXPECT_TRUE(absl::IsInvalidArgument(tracker->PushDelta({beyond}, {})));
+    ASSERT_TRUE(IsOk(tracker->PushDelta({{"w", Dtype::kFloat32, {kElements}, ones.data()}}, {})));
+  }
+  EXPECT_EQ(ValueOf(MakeClient().GetSnapshot("model", {.step = 4}).value()), RampAverage(4));
+}
+
 }  // namespace
 }  // namespace ema

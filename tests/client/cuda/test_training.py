@@ -166,9 +166,8 @@ def test_allocators_without_ipc_handles(script, setting):
 RESTLESS_TRAINER = """
     weights = {str(i): torch.zeros(1 << 26, device="cuda") for i in range(4)}
     tracks = {str(i): es.Constant(0) for i in range(4)}
-    tracker = es.Tracker(
-        weights, name=NAME, schedule=tracks, optimizer="manual", shadow_device=os.environ["SHADOW"], timeout=5
-    )
+    options = {"optimizer": "manual", "shadow_device": os.environ["SHADOW"], "timeout": 5}
+    tracker = es.Tracker(weights, name=NAME, schedule=tracks, **options)
     try:
         for step in range(1, 10**9):
             tracker.fence()

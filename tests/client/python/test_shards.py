@@ -132,6 +132,7 @@ def test_shards_that_are_missing_or_of_another_job_are_named(shards, start, daem
     with pytest.raises(es.NotFound, match="3 shards, and this client's daemons lack rank 1"):
         daemon.client.snapshot(name)
     assert daemon.client.stats(name).missing_ranks == [1]
+    assert "running, less rank 1" in emactl("list").stdout
     with pytest.raises(es.Mismatch, match="another number of ranks"):
         start([daemon] * 2, if_exists="resume")
     for shard in start([daemon] * 2, if_exists="replace"):
@@ -198,3 +199,23 @@ def test_pull_streams_into_its_file(start, daemon, tcp_daemon, name, tmp_path):
     assert json.loads(result.stdout)["step"] == 1, result.stderr
     found = safetensors.torch.load_file(tmp_path / "file")
     torch.testing.assert_close(found, weights_at(1, shapes), rtol=0, atol=0)
+
+
+def test_a_reader_of_one_part_asks_no_other_shard_for_data(start, daemon, new_daemon, name):
+    other = new_daemon("--no-checkpoints").start()
+    shards = start([daemon, other], timeout=0.5)
+    shards[0].take(), shards[1].take()
+    snapshot = es.Client([daemon.address, other.address]).snapshot(name, names="rows")
+    shards[1].close()
+    other.kill()
+    part = snapshot._open().fetch([("rows", "float32", 4, (2, 1), ((5, 2), (1, 1), False))])
+    assert torch.equal(es.Snapshot(part).state_dict()["rows"], weights_at(1)["rows"][1:3, 1:])
+    with pytest.raises(es.Unavailable, match=other.address):
+        snapshot.state_dict()
+
+
+def test_deleting_some_of_the_shards_says_so(shards, tcp_daemon, name):
+    assert "not deleted: rank 1" in emactl("delete", name).stderr
+    assert [shard.rank for shard in tcp_daemon.client.stats(name).shards] == [1]
+    with pytest.raises(es.InvalidArgument, match="give a list"):
+        es.Client("unix:/a,unix:/b")

@@ -168,6 +168,7 @@ def test_a_transient_model_is_not_saved_nor_does_the_one_it_replaced_return(own,
         assert own.client.checkpoint() == {}
         with pytest.raises(es.InvalidArgument, match="transient"):
             own.client.checkpoint(name)
+    wait_until(lambda: len(names(own)) == 2)
     assert restart(own).models() == []
     assert names(own) == ["00000001-step-1", "00000002-deleted"]
 
@@ -248,7 +249,7 @@ def limit_files(daemon, size):
 def test_a_full_disk_shows_keeps_the_old_checkpoint_and_stops_no_push(own, track, name):
     run = Run(track, own).save()
     limit_files(own, 4050)  # A track's memory fits in that, and its file does not.
-    with pytest.raises(es.Error, match="cannot write .*File too large"):
+    with pytest.raises(es.Error, match=r"cannot write .*File too large"):
         run.save()
     run.push(3).oracle.check(own.client.snapshot(name))
     stats = own.client.stats(name)

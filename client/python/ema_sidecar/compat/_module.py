@@ -80,10 +80,10 @@ class ModuleDropIn(DropIn, nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         if recurse:
             for _, child in super().named_children():
-                child._apply(fn)  # type: ignore[no-untyped-call]
+                child._apply(fn)
             if self._copy is not None:
                 self._copy.convert(fn)
-        return super()._apply(fn, recurse=False)
+        return nn.Module._apply(self, fn, recurse=False)
 
     def _load_from_state_dict(
         self,

@@ -1,5 +1,6 @@
 """What each rank of a torchrun job runs: job.py NAME FOLDER ADDRESS[,ADDRESS] SCENARIO..."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -201,6 +202,36 @@ def refusals():
     ]:
         with pytest.raises(kind, match=words):
             es.Tracker(source, name=f"{NAME}-bad", schedule=SCHEDULE, address=ADDRESSES[0])
+    with pytest.raises(es.Mismatch, match="rank 1 has the schedules"):
+        es.Tracker({"w": good}, name=f"{NAME}-bad", schedule=es.Constant(RANK / 4))
+
+
+def second_thoughts():
+    """A meeting that fails, shards that are left apart, and replicas that disagree."""
+    source = {
+        "w": distribute_tensor(torch.ones(6), dist.init_device_mesh("cpu", (WORLD,)), [Shard(0)])
+    }
+    options = {"name": f"{NAME}-again", "schedule": SCHEDULE, "address": ADDRESSES[0]}
+    for alone in range(2):
+        if alone == RANK:
+            with pytest.raises(es.Unavailable, match="every rank must create its tracker"):
+                es.Tracker(source, timeout=0.01, **options)
+        dist.barrier()
+    with es.Tracker(source, **options) as tracker:
+        tracker.push(5 + RANK)
+    dist.barrier()
+    with es.Tracker(source, if_exists="resume", **options) as tracker:
+        assert tracker.step == 4 + WORLD
+        tracker.push(tracker.step + 1)
+    assert es.Client(ADDRESSES).snapshot(options["name"]).step == 5 + WORLD
+
+    options |= {"name": f"{NAME}-copies", "schedule": es.Constant(RANK / 4)}
+    model = nn.parallel.DistributedDataParallel(Net())
+    with pytest.raises(es.Mismatch, match="schedules") if RANK else contextlib.nullcontext():
+        es.Tracker(model, **options)
+    # With no limit on the wait for a leader, this hangs if a rank waits for one of its own name.
+    es._ranks._LONGEST_WAIT_FOR_A_LEADER = 600
+    es.Tracker(model, timeout=None, **options | {"name": f"{NAME}-{RANK}"})
 
 
 def zero3():

@@ -63,7 +63,7 @@ def main():
         train(wait=False)
         with ThreadPoolExecutor() as pool:
             last = pool.submit(lambda: list(watch)[-1])
-            with pytest.raises(es.Unavailable, match="10.0.1.2:7411"):
+            with pytest.raises(es.Unavailable, match=second):
                 hasty.snapshot("net")
             assert es.Client(first, credentials=CREDENTIALS).stats("net").step == 4
 
