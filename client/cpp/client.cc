@@ -59,9 +59,10 @@ absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
     return Pull(daemon, name, options.selection, patience, options.tracker_id);
   };
   if (!options.step) {
-    absl::StatusOr<Snapshot> whole;
-    if (daemons.size() == 1 && !absl::IsNotFound((whole = pull(*daemons[0])).status()))
-      return whole;
+    if (daemons.size() == 1) {
+      absl::StatusOr<Snapshot> whole = pull(*daemons[0]);
+      if (!absl::IsNotFound(whole.status())) return whole;
+    }
     EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
     if (family.count == 1) return pull(*family.members[0].daemon);
   }

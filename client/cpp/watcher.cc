@@ -52,7 +52,7 @@ absl::StatusOr<std::optional<Snapshot>> Watcher::Next() {
       // A new daemon gets the run from its trainer.
       const auto is_back = [](const RunStatus& now) { return !now.run_id.empty(); };
       if (status.daemon_id != last_->daemon_id) {
-        const absl::Status back = wait.Until(is_back, patience, patience).status();
+        absl::Status back = wait.Until(is_back, patience, patience).status();
         if (back.ok()) continue;
         if (!absl::IsUnavailable(back)) return back;
       }

@@ -335,7 +335,7 @@ ModelStats Checkpointer::WithCheckpoints(ModelStats stats) const {
   const std::shared_ptr<Slot> slot = FindSlot(stats.name);
   if (!slot) return stats;
   const MutexLock lock(slot->mutex);
-  const Slot::Progress& progress = slot->progress;
+  const Slot::Progress progress = slot->progress;
   if (progress.run_id != stats.run_id) return stats;
   if (progress.durable) stats.durable_step = progress.durable->step;
   stats.checkpoints = progress.checkpoints;
