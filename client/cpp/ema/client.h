@@ -43,6 +43,9 @@ struct ClientOptions {
   Credentials credentials;
   // The other daemons of a model that is sharded over several. A tracker takes none.
   std::vector<std::string> more_addresses;
+  // Called on the calling thread as a pull, a synthesis or an import advances. Each stage of one
+  // counts from 0 to its own total.
+  std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
 };
 
 // Which part of a model to take.
