@@ -1,10 +1,11 @@
 add_library(ema_client STATIC
   cpp/assembly.cc cpp/autostart.cc cpp/capture.cc cpp/channel.cc cpp/client.cc cpp/family.cc
-  cpp/gpu_copier.cc cpp/gpu_exports.cc cpp/hold.cc cpp/import.cc cpp/initial_state.cc
-  cpp/lending.cc cpp/lent_block.cc cpp/live_tracker.cc cpp/local_link.cc cpp/patience.cc
-  cpp/pull.cc cpp/reconnect.cc cpp/reserved_step.cc cpp/safetensors.cc cpp/safetensors_reader.cc
-  cpp/sender.cc cpp/session.cc cpp/slot.cc cpp/snapshot.cc cpp/stats_json.cc cpp/status_wait.cc
-  cpp/summed_weights.cc cpp/tracked_model.cc cpp/tracker.cc cpp/transports.cc cpp/watcher.cc)
+  cpp/folder_daemon.cc cpp/gpu_copier.cc cpp/gpu_exports.cc cpp/hold.cc cpp/import.cc
+  cpp/initial_state.cc cpp/lending.cc cpp/lent_block.cc cpp/live_tracker.cc cpp/local_link.cc
+  cpp/patience.cc cpp/pull.cc cpp/reconnect.cc cpp/reserved_step.cc cpp/safetensors.cc
+  cpp/safetensors_reader.cc cpp/sender.cc cpp/session.cc cpp/slot.cc cpp/snapshot.cc
+  cpp/stats_json.cc cpp/status_wait.cc cpp/summed_weights.cc cpp/synthesize.cc cpp/tracked_model.cc
+  cpp/tracker.cc cpp/transports.cc cpp/watcher.cc)
 target_include_directories(ema_client PUBLIC cpp)
 target_link_libraries(ema_client PUBLIC ema_common PRIVATE
   ema_secrets ema_wire PkgConfig::GRPC PkgConfig::XXHASH nlohmann_json::nlohmann_json)

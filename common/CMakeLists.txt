@@ -1,7 +1,7 @@
 add_library(ema_common STATIC
-  addition.cc address.cc byte_stream.cc commit_word.cc cuda/driver.cc cuda/gpu.cc delta.cc dtype.cc
-  fd_socket.cc layout.cc memfd.cc safetensors_format.cc schedule.cc shards.cc status.cc strided.cc
-  tensor.cc text.cc thread_pool.cc)
+  addition.cc address.cc byte_stream.cc cgroup.cc commit_word.cc cuda/driver.cc cuda/gpu.cc
+  delta.cc dtype.cc fd_socket.cc layout.cc memfd.cc profile.cc safetensors_format.cc schedule.cc
+  shards.cc status.cc strided.cc tensor.cc text.cc thread_pool.cc units.cc)
 target_include_directories(ema_common PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_features(ema_common PUBLIC cxx_std_20)
 target_link_libraries(ema_common PUBLIC

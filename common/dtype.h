@@ -46,6 +46,9 @@ inline bool CanAverage(Dtype dtype) { return IsFloat(dtype) || IsComplex(dtype);
 
 // The type of a complex number's two parts. Any other type is its own.
 Dtype ScalarDtype(Dtype dtype);
+inline int64_t Scalars(Dtype dtype, int64_t elements) {
+  return IsComplex(dtype) ? 2 * elements : elements;
+}
 
 // The type that holds the average of `weights`, in a shadow of kFloat32 or kFloat64.
 Dtype AverageDtype(Dtype weights, Dtype shadow);

@@ -19,6 +19,33 @@ namespace {
 
 // MADV_POPULATE_WRITE, from Linux 5.14, which older C libraries do not name.
 constexpr int kPopulateWrite = 23;
+// MADV_COLLAPSE, from Linux 6.1.
+constexpr int kCollapse = 25;
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
+int64_t ToNextHugePage(const void* address, int64_t offset = 0) {
+  return static_cast<int64_t>((offset - reinterpret_cast<uintptr_t>(address)) % kHugePage);
+}
+
+// At an address where the file's huge pages can be mapped whole.
+void* MapAligned(const Fd& fd, int64_t size, int protection, int flags, int64_t offset) {
+  const int64_t pages = (size + PageSize() - 1) / PageSize() * PageSize();
+  void* room = size < kHugePage ? MAP_FAILED
+                                : mmap(nullptr, pages + kHugePage, PROT_NONE,
+                                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (room == MAP_FAILED) return mmap(nullptr, size, protection, flags, fd.get(), offset);
+  const int64_t before = ToNextHugePage(room, offset);
+  std::byte* start = static_cast<std::byte*>(room) + before;
+  if (before > 0) munmap(room, before);
+  munmap(start + pages, kHugePage - before);
+  void* data = mmap(start, size, protection, flags | MAP_FIXED, fd.get(), offset);
+  if (data == MAP_FAILED) {
+    const int error = errno;
+    munmap(start, pages);
+    errno = error;
+  }
+  return data;
+}
 
 }  // namespace
 
@@ -34,7 +61,7 @@ Fd::~Fd() {
 absl::StatusOr<Mapping> Mapping::OfFile(const Fd& fd, int64_t size, Access access, int64_t offset) {
   const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
   const int flags = access == Access::kPrivate ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
-  void* data = mmap(nullptr, size, protection, flags, fd.get(), offset);
+  void* data = MapAligned(fd, size, protection, flags, offset);
   if (data == MAP_FAILED) return ErrnoError(absl::StrCat("cannot map ", size, " bytes"));
   return Mapping(data, size);
 }
@@ -71,6 +98,25 @@ void Mapping::Prefault() const {
       __atomic_fetch_or(reinterpret_cast<volatile uint8_t*>(data_ + page), 0, __ATOMIC_RELAXED);
     }
   }
+}
+
+void Mapping::TakeHugePages() const {
+  constexpr int64_t kStride = 8 * kHugePage;
+  for (int64_t start = ToNextHugePage(data_); start + kHugePage <= size_; start += kStride) {
+    const int64_t length = std::min(kStride, (size_ - start) / kHugePage * kHugePage);
+    // The kernel leaves alone a huge page with nothing in it yet.
+    for (int64_t page = start; page < start + length; page += kHugePage) {
+      __atomic_fetch_or(reinterpret_cast<volatile uint8_t*>(data_ + page), 0, __ATOMIC_RELAXED);
+    }
+    // After any other failure, each further call would search the memory again in vain.
+    if (madvise(data_ + start, length, kCollapse) != 0 && errno != EAGAIN) return;
+  }
+}
+
+void TouchPages(std::byte* data, int64_t size) {
+  if (size < 2 * PageSize()) return;
+  const size_t into_page = reinterpret_cast<uintptr_t>(data) % PageSize();
+  madvise(data - into_page, size + into_page, kPopulateWrite);
 }
 
 bool Mapping::TakePagesOf(Mapping& other) {

@@ -52,6 +52,11 @@ class Mapping {
   // later one. It changes no value, so other threads may be writing.
   void Prefault() const;
 
+  // Backs a shared, writable mapping with huge pages now, as far as the kernel will. Most systems
+  // give shared memory none unasked. They are several times faster to touch first, to map in
+  // another process and to free. It changes no value, so other threads may be writing.
+  void TakeHugePages() const;
+
   // Puts the pages of `other`, which has the same size, at this address in one step.
   // Async-signal-safe. On failure nothing changes.
   bool TakePagesOf(Mapping& other);
@@ -64,6 +69,10 @@ class Mapping {
 };
 
 int64_t PageSize();
+
+// Backs part of a writable mapping with memory in one call, which is faster than a fault for each
+// page. It changes no value. Where it does nothing, the faults do the work.
+void TouchPages(std::byte* data, int64_t size);
 
 // A RESOURCE_EXHAUSTED error unless the machine can give `bytes`. Memory files are backed lazily,
 // so without this check the answer would come from the kernel's out-of-memory killer.

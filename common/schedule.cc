@@ -18,24 +18,18 @@ constexpr double kMaxSigmaRel = 0.30028;
 // Narrower profiles all equal the last weights, and their exponent loses its digits.
 constexpr double kMinSigmaRel = 1e-9;
 
-// The shortest text that reads back as the same number.
-std::string Number(double value) {
-  std::array<char, 32> text{};
-  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
-}
-
 std::string Argument(absl::string_view name, double value) {
-  return absl::StrCat(name, "=", Number(value));
+  return absl::StrCat(name, "=", NumberText(value));
 }
 
 absl::Status CheckDecay(absl::string_view name, double value) {
   if (value >= 0 && value <= 1) return absl::OkStatus();
-  return InvalidError(name, " must be between 0 and 1, not ", Number(value));
+  return InvalidError(name, " must be between 0 and 1, not ", NumberText(value));
 }
 
 absl::Status CheckPositive(absl::string_view name, double value) {
   if (value > 0 && std::isfinite(value)) return absl::OkStatus();
-  return InvalidError(name, " must be a finite number above 0, not ", Number(value));
+  return InvalidError(name, " must be a finite number above 0, not ", NumberText(value));
 }
 
 absl::Status Check(const Constant& curve) { return CheckDecay("decay", curve.decay); }
@@ -46,8 +40,8 @@ absl::Status Check(const InversePower& curve) {
   EMA_RETURN_IF_ERROR(CheckDecay("decay", curve.decay));
   EMA_RETURN_IF_ERROR(CheckDecay("min_decay", curve.min_decay));
   if (curve.min_decay > curve.decay) {
-    return InvalidError("min_decay ", Number(curve.min_decay), " is above decay ",
-                        Number(curve.decay));
+    return InvalidError("min_decay ", NumberText(curve.min_decay), " is above decay ",
+                        NumberText(curve.decay));
   }
   EMA_RETURN_IF_ERROR(CheckPositive("inv_gamma", curve.inv_gamma));
   return CheckPositive("power", curve.power);
@@ -77,7 +71,7 @@ absl::Status Check(const Uniform& /*curve*/) { return absl::OkStatus(); }
 absl::Status Check(const PowerFunction& curve) {
   if (curve.sigma_rel >= kMinSigmaRel && curve.sigma_rel <= kMaxSigmaRel) return absl::OkStatus();
   return InvalidError("sigma_rel must be between ", kMinSigmaRel, " and ", kMaxSigmaRel, ", not ",
-                      Number(curve.sigma_rel));
+                      NumberText(curve.sigma_rel));
 }
 
 // A curve's name, then its arguments.
@@ -134,7 +128,59 @@ absl::Status CheckSamples(const TrackSpec& track, int64_t last_step, int64_t las
   return absl::OkStatus();
 }
 
+absl::Status CheckArchiving(const Schedule& schedule, const Archiving& archive) {
+  if (!std::holds_alternative<PowerFunction>(schedule.curve)) {
+    return InvalidError("only a PowerFunction can be archived");
+  }
+  if (archive.every < 1)
+    return InvalidError("archive_every must be 1 or more, not ", archive.every);
+  if (!IsFloat(archive.dtype)) {
+    return InvalidError("an archive's dtype must be a real float, not ", DtypeName(archive.dtype));
+  }
+  if (archive.budget_bytes >= 0) return absl::OkStatus();
+  return InvalidError("an archive's budget cannot be ", archive.budget_bytes, " bytes");
+}
+
+absl::Status CheckArchivedAlike(const std::vector<TrackSpec>& tracks) {
+  const Schedule* first = ArchivedSchedule(tracks);
+  std::set<double> widths;
+  for (const auto& [name, schedule] : tracks) {
+    if (!schedule.archive) continue;
+    if (schedule.archive != first->archive || schedule.start != first->start ||
+        schedule.every != first->every) {
+      return InvalidError("a model has one archive, and track ", Quoted(name),
+                          " differs from an earlier archived one in more than its sigma_rel");
+    }
+    const double width = std::get<PowerFunction>(schedule.curve).sigma_rel;
+    if (!widths.insert(width).second) {
+      return InvalidError("sigma_rel ", NumberText(width), " is archived twice");
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+std::string NumberText(double value) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
+
+std::vector<TrackSpec> PostHoc::Tracks() const {
+  std::vector<TrackSpec> tracks;
+  tracks.reserve(sigma_rels.size());
+  for (const double width : sigma_rels) {
+    tracks.push_back({NumberText(width), {PowerFunction{width}, start, every, archive}});
+  }
+  return tracks;
+}
+
+const Schedule* ArchivedSchedule(const std::vector<TrackSpec>& tracks) {
+  for (const TrackSpec& track : tracks) {
+    if (track.schedule.archive) return &track.schedule;
+  }
+  return nullptr;
+}
 
 std::string ScheduleText(const Schedule& schedule) {
   Words words = std::visit([](const auto& curve) { return Describe(curve); }, schedule.curve);
@@ -146,6 +192,7 @@ std::string ScheduleText(const Schedule& schedule) {
 absl::Status ValidateSchedule(const Schedule& schedule) {
   if (schedule.start < 0) return InvalidError("start must be 0 or more, not ", schedule.start);
   if (schedule.every < 1) return InvalidError("every must be 1 or more, not ", schedule.every);
+  if (schedule.archive) EMA_RETURN_IF_ERROR(CheckArchiving(schedule, *schedule.archive));
   return std::visit([](const auto& curve) { return Check(curve); }, schedule.curve);
 }
 
@@ -160,7 +207,7 @@ absl::Status ValidateTracks(const std::vector<TrackSpec>& tracks) {
     if (!seen.insert(track.name).second) return InvalidError(context, " is listed twice");
     EMA_RETURN_IF_ERROR(WithContext(ValidateSchedule(track.schedule), context));
   }
-  return absl::OkStatus();
+  return CheckArchivedAlike(tracks);
 }
 
 absl::Status ValidatePush(const std::vector<TrackSpec>& tracks, const DecayOverrides& decays,
@@ -177,8 +224,12 @@ absl::Status ValidatePush(const std::vector<TrackSpec>& tracks, const DecayOverr
     return InvalidError("the run's samples fell from ", last_samples, " to ", samples);
   }
   for (const TrackSpec& track : tracks) {
-    if (decays.contains(track.name)) continue;
-    EMA_RETURN_IF_ERROR(CheckSamples(track, last_step, last_samples, samples));
+    if (!decays.contains(track.name)) {
+      EMA_RETURN_IF_ERROR(CheckSamples(track, last_step, last_samples, samples));
+    } else if (track.schedule.archive) {
+      return InvalidError("track ", Quoted(track.name),
+                          " is archived, and another decay would make every synthesis wrong");
+    }
   }
   return absl::OkStatus();
 }

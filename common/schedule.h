@@ -12,6 +12,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "common/dtype.h"
 
 namespace ema {
 
@@ -57,10 +58,20 @@ struct PowerFunction {
 using Curve = std::variant<Constant, Ramp, InversePower, HalfLife, ExponentialWarmup, Cosine,
                            Uniform, PowerFunction>;
 
+// How the versions of a PowerFunction track are kept, so that others can be made from them.
+struct Archiving {
+  bool operator==(const Archiving&) const = default;
+
+  int64_t every = 1000;
+  Dtype dtype = Dtype::kFloat16;  // A tensor that does not fit it keeps the shadow's.
+  int64_t budget_bytes = 0;       // For the whole model. 0 means no limit.
+};
+
 struct Schedule {
   Curve curve;
   int64_t start = 0;  // The track follows the weights up to here, and counts from here.
   int64_t every = 1;  // The track moves once in this many steps.
+  std::optional<Archiving> archive;
 
   // Whether a track that last moved at step `last` moves at `step`.
   bool IsDue(int64_t last, int64_t step) const { return step / every > last / every; }
@@ -70,6 +81,19 @@ struct TrackSpec {
   std::string name;
   Schedule schedule;
 };
+
+// One archived PowerFunction track for each width, named as in "0.05".
+struct PostHoc {
+  std::vector<TrackSpec> Tracks() const;
+
+  std::vector<double> sigma_rels = {0.05, 0.10};
+  Archiving archive;
+  int64_t start = 0;
+  int64_t every = 1;
+};
+
+// The schedule of the first track that is archived, or null. The others differ only in width.
+const Schedule* ArchivedSchedule(const std::vector<TrackSpec>& tracks);
 
 // How far a track has come.
 struct TrackProgress {
@@ -83,6 +107,9 @@ using DecayOverrides = std::map<std::string, double>;
 
 // As a Python user would type it, such as "Constant(decay=0.9, every=4)".
 std::string ScheduleText(const Schedule& schedule);
+
+// The shortest text that reads back as the same number.
+std::string NumberText(double value);
 
 inline constexpr size_t kMaxTracks = 64;
 

@@ -85,6 +85,10 @@ struct ModelStats {
   int64_t since = 0;
   bool awaits_trainer = false;
   bool transient = false;
+  std::vector<int64_t> archived_steps;
+  int64_t archive_bytes = 0;
+  int64_t archive_missed = 0;
+  std::string archive_error;
 
   // A client fills these in for a sharded model. The rest then sums its shards up.
   std::vector<ShardStats> shards;

@@ -35,6 +35,8 @@ struct Part {
 };
 
 struct TensorSpec {
+  bool operator==(const TensorSpec&) const = default;
+
   std::string name;
   Dtype dtype = Dtype::kFloat32;
   std::vector<int64_t> shape;

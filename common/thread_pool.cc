@@ -1,6 +1,9 @@
 #include "common/thread_pool.h"
 
 #include <sched.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -64,16 +67,20 @@ void ThreadPool::Work() {
   }
 }
 
-int AvailableCpus() {
-  cpu_set_t cpus;
-  if (sched_getaffinity(0, sizeof(cpus), &cpus) == 0) return CPU_COUNT(&cpus);
-  return static_cast<int>(std::max(1U, std::thread::hardware_concurrency()));
-}
-
 void YieldToTrainer() {
   if (sched_getscheduler(0) != SCHED_OTHER) return;  // The user chose a policy.
   const sched_param none{};
   sched_setscheduler(0, SCHED_BATCH, &none);
+}
+
+void RunGently(absl::FunctionRef<void()> work) {
+  // It gets a tenth of a core that is in demand. At 19 it could starve for many minutes.
+  constexpr int kNiceness = 10;
+  std::thread([&] {
+    const auto self = static_cast<id_t>(syscall(SYS_gettid));
+    setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + kNiceness);
+    work();
+  }).join();
 }
 
 }  // namespace ema

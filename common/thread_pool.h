@@ -34,12 +34,14 @@ class ThreadPool {
   std::vector<std::thread> threads_;
 };
 
-// The CPUs that this process may run on.
-int AvailableCpus();
-
 // Makes the calling thread, and those it starts, wait for their turn when they wake up. They keep
 // their share of the CPU, but no longer push the trainer off its core in the middle of a push.
 void YieldToTrainer();
+
+// Runs `work` at a low priority, which the threads that it starts inherit, and waits for it. That
+// takes a thread of its own, since a priority cannot be raised again. It must hold no model's
+// locks.
+void RunGently(absl::FunctionRef<void()> work);
 
 }  // namespace ema
 

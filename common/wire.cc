@@ -114,6 +114,11 @@ v1::TrackSpec ToWire(const TrackSpec& track) {
   std::visit([&](const auto& curve) { Fill(curve, schedule); }, track.schedule.curve);
   schedule.set_start(track.schedule.start);
   schedule.set_every(track.schedule.every);
+  if (const std::optional<Archiving>& archive = track.schedule.archive) {
+    schedule.mutable_archive()->set_every(archive->every);
+    schedule.mutable_archive()->set_dtype(ToWire(archive->dtype));
+    schedule.mutable_archive()->set_budget_bytes(archive->budget_bytes);
+  }
   return message;
 }
 
@@ -157,6 +162,10 @@ v1::ModelStats ToWire(const ModelStats& stats) {
   message.set_since(stats.since);
   message.set_awaits_trainer(stats.awaits_trainer);
   message.set_transient(stats.transient);
+  message.mutable_archived_steps()->Add(stats.archived_steps.begin(), stats.archived_steps.end());
+  message.set_archive_bytes(stats.archive_bytes);
+  message.set_archive_missed(stats.archive_missed);
+  message.set_archive_error(stats.archive_error);
   for (const TrackStats& track : stats.tracks) {
     v1::TrackStats& out = *message.add_tracks();
     out.set_name(track.name);
@@ -214,8 +223,16 @@ absl::StatusOr<TrackSpec> FromWire(const v1::TrackSpec& message) {
   if (!curve) {
     return InvalidError("track ", Quoted(message.name()), " has no schedule that is known");
   }
-  return TrackSpec{message.name(),
-                   {*curve, schedule.start(), schedule.every() == 0 ? 1 : schedule.every()}};
+  TrackSpec track{message.name(),
+                  {*curve, schedule.start(), schedule.every() == 0 ? 1 : schedule.every()}};
+  if (!schedule.has_archive()) return track;
+  Archiving archive{.every = schedule.archive().every(),
+                    .budget_bytes = schedule.archive().budget_bytes()};
+  if (schedule.archive().dtype() != v1::DTYPE_UNSPECIFIED) {
+    EMA_ASSIGN_OR_RETURN(archive.dtype, FromWire(schedule.archive().dtype()));
+  }
+  track.schedule.archive = archive;
+  return track;
 }
 
 TrackProgress FromWire(const v1::TrackProgress& message) {
@@ -223,33 +240,38 @@ TrackProgress FromWire(const v1::TrackProgress& message) {
 }
 
 absl::StatusOr<ModelStats> FromWire(const v1::ModelStats& message) {
-  ModelStats stats{.name = message.name(),
-                   .run_id = message.run_id(),
-                   .step = message.step(),
-                   .tensors = message.tensors(),
-                   .applied = message.applied(),
-                   .repeated = message.repeated(),
-                   .skipped = message.skipped(),
-                   .rejected = message.rejected(),
-                   .revoked = message.revoked(),
-                   .disturbed = message.disturbed(),
-                   .last_update_seconds = message.last_update_seconds(),
-                   .total_update_seconds = message.total_update_seconds(),
-                   .trainer_wait_seconds = message.trainer_wait_seconds(),
-                   .bytes_held = message.bytes_held(),
-                   .reader_bytes = message.reader_bytes(),
-                   .transport = message.transport(),
-                   .capture = message.capture(),
-                   .device = message.device(),
-                   .checkpoints = message.checkpoints(),
-                   .checkpoint_failures = message.checkpoint_failures(),
-                   .checkpoint_error = message.checkpoint_error(),
-                   .last_checkpoint_seconds = message.last_checkpoint_seconds(),
-                   .last_push_bytes = message.last_push_bytes(),
-                   .answered_step = message.answered_step(),
-                   .since = message.since(),
-                   .awaits_trainer = message.awaits_trainer(),
-                   .transient = message.transient()};
+  ModelStats stats{
+      .name = message.name(),
+      .run_id = message.run_id(),
+      .step = message.step(),
+      .tensors = message.tensors(),
+      .applied = message.applied(),
+      .repeated = message.repeated(),
+      .skipped = message.skipped(),
+      .rejected = message.rejected(),
+      .revoked = message.revoked(),
+      .disturbed = message.disturbed(),
+      .last_update_seconds = message.last_update_seconds(),
+      .total_update_seconds = message.total_update_seconds(),
+      .trainer_wait_seconds = message.trainer_wait_seconds(),
+      .bytes_held = message.bytes_held(),
+      .reader_bytes = message.reader_bytes(),
+      .transport = message.transport(),
+      .capture = message.capture(),
+      .device = message.device(),
+      .checkpoints = message.checkpoints(),
+      .checkpoint_failures = message.checkpoint_failures(),
+      .checkpoint_error = message.checkpoint_error(),
+      .last_checkpoint_seconds = message.last_checkpoint_seconds(),
+      .last_push_bytes = message.last_push_bytes(),
+      .answered_step = message.answered_step(),
+      .since = message.since(),
+      .awaits_trainer = message.awaits_trainer(),
+      .transient = message.transient(),
+      .archived_steps = {message.archived_steps().begin(), message.archived_steps().end()},
+      .archive_bytes = message.archive_bytes(),
+      .archive_missed = message.archive_missed(),
+      .archive_error = message.archive_error()};
   if (message.has_durable_step()) stats.durable_step = message.durable_step();
   EMA_ASSIGN_OR_RETURN(stats.state, FromWire(message.state()));
   EMA_ASSIGN_OR_RETURN(stats.shadow_dtype, FromWire(message.shadow_dtype()));

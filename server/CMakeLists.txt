@@ -12,23 +12,26 @@ ema_embed_gpu_kernels(compute/cuda/kernel.cu compute/cuda/kernel_image.cc)
 target_link_libraries(ema_compute PUBLIC ema_common PRIVATE ema_libtorch PkgConfig::HWY)
 
 add_library(ema_core STATIC
-  core/buffer_pool.cc core/decay.cc core/imported.cc core/mirror.cc core/model.cc core/registry.cc
-  core/reservation.cc core/saved_run.cc core/snapshot.cc core/streamed_weights.cc core/update.cc
-  core/upload.cc core/version.cc)
-target_link_libraries(ema_core PUBLIC ema_compute)
+  core/buffer_pool.cc core/decay.cc core/imported.cc core/lineage.cc core/mirror.cc core/model.cc
+  core/model_trainers.cc core/registry.cc core/reservation.cc core/saved_run.cc core/snapshot.cc
+  core/streamed_weights.cc core/update.cc core/upload.cc core/version.cc)
+target_link_libraries(ema_core PUBLIC ema_compute PRIVATE PkgConfig::XXHASH)
 
 add_library(ema_log STATIC log.cc)
 target_link_libraries(ema_log PUBLIC ema_common PRIVATE spdlog::spdlog)
 
 add_library(ema_storage STATIC
-  storage/checkpointer.cc storage/file_system.cc storage/manifest.cc storage/model_folder.cc
-  storage/state_folder.cc storage/tensor_file.cc)
+  storage/archive_file.cc storage/archive_folder.cc storage/archiver.cc storage/checkpointer.cc
+  storage/file_system.cc storage/manifest.cc storage/mixer.cc storage/model_folder.cc
+  storage/state_folder.cc storage/synthesis.cc storage/tensor_file.cc storage/track_reader.cc
+  storage/version_folder.cc)
 target_link_libraries(ema_storage PUBLIC ema_core PRIVATE
   ema_log nlohmann_json::nlohmann_json PkgConfig::XXHASH)
 
 add_library(ema_rpc STATIC
-  rpc/access.cc rpc/connections.cc rpc/delta_weights.cc rpc/fd_server.cc rpc/push.cc rpc/register.cc
-  rpc/reserve.cc rpc/service.cc rpc/shared_weights.cc rpc/snapshot.cc rpc/watch.cc)
+  rpc/access.cc rpc/connections.cc rpc/delta_weights.cc rpc/fd_server.cc rpc/push.cc
+  rpc/register.cc rpc/reserve.cc rpc/service.cc rpc/shared_weights.cc rpc/snapshot.cc
+  rpc/synthesize.cc rpc/watch.cc)
 target_link_libraries(ema_rpc PUBLIC ema_storage ema_secrets PRIVATE
   ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})
 

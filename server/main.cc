@@ -141,7 +141,8 @@ absl::StatusOr<int> Serve(const Options& options) {
   // Leaving must lose no average, and a client may come while they are written.
   const auto can_leave = [&] {
     const std::optional<uint64_t> before = activity();
-    const bool safe = checkpointer.enabled() ? checkpointer.SaveAll().ok() : registry.All().empty();
+    const bool safe = checkpointer.enabled() ? checkpointer.SaveAll().ok()
+                                             : checkpointer.read_only() || registry.All().empty();
     return safe && before && activity() == before;
   };
   absl::string_view reason;

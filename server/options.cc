@@ -5,8 +5,8 @@
 #include <map>
 
 #include "absl/strings/numbers.h"
+#include "common/cgroup.h"
 #include "common/status.h"
-#include "common/thread_pool.h"
 
 namespace ema {
 namespace {
@@ -33,6 +33,8 @@ void AddCheckpointOptions(CLI::App& app, Options& options) {
   app.add_option("--checkpoint-keep-runs", checkpoints.retention.runs,
                  "How many of a model's earlier runs keep their last checkpoint (default: all)")
       ->check(CLI::Range(1, kMost));
+  app.add_flag("--read-only", options.checkpoints.read_only,
+               "Serve the state folder and change nothing");
   app.add_flag("--no-checkpoints", options.no_checkpoints,
                "Restore and write nothing, so that the averages end with the daemon");
 }

@@ -11,7 +11,7 @@ import pytest
 # Tests run side by side, and a thread that spins would take another test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite(
-    "chaos", "drop_ins", "gpus", "harness", "oracle", "shards", "training"
+    "chaos", "drop_ins", "gpus", "harness", "oracle", "post_hoc", "shards", "training"
 )
 
 import torch  # noqa: E402
@@ -36,6 +36,20 @@ def tcp_daemon():
     daemon = Daemon("--no-checkpoints", address="127.0.0.1:0").start()
     yield daemon
     daemon.close()
+
+
+@pytest.fixture(scope="session")
+def _archiving():
+    daemon = Daemon().start()
+    yield daemon
+    daemon.close()
+
+
+@pytest.fixture
+def archiving(_archiving, _default_address, monkeypatch):
+    """A daemon with a state folder, which is the default one."""
+    monkeypatch.setenv("EMA_SIDECAR_ADDRESS", _archiving.address)
+    return _archiving
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """One way to drive each drop-in and its original."""
 
 import importlib
+import inspect
 import io
 
 import pytest
@@ -69,6 +70,26 @@ def through_a_file(state):
 
 def assert_within_rounding(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=2e-6)
+
+
+def assert_same_interface(ours, theirs):
+    public = [name for name in dir(theirs) if not name.startswith("_")]
+    assert [name for name in public if not hasattr(ours, name)] == []
+    for name in ["__init__", *(["__call__"] if callable(theirs) else []), *public]:
+        original, own = getattr(theirs, name), getattr(ours, name)
+        if inspect.ismethod(original):
+            assert_takes_the_same(own, original)
+        elif isinstance(original, bool | int | float | tuple | set | None):
+            assert own == original, name
+
+
+def assert_takes_the_same(ours, theirs):
+    """Ours may add keywords."""
+    added = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD
+    own, original = (list(inspect.signature(f).parameters.values()) for f in (ours, theirs))
+    described = [[(p.name, p.kind, p.default) for p in some] for some in (own, original)]
+    assert described[0][: len(original)] == described[1], theirs
+    assert all(parameter.kind in added for parameter in own[len(original) :]), theirs
 
 
 class Kind:

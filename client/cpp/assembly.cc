@@ -10,10 +10,10 @@
 
 namespace ema {
 
-Assembly::Assembly(std::unique_ptr<ReservedStep> step, Selection selection, Patience patience)
+Assembly::Assembly(std::shared_ptr<const ReservedStep> step, Selection selection, Patience patience)
     : step_(std::move(step)), selection_(std::move(selection)), patience_(std::move(patience)) {}
 
-absl::StatusOr<Snapshot> Assembly::Begin(std::unique_ptr<ReservedStep> step,
+absl::StatusOr<Snapshot> Assembly::Begin(std::shared_ptr<const ReservedStep> step,
                                          const std::string& name, const Selection& selection,
                                          const Patience& patience) {
   const std::optional<Dtype> dtype = selection.dtype;
@@ -28,6 +28,7 @@ absl::StatusOr<Snapshot> Assembly::Begin(std::unique_ptr<ReservedStep> step,
     EMA_RETURN_IF_ERROR(BeginPull(*pin.daemon, request, patience, shard).status());
     whole.track = shard.track;
     whole.run_id = shard.run_id;
+    whole.lineage = shard.lineage;
     if (whole.state != RunState::kCrashed && shard.state != RunState::kFinished) {
       whole.state = shard.state;
     }

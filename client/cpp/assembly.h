@@ -28,19 +28,20 @@ class Assembly {
   using Sink = absl::FunctionRef<absl::Status(size_t wanted, int64_t offset, absl::string_view)>;
 
   // Returns a snapshot that is deferred.
-  static absl::StatusOr<Snapshot> Begin(std::unique_ptr<ReservedStep> step, const std::string& name,
-                                        const Selection& selection, const Patience& patience);
+  static absl::StatusOr<Snapshot> Begin(std::shared_ptr<const ReservedStep> step,
+                                        const std::string& name, const Selection& selection,
+                                        const Patience& patience);
 
   // Streams from one shard at a time, and only the tensors that hold something wanted.
   absl::Status Read(std::span<const Wanted> wanted, Sink sink) const;
 
  private:
-  Assembly(std::unique_ptr<ReservedStep> step, Selection selection, Patience patience);
+  Assembly(std::shared_ptr<const ReservedStep> step, Selection selection, Patience patience);
 
   absl::Status ReadShard(size_t rank, const std::map<size_t, std::vector<size_t>>& uses,
                          std::span<const Wanted> wanted, Sink sink) const;
 
-  const std::unique_ptr<ReservedStep> step_;
+  const std::shared_ptr<const ReservedStep> step_;
   const Selection selection_;
   const Patience patience_;
   std::vector<Manifest> shards_;

@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "client/cpp/assembly.h"
+#include "client/cpp/folder_daemon.h"
 #include "client/cpp/pull.h"
 #include "client/cpp/status_wait.h"
+#include "client/cpp/synthesize.h"
 #include "common/status.h"
 #include "ema/v1/service.pb.h"
 
@@ -85,9 +87,19 @@ absl::StatusOr<Client> Client::Create(ClientOptions options) {
   if (!(options.timeout > 0)) {
     return InvalidError("timeout must be above 0 seconds, not ", options.timeout);
   }
+  std::vector<std::shared_ptr<Channel>> daemons;
+  if (!options.state_dirs.empty()) {
+    if (!options.address.empty() || !options.more_addresses.empty()) {
+      return InvalidError("give an address or a state folder, not both");
+    }
+    for (const std::string& folder : options.state_dirs) {
+      EMA_ASSIGN_OR_RETURN(daemons.emplace_back(),
+                           ServeFolder(options.daemon_program, folder, PatienceOf(options)));
+    }
+    return Client(std::move(options), std::move(daemons));
+  }
   std::vector<std::string> addresses = {options.address};
   addresses.insert(addresses.end(), options.more_addresses.begin(), options.more_addresses.end());
-  std::vector<std::shared_ptr<Channel>> daemons;
   std::set<std::string> seen;
   for (const std::string& text : addresses) {
     EMA_ASSIGN_OR_RETURN(const Address address, ResolveAddress(text));
@@ -99,6 +111,12 @@ absl::StatusOr<Client> Client::Create(ClientOptions options) {
 
 const std::string& Client::address() const { return daemons_[0]->address().text; }
 
+Client Client::WithProgress(std::function<void(int64_t, int64_t)> on_progress) const {
+  Client copy = *this;
+  copy.options_.on_progress = std::move(on_progress);
+  return copy;
+}
+
 absl::Status Client::CheckOneDaemon(const char* what) const {
   if (daemons_.size() == 1) return absl::OkStatus();
   return InvalidError(what, " takes one address, not ", daemons_.size());
@@ -106,14 +124,37 @@ absl::Status Client::CheckOneDaemon(const char* what) const {
 
 absl::StatusOr<Snapshot> Client::GetSnapshot(const std::string& name,
                                              const SnapshotOptions& options) const {
+  std::vector<double> sigma_rels;
+  if (options.sigma_rel) sigma_rels.push_back(*options.sigma_rel);
+  EMA_ASSIGN_OR_RETURN(std::vector<Snapshot> snapshots, Take(name, sigma_rels, options));
+  return std::move(snapshots.front());
+}
+
+absl::StatusOr<std::vector<Snapshot>> Client::Synthesize(const std::string& name,
+                                                         const std::vector<double>& sigma_rels,
+                                                         const SnapshotOptions& options) const {
+  if (sigma_rels.empty()) return InvalidError("sigma_rels is empty");
+  if (options.sigma_rel) return InvalidError("Synthesize takes its widths in sigma_rels alone");
+  return Take(name, sigma_rels, options);
+}
+
+absl::StatusOr<std::vector<Snapshot>> Client::Take(const std::string& name,
+                                                   const std::vector<double>& sigma_rels,
+                                                   const SnapshotOptions& options) const {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
   const double timeout = options.timeout.value_or(options_.timeout);
   EMA_RETURN_IF_ERROR(CheckTimeout(timeout));
   if (options.step && (options.min_step || options.mixed_steps)) {
     return InvalidError("step goes with neither min_step nor mixed_steps");
   }
-  const auto take = [&] {
-    return TakeSnapshot(daemons_, name, options, timeout, PatienceOf(options_));
+  const auto take = [&]() -> absl::StatusOr<std::vector<Snapshot>> {
+    if (!sigma_rels.empty()) {
+      return SynthesizeAverages(daemons_, name, sigma_rels, options, timeout, options_);
+    }
+    std::vector<Snapshot> one;
+    EMA_ASSIGN_OR_RETURN(one.emplace_back(),
+                         TakeSnapshot(daemons_, name, options, timeout, PatienceOf(options_)));
+    return one;
   };
   if (!options.min_step) return take();
 
@@ -124,10 +165,10 @@ absl::StatusOr<Snapshot> Client::GetSnapshot(const std::string& name,
   while (true) {
     StatusWait wait(daemons_, options_, name, options.selection.track, min_step);
     EMA_RETURN_IF_ERROR(wait.Until(reached, timeout, kForever).status());
-    absl::StatusOr<Snapshot> snapshot = take();
-    if (IsInterruptedByRestart(snapshot.status())) continue;
+    absl::StatusOr<std::vector<Snapshot>> taken = take();
+    if (IsInterruptedByRestart(taken.status())) continue;
     // It is behind only if the model was replaced or restored in between.
-    if (!snapshot.ok() || snapshot->step() >= min_step) return snapshot;
+    if (!taken.ok() || taken->front().step() >= min_step) return taken;
   }
 }
 

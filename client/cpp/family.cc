@@ -94,20 +94,26 @@ void AddShard(const ModelStats& shard, ModelStats& sum) {
        {&Stats::step, &Stats::answered_step, &Stats::applied, &Stats::checkpoints}) {
     sum.*least = std::min(sum.*least, shard.*least);
   }
-  for (const auto most : {&Stats::tensors, &Stats::repeated, &Stats::skipped, &Stats::rejected,
-                          &Stats::revoked, &Stats::disturbed, &Stats::checkpoint_failures}) {
+  for (const auto most :
+       {&Stats::tensors, &Stats::repeated, &Stats::skipped, &Stats::rejected, &Stats::revoked,
+        &Stats::disturbed, &Stats::checkpoint_failures, &Stats::archive_missed}) {
     sum.*most = std::max(sum.*most, shard.*most);
   }
   for (const auto most : {&Stats::last_update_seconds, &Stats::total_update_seconds,
                           &Stats::trainer_wait_seconds, &Stats::last_checkpoint_seconds}) {
     sum.*most = std::max(sum.*most, shard.*most);
   }
-  for (const auto total : {&Stats::bytes_held, &Stats::reader_bytes, &Stats::last_push_bytes}) {
+  for (const auto total :
+       {&Stats::bytes_held, &Stats::reader_bytes, &Stats::last_push_bytes, &Stats::archive_bytes}) {
     sum.*total += shard.*total;
   }
   sum.state = Worse(sum.state, shard.state);
   sum.awaits_trainer |= shard.awaits_trainer;
   if (sum.durable_step != shard.durable_step) sum.durable_step.reset();
+  std::erase_if(sum.archived_steps, [&](int64_t step) {
+    return !std::ranges::binary_search(shard.archived_steps, step);
+  });
+  if (sum.archive_error.empty()) sum.archive_error = shard.archive_error;
   if (sum.checkpoint_error.empty()) sum.checkpoint_error = shard.checkpoint_error;
   for (size_t i = 0; i < std::min(sum.tracks.size(), shard.tracks.size()); ++i) {
     AddTrack(shard.tracks[i], sum.tracks[i]);

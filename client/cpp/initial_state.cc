@@ -116,6 +116,7 @@ absl::StatusOr<InitialState> FromSavedState(const TrackerState& state, const Man
                            TrackNamesText(options.tracks));
     }
     EMA_RETURN_IF_ERROR(AddTrack(saved->snapshot, options.shadow_dtype, initial));
+    initial.lineage = saved->snapshot.lineage;
     const std::string now = ScheduleText(track.schedule);
     if (!saved->schedule.empty() && now != saved->schedule) {
       notify(Notice::Kind::kWarning, absl::StrCat("track ", Quoted(track.name), " followed ",

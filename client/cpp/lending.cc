@@ -218,7 +218,11 @@ absl::Status Lending::LendOnHost(const std::vector<size_t>& tensors) {
   std::vector<size_t> refused;
   for (const size_t tensor : tensors) {
     records_[tensor].lent = BlockHolding(tensor) != nullptr;
-    if (records_[tensor].lent) continue;
+    if (records_[tensor].lent) {
+      // Only now, or the weights would be in memory twice.
+      BlockHolding(tensor)->mapping().TakeHugePages();
+      continue;
+    }
     NoteMoved(tensor);  // What shares it may be gone after another trial.
     if (records_[tensor].stays_copied) refused.push_back(tensor);
   }

@@ -31,6 +31,7 @@ absl::StatusOr<std::vector<Place>> ReadManifest(Call& call, Snapshot& snapshot) 
   const v1::SnapshotHeader header = message.header();
   snapshot.run_id = header.run_id();
   snapshot.track = header.track();
+  snapshot.lineage = header.lineage();
   snapshot.progress = FromWire(header.progress());
   EMA_ASSIGN_OR_RETURN(snapshot.state, FromWire(header.state()));
 
@@ -86,13 +87,10 @@ absl::Status StreamData(Call& call, Snapshot& snapshot) {
 }
 
 // Streams if there is no `link`.
-absl::StatusOr<Snapshot> PullThrough(Channel& channel, LocalLink* link, const std::string& name,
-                                     const Selection& selection, const Patience& patience,
-                                     uint64_t tracker_id) {
-  v1::SnapshotRequest request = RequestFor(name, selection);
-  request.set_tracker_id(tracker_id);
+absl::StatusOr<Snapshot> PullThrough(Channel& channel, LocalLink* link, v1::SnapshotRequest request,
+                                     const Patience& patience) {
   if (link != nullptr) request.set_connection_id(link->id());
-  Snapshot snapshot{.model = name, .filtered = !selection.names.empty()};
+  Snapshot snapshot{.model = request.name(), .filtered = !request.names().empty()};
   EMA_ASSIGN_OR_RETURN(const PullCall pull, BeginPull(channel, request, patience, snapshot));
   const auto& [call, places] = pull;
   if (link == nullptr) {
@@ -142,18 +140,21 @@ absl::Status AllocateTensors(std::span<SnapshotTensor* const> tensors) {
 }
 
 absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const Selection& selection,
-                              const Patience& patience, uint64_t tracker_id) {
+                              const Patience& patience, uint64_t tracker_id,
+                              uint64_t reservation_id) {
+  v1::SnapshotRequest request = RequestFor(name, selection);
+  request.set_tracker_id(tracker_id);
+  request.set_reservation_id(reservation_id);
   const absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(channel, patience);
   if (link.ok()) {
-    absl::StatusOr<Snapshot> snapshot =
-        PullThrough(channel, link->get(), name, selection, patience, tracker_id);
+    absl::StatusOr<Snapshot> snapshot = PullThrough(channel, link->get(), request, patience);
     // Past a limit, the daemon still streams to the trainer.
     const bool may_stream = tracker_id != 0 && absl::IsResourceExhausted(snapshot.status());
     if (!absl::IsUnimplemented(snapshot.status()) && !may_stream) return snapshot;
   } else if (!absl::IsNotFound(link.status())) {
     return link.status();
   }
-  return PullThrough(channel, nullptr, name, selection, patience, tracker_id);
+  return PullThrough(channel, nullptr, request, patience);
 }
 
 }  // namespace ema

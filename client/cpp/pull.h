@@ -37,9 +37,10 @@ absl::StatusOr<PullCall> BeginPull(Channel& channel, const v1::SnapshotRequest& 
 absl::Status AllocateTensors(std::span<SnapshotTensor* const> tensors);
 
 // Takes a model's newest version: mapped where the daemon is local, and streamed otherwise.
-// `tracker_id` is as in SnapshotOptions.
+// `tracker_id` is as in SnapshotOptions. With `reservation_id` it takes what that has pinned.
 absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const Selection& selection,
-                              const Patience& patience, uint64_t tracker_id = 0);
+                              const Patience& patience, uint64_t tracker_id = 0,
+                              uint64_t reservation_id = 0);
 
 }  // namespace ema
 

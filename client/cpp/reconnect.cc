@@ -111,6 +111,7 @@ absl::Status Session::Rejoin(const Patience& patience, const Notify& notify) {
   InitialState initial{manifest_};
   if (lost_daemon_ && kept_) {
     EMA_ASSIGN_OR_RETURN(initial, FromKeptVersion(*kept_, manifest_, options_.shadow_dtype));
+    initial.lineage = welcome_.lineage;
     initial.step = answered_step_;
     initial.samples = answered_samples_;
   }

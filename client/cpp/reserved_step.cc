@@ -71,6 +71,12 @@ absl::Status TimedOut(const Family& family, int64_t step, double timeout) {
 
 }  // namespace
 
+std::unique_ptr<ReservedStep> ReservedStep::Of(std::vector<Pin> pins) {
+  std::unique_ptr<ReservedStep> self(new ReservedStep());
+  self->pins_ = std::move(pins);
+  return self;
+}
+
 ReservedStep::~ReservedStep() {
   if (CheckNotForked().ok()) return;
   for (Pin& pin : pins_) [[maybe_unused]]

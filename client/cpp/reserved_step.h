@@ -38,6 +38,8 @@ class ReservedStep {
                                                             const std::string& name,
                                                             const Wish& wish,
                                                             const Patience& patience);
+  // Takes over pins that some other call holds.
+  static std::unique_ptr<ReservedStep> Of(std::vector<Pin> pins);
   ~ReservedStep();
 
   const std::vector<Pin>& pins() const { return pins_; }

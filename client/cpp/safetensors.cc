@@ -48,6 +48,10 @@ absl::StatusOr<std::string> HeaderOf(const Snapshot& snapshot, const std::vector
                                           {"ema.step", absl::StrCat(snapshot.step())}}};
   if (const int64_t samples = snapshot.progress.samples)
     header.metadata["ema.samples"] = absl::StrCat(samples);
+  if (const std::optional<Synthesis>& synthesis = snapshot.synthesis) {
+    header.metadata["ema.sigma_rel"] = NumberText(synthesis->sigma_rel);
+    header.metadata["ema.profile_error"] = absl::StrCat(synthesis->profile_error);
+  }
   if (!snapshot.behind.empty()) {
     header.metadata["ema.behind"] = absl::StrJoin(snapshot.behind, ",", absl::PairFormatter(":"));
   }

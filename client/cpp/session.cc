@@ -84,9 +84,9 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   EMA_ASSIGN_OR_RETURN(const v1::RegisterResponse response,
                        session->Register(request, initial, patience));
 
-  session->welcome_ = {response.run_id(), response.tracker_id(),  response.resumed(),
-                       response.step(),   response.samples(),     /*rules=*/{},
-                       response.since(),  response.max_step_gap()};
+  session->welcome_ = {response.run_id(), response.tracker_id(),   response.resumed(),
+                       response.step(),   response.samples(),      /*rules=*/{},
+                       response.since(),  response.max_step_gap(), response.lineage()};
   for (const TensorSpec& tensor : session->manifest_)
     session->welcome_.rules.push_back(tensor.rule);
   notify(Notice::Kind::kInfo,
@@ -134,6 +134,7 @@ v1::RegisterRequest Session::Header(const InitialState& initial, uint64_t connec
   v1::SavedState& state = *header.mutable_state();
   state.set_step(initial.step);
   state.set_samples(initial.samples);
+  state.set_lineage(initial.lineage);
   for (const TrackProgress& track : initial.tracks) *state.add_tracks() = ToWire(track);
   return request;
 }

@@ -39,6 +39,7 @@ struct InitialState {
   std::vector<TrackProgress> tracks;
   std::vector<Mapping> memory;  // Holds the data that is not the caller's.
   std::string run_id;           // Empty leaves it to the daemon.
+  std::string lineage;
 };
 
 // Sends a Register call its manifest, in as many messages as it takes.
@@ -78,6 +79,7 @@ class Session {
     std::vector<Rule> rules;
     int64_t since = 0;
     int64_t max_step_gap = 0;
+    std::string lineage;
   };
 
   struct Answer {

@@ -33,6 +33,7 @@ absl::StatusOr<std::shared_ptr<Slot>> Slot::Create(const SlotSize& size) {
   EMA_ASSIGN_OR_RETURN(slot->region, SharedRegion::Create("ema-staging", size.host_bytes, true));
   EMA_ASSIGN_OR_RETURN(slot->mapping,
                        Mapping::OfFile(slot->region->fd, size.host_bytes, Mapping::Access::kWrite));
+  slot->mapping.TakeHugePages();
   slot->mapping.Prefault();
   if (size.pinned) {
     slot->pin = slot->gpus.begin()->second.gpu.Pin(slot->mapping.data(), size.host_bytes);

@@ -32,6 +32,8 @@ class Buffer {
 
   // Pays the cost of first use now. The buffer may be in use meanwhile.
   virtual void Prefault() = 0;
+  // The part of that which is cheaper than leaving it to the writers.
+  virtual void TakeHugePages() {}
 
   // A descriptor through which another process can read host memory, and cannot write it.
   virtual absl::StatusOr<Fd> Open() const = 0;

@@ -49,7 +49,11 @@ class HostBuffer final : public Buffer {
 
   std::byte* data() const override { return mapping_.data(); }
   int64_t size() const override { return size_; }
-  void Prefault() override { mapping_.Prefault(); }
+  void Prefault() override {
+    TakeHugePages();
+    mapping_.Prefault();
+  }
+  void TakeHugePages() override { mapping_.TakeHugePages(); }
 
   absl::StatusOr<Fd> Open() const override {
     if (!write_sealed_) {

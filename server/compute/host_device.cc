@@ -25,10 +25,6 @@ constexpr int64_t kTileBytes = int64_t{16} << 10;
 constexpr int64_t kBypassCacheBytes = int64_t{8} << 20;
 constexpr size_t kNone = std::numeric_limits<size_t>::max();
 
-int64_t Scalars(Dtype dtype, int64_t elements) {
-  return IsComplex(dtype) ? 2 * elements : elements;
-}
-
 // One call of Blend, as each thread sees it.
 struct BlendJob {
   std::span<const BlendTrack> tracks;

@@ -15,6 +15,10 @@
 #include "hwy/cache_control.h"
 #include "hwy/highway.h"
 
+#if HWY_ARCH_X86
+#include <xmmintrin.h>
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace ema::HWY_NAMESPACE {
 namespace {
@@ -38,9 +42,14 @@ HWY_INLINE void PrefetchAhead(const void* address) {
   hwy::Prefetch(reinterpret_cast<const char*>(ahead));  // NOLINT(performance-no-int-to-ptr)
 }
 
-// Not PromoteTo, which turns fp16 NaN and infinity into finite numbers where it is emulated.
 template <class D>
 HWY_INLINE hn::Vec<D> LoadFloats(D d, const Half* in) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !defined(HWY_DISABLE_F16C)
+  const hn::Rebind<uint16_t, D> d16;
+  const auto bits = hn::LoadU(d16, reinterpret_cast<const uint16_t*>(in));
+  return hn::PromoteTo(d, hn::BitCast(hn::Rebind<hwy::float16_t, D>(), bits));
+#else
+  // Where PromoteTo is emulated, it turns NaN and infinity into finite numbers.
   const hn::RebindToSigned<D> di;
   const hn::Rebind<uint16_t, D> d16;
   const auto bits = hn::PromoteTo(di, hn::LoadU(d16, reinterpret_cast<const uint16_t*>(in)));
@@ -54,6 +63,7 @@ HWY_INLINE hn::Vec<D> LoadFloats(D d, const Half* in) {
   const auto sign =
       hn::ShiftLeft<16>(hn::BitCast(hn::RebindToUnsigned<D>(), hn::Xor(bits, magnitude)));
   return hn::Or(hn::BitCast(d, value), hn::BitCast(d, sign));
+#endif
 }
 
 template <class D>
@@ -165,22 +175,81 @@ KernelResult Blend(const KernelArgs& args, const W* weights) {
   return {true, sum * (1 - args.rate) * (1 - args.rate)};
 }
 
-template <class S>
-KernelResult BlendInto(const KernelArgs& args) {
-  switch (args.weights_dtype) {
+// Calls `use` with a pointer of the real float type `dtype`.
+template <class Use>
+auto WithType(const std::byte* data, Dtype dtype, Use use) {
+  switch (dtype) {
     case Dtype::kFloat16:
-      return Blend<S>(args, reinterpret_cast<const Half*>(args.weights));
+      return use(reinterpret_cast<const Half*>(data));
     case Dtype::kBFloat16:
-      return Blend<S>(args, reinterpret_cast<const Brain*>(args.weights));
+      return use(reinterpret_cast<const Brain*>(data));
     case Dtype::kFloat64:
-      return Blend<S>(args, reinterpret_cast<const double*>(args.weights));
+      return use(reinterpret_cast<const double*>(data));
     default:
-      return Blend<S>(args, reinterpret_cast<const float*>(args.weights));
+      return use(reinterpret_cast<const float*>(data));
   }
 }
 
 KernelResult Run(const KernelArgs& args) {
-  return args.shadow_dtype == Dtype::kFloat32 ? BlendInto<float>(args) : BlendInto<double>(args);
+  return WithType(args.weights, args.weights_dtype, [&](const auto* weights) {
+    return args.shadow_dtype == Dtype::kFloat32 ? Blend<float>(args, weights)
+                                                : Blend<double>(args, weights);
+  });
+}
+
+template <class S, class W>
+void AccumulateVectors(const W* values, const S* origin, S* to, size_t count, S weight) {
+  const Tag<S> d;
+  const auto weights = hn::Set(d, weight);
+  for (size_t i = 0; i < count; i += hn::Lanes(d)) {
+    const auto difference = hn::Sub(LoadWeights(d, values + i), hn::LoadU(d, origin + i));
+    hn::StoreU(hn::MulAdd(weights, difference, hn::LoadU(d, to + i)), d, to + i);
+  }
+}
+
+template <class S, class W>
+void AccumulateRange(const AccumulateArgs& args, const W* values) {
+  const auto* origin = reinterpret_cast<const S*>(args.origin);
+  auto* to = reinterpret_cast<S*>(args.to);
+  const auto weight = static_cast<S>(args.weight);
+  const size_t lanes = hn::Lanes(Tag<S>());
+  const size_t rest = args.count % lanes;
+  const size_t whole = args.count - rest;
+  AccumulateVectors(values, origin, to, whole, weight);
+  if (rest == 0) return;
+  std::array<W, kMaxLanes> last_values{};
+  std::array<S, kMaxLanes> last_origin{};
+  std::array<S, kMaxLanes> last{};
+  std::copy_n(values + whole, rest, last_values.begin());
+  std::copy_n(origin + whole, rest, last_origin.begin());
+  std::copy_n(to + whole, rest, last.begin());
+  AccumulateVectors(last_values.data(), last_origin.data(), last.data(), lanes, weight);
+  std::copy_n(last.begin(), rest, to + whole);
+}
+
+void Accumulate(const AccumulateArgs& args) {
+  WithType(args.values, args.values_dtype, [&](const auto* values) {
+    args.shadow_dtype == Dtype::kFloat32 ? AccumulateRange<float>(args, values)
+                                         : AccumulateRange<double>(args, values);
+  });
+}
+
+template <class S>
+double LargestOf(const S* values, size_t count) {
+  const Tag<S> d;
+  auto most = hn::Zero(d);
+  size_t i = 0;
+  for (; i + hn::Lanes(d) <= count; i += hn::Lanes(d)) {
+    most = hn::Max(most, hn::Abs(hn::LoadU(d, values + i)));
+  }
+  S largest = hn::GetLane(hn::MaxOfLanes(d, most));
+  for (; i < count; ++i) largest = std::max(largest, std::abs(values[i]));
+  return largest;
+}
+
+double Largest(const std::byte* data, Dtype dtype, int64_t count) {
+  return dtype == Dtype::kFloat32 ? LargestOf(reinterpret_cast<const float*>(data), count)
+                                  : LargestOf(reinterpret_cast<const double*>(data), count);
 }
 
 const char* Target() { return hwy::TargetName(HWY_TARGET); }
@@ -193,9 +262,25 @@ HWY_AFTER_NAMESPACE();
 namespace ema {
 
 HWY_EXPORT(Run);
+HWY_EXPORT(Accumulate);
+HWY_EXPORT(Largest);
 HWY_EXPORT(Target);
 
-KernelResult RunKernel(const KernelArgs& args) { return HWY_DYNAMIC_DISPATCH(Run)(args); }
+KernelResult RunKernel(const KernelArgs& args) {
+#if HWY_ARCH_X86
+  // Many x86 CPUs take a hundred times longer over a denormal number, and the average of a weight
+  // that stays 0 ends as one. A copy stays exact.
+  constexpr unsigned kDenormalsAreZero = 0x8040;
+  if (args.rate != 1) {
+    const unsigned modes = _mm_getcsr();
+    _mm_setcsr(modes | kDenormalsAreZero);
+    const KernelResult result = HWY_DYNAMIC_DISPATCH(Run)(args);
+    _mm_setcsr(modes);
+    return result;
+  }
+#endif
+  return HWY_DYNAMIC_DISPATCH(Run)(args);
+}
 
 void FlushKernelStores() { hwy::FlushStream(); }
 
@@ -212,6 +297,12 @@ bool KernelAllFinite(const std::byte* data, Dtype dtype, int64_t count, Dtype sh
     if (!RunKernel(args).finite) return false;
   }
   return true;
+}
+
+void KernelAccumulate(const AccumulateArgs& args) { HWY_DYNAMIC_DISPATCH(Accumulate)(args); }
+
+double KernelLargest(const std::byte* data, Dtype dtype, int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(Largest)(data, dtype, count);
 }
 
 const char* KernelTarget() { return HWY_DYNAMIC_DISPATCH(Target)(); }

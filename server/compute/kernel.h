@@ -1,4 +1,4 @@
-// The fused update on one CPU thread, in the widest instruction set that the CPU has.
+// The loops over weights on one CPU thread, in the widest instruction set that the CPU has.
 
 #ifndef EMA_SERVER_COMPUTE_KERNEL_H_
 #define EMA_SERVER_COMPUTE_KERNEL_H_
@@ -37,6 +37,23 @@ void FlushKernelStores();
 // Whether every value of the real float type `dtype` is finite, also in a shadow of type `shadow`.
 bool KernelAllFinite(const std::byte* data, Dtype dtype, int64_t count,
                      Dtype shadow = Dtype::kFloat64);
+
+// to += weight * (values - origin), for finite `values` of any real float type. `origin` and `to`
+// are of `shadow_dtype`. Where the values equal the origin, nothing changes, however large they
+// are.
+struct AccumulateArgs {
+  const std::byte* values;
+  Dtype values_dtype;
+  const std::byte* origin;
+  std::byte* to;
+  Dtype shadow_dtype;
+  int64_t count;
+  double weight;
+};
+void KernelAccumulate(const AccumulateArgs& args);
+
+// The largest magnitude among finite values of type kFloat32 or kFloat64.
+double KernelLargest(const std::byte* data, Dtype dtype, int64_t count);
 
 // The instruction set in use, such as "AVX2".
 const char* KernelTarget();

@@ -1,35 +1,16 @@
 #include "server/compute/memory_budget.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
-#include "common/memfd.h"
 
 namespace ema {
 namespace {
 
-namespace fs = std::filesystem;
-
 // The kernel does not announce that a reader has let go.
 constexpr std::chrono::milliseconds kSweepInterval(500);
-
-// A limit on any cgroup above applies too. In a container, only the top of the path is there.
-int64_t LeastLimit(const fs::path& mount, const fs::path& cgroup, const char* file) {
-  int64_t least = MemoryBudget::kUnlimited;
-  for (fs::path path = cgroup.relative_path();; path = path.parent_path()) {
-    int64_t limit = 0;
-    if (std::ifstream(mount / path / file) >> limit) least = std::min(least, limit);
-    if (path.empty()) return least;
-  }
-}
 
 }  // namespace
 
@@ -80,23 +61,6 @@ void MemoryBudget::SweepUntilStopped() {
     }
     Sweep();
   }
-}
-
-int64_t MemoryOfThisProcess(const std::string& root) {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * PageSize();
-  const fs::path mounts = fs::path(root) / "sys/fs/cgroup";
-  std::ifstream cgroups(fs::path(root) / "proc/self/cgroup");
-  for (std::string line; std::getline(cgroups, line);) {
-    // The hierarchy's number, its controllers, which v2 leaves empty, and the path.
-    const std::vector<std::string> fields = absl::StrSplit(line, absl::MaxSplits(':', 2));
-    if (fields.size() != 3) continue;
-    if (fields[1].empty()) {
-      bytes = std::min(bytes, LeastLimit(mounts, fields[2], "memory.max"));
-    } else if (absl::StrContains("," + fields[1] + ",", ",memory,")) {
-      bytes = std::min(bytes, LeastLimit(mounts / "memory", fields[2], "memory.limit_in_bytes"));
-    }
-  }
-  return bytes;
 }
 
 }  // namespace ema

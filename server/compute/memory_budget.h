@@ -49,10 +49,6 @@ class MemoryBudget {
   std::thread thread_;
 };
 
-// The machine's memory, or the least limit of this process's cgroups, v1 or v2, if that is less.
-// `root` is where /proc and /sys are.
-int64_t MemoryOfThisProcess(const std::string& root = "/");
-
 }  // namespace ema
 
 #endif  // EMA_SERVER_COMPUTE_MEMORY_BUDGET_H_

@@ -5,6 +5,8 @@
 #include <limits>
 #include <numbers>
 
+#include "common/profile.h"
+
 namespace ema {
 namespace {
 
@@ -137,18 +139,6 @@ std::optional<double> NamedDecay(const Schedule& schedule) {
         }
       },
       schedule.curve);
-}
-
-double PowerFunctionGamma(double sigma_rel) {
-  // The width falls steadily from its peak, so bisection finds the largest root.
-  double low = (std::sqrt(5.0) - 3) / 2;
-  double high = 1 / sigma_rel;
-  for (int i = 0; i < 100; ++i) {
-    const double gamma = (low + high) / 2;
-    const double width = std::sqrt(gamma + 1) / ((gamma + 2) * std::sqrt(gamma + 3));
-    (width > sigma_rel ? low : high) = gamma;
-  }
-  return low;
 }
 
 }  // namespace ema

@@ -25,9 +25,6 @@ DecayStep Advance(const Schedule& schedule, const TrackProgress& last, int64_t s
 // The decay per step that a schedule is set to reach, if it names one.
 std::optional<double> NamedDecay(const Schedule& schedule);
 
-// The exponent of the power-function profile of this relative width.
-double PowerFunctionGamma(double sigma_rel);
-
 }  // namespace ema
 
 #endif  // EMA_SERVER_CORE_DECAY_H_

@@ -38,6 +38,7 @@ struct Registered {
   std::string gpu_uuid;
   std::vector<std::string> warnings;
   int64_t since = 0;
+  std::string lineage;
 };
 
 // The numbers are those of ema.v1.PushOutcome.
@@ -60,6 +61,12 @@ struct Delivery {
   const char* transport = "stream";
   bool lent = false;
   int64_t bytes = 0;
+};
+
+// What the pushes since the last look have left for the model's archive to do.
+struct ArchiveDuty {
+  std::optional<int64_t> rewind_to;  // A new trainer has gone on from this step.
+  bool entry = false;
 };
 
 // Thread-safe. Its lock covers bookkeeping alone: weights are blended and snapshots are read
@@ -85,6 +92,8 @@ class Model {
   absl::Status CheckNotTakenFrom(const RunIdentity& run) const;
 
   const Placement& placement() const { return placement_; }
+  const Lineage& lineage() const { return lineage_; }
+  bool IsArchived() const;
   RunIdentity identity() const;
   std::shared_ptr<const Version> version() const;
 
@@ -162,10 +171,13 @@ class Model {
   // Call it after each push. Returns whether a reservation was due.
   bool PinReserved();
 
+  ArchiveDuty TakeArchiveDuty();
+
   // See BufferPool::Tend.
   bool Tend();
 
  private:
+  static int64_t Now();  // For RunIdentity::since.
   RunMark MarkLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Without the manifest, and with the version as it lies.
   SavedRun TakeRun() const;
@@ -188,6 +200,7 @@ class Model {
   const Placement placement_;
   const std::function<void()> on_change_;
   const bool imported_;
+  Lineage lineage_;  // Set by the constructor alone.
 
   ShadowGate gate_;  // Taken before `mutex_`.
   mutable Mutex mutex_;
@@ -199,6 +212,7 @@ class Model {
   int64_t mirror_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Also while a push has it.
   std::vector<std::weak_ptr<Reservation>> reservations_ ABSL_GUARDED_BY(mutex_);  // Not pinned yet.
   std::vector<std::weak_ptr<const SavedRun>> pinned_ ABSL_GUARDED_BY(mutex_);
+  ArchiveDuty archive_duty_ ABSL_GUARDED_BY(mutex_);
   absl::Status retired_ ABSL_GUARDED_BY(mutex_);
   bool handed_over_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t tracker_id_ ABSL_GUARDED_BY(mutex_);

@@ -23,15 +23,18 @@ void Reservation::Pin(absl::StatusOr<std::shared_ptr<const SavedRun>> run) {
 }
 
 absl::StatusOr<HeldSnapshot> Reservation::Snapshot(const std::string& track,
-                                                   const SnapshotFilter& filter) const {
+                                                   SnapshotFilter filter) const {
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> run, pinned());
   if (!run) return StepError("step ", step_, " is reserved, and has not come yet");
   const std::vector<TrackSpec>& tracks = run->registration.tracks;
   EMA_ASSIGN_OR_RETURN(const size_t index, FindTrack(tracks, track));
+  // No update will need a buffer in the place of a synthesised one.
+  filter.past_budget |= run->synthesized && !filter.dtype;
   EMA_ASSIGN_OR_RETURN(PendingSnapshot pending,
                        PendingSnapshot::Prepare({&host_}, run->version, index, filter));
   EMA_ASSIGN_OR_RETURN(HeldSnapshot snapshot, std::move(pending).Finish());
   snapshot.run_id = run->mark.identity.run_id;
+  snapshot.lineage = run->registration.saved->lineage.Text();
   snapshot.state = run->mark.state;
   snapshot.track = tracks[index].name;
   snapshot.progress = run->version.tracks[index].progress;

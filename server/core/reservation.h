@@ -25,8 +25,7 @@ class Reservation {
   // Null until it is pinned, and an error if that has failed.
   absl::StatusOr<std::shared_ptr<const SavedRun>> pinned() const;
 
-  absl::StatusOr<HeldSnapshot> Snapshot(const std::string& track,
-                                        const SnapshotFilter& filter) const;
+  absl::StatusOr<HeldSnapshot> Snapshot(const std::string& track, SnapshotFilter filter) const;
 
   // For its model, in this order.
   void MakeWay();

@@ -1,4 +1,4 @@
-// The methods of Model that checkpoints use.
+// The methods of Model that checkpoints and archives use.
 
 #include "server/core/saved_run.h"
 
@@ -23,6 +23,28 @@ RunMark Model::Mark() const {
   return MarkLocked();
 }
 
+bool Model::IsArchived() const {
+  const MutexLock lock(mutex_);
+  return ArchivedSchedule(tracks_) != nullptr;
+}
+
+ArchiveDuty Model::TakeArchiveDuty() {
+  const MutexLock lock(mutex_);
+  return std::exchange(archive_duty_, {});
+}
+
+SavedRun SavedRun::ArchivedTracks() const {
+  SavedRun run = *this;
+  for (size_t i = registration.tracks.size(); i-- > 0;) {
+    if (registration.tracks[i].schedule.archive) continue;
+    const auto erase = [i](auto& all) { all.erase(all.begin() + static_cast<ptrdiff_t>(i)); };
+    erase(run.registration.tracks);
+    erase(run.registration.saved->tracks);
+    if (version.layout) erase(run.version.tracks);
+  }
+  return run;
+}
+
 SavedRun Model::TakeRun() const {
   SavedRun run;
   Registration& registration = run.registration;
@@ -32,7 +54,8 @@ SavedRun Model::TakeRun() const {
     run.version = *version_;
     registration.name = stats_.name;
     registration.tracks = tracks_;
-    registration.saved = {.step = last_step_, .samples = last_samples_, .imported = imported_};
+    registration.saved = {
+        .step = last_step_, .samples = last_samples_, .imported = imported_, .lineage = lineage_};
   }
   registration.recovery = run.mark.identity;
   registration.shadow = run.version.layout->shadow;

@@ -22,9 +22,13 @@ struct RunMark {
 
 // A run at one instant.
 struct SavedRun {
+  // The same, without the tracks that are not archived.
+  SavedRun ArchivedTracks() const;
+
   RunMark mark;
   Registration registration;  // The one that restores it.
   Version version;            // On the host. It does not change.
+  bool synthesized = false;   // Its tracks were made from an archive, and no run has them.
 };
 
 }  // namespace ema

@@ -33,6 +33,7 @@ struct HeldSnapshot {
   };
 
   std::string run_id;
+  std::string lineage;
   RunState state = RunState::kRunning;
   std::string track;
   TrackProgress progress;

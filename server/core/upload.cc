@@ -47,6 +47,9 @@ absl::Status ValidateRegistration(const Registration& registration) {
   EMA_RETURN_IF_ERROR(ValidateShadowDtype(registration.shadow));
   if (registration.manifest.empty()) return InvalidError("it has no tensors");
   EMA_RETURN_IF_ERROR(ValidateManifest(registration.manifest));
+  if (registration.transient && ArchivedSchedule(registration.tracks) != nullptr) {
+    return InvalidError("a transient model keeps nothing on the disk, and so has no archive");
+  }
   if (registration.imported()) EMA_RETURN_IF_ERROR(ValidateImport(registration));
   if (registration.recovery) {
     EMA_RETURN_IF_ERROR(ValidateName("run", registration.recovery->run_id));

@@ -12,6 +12,7 @@
 #include "common/byte_stream.h"
 #include "common/schedule.h"
 #include "common/stats.h"
+#include "server/core/lineage.h"
 #include "server/core/version.h"
 
 namespace ema {
@@ -23,6 +24,7 @@ struct SavedProgress {
   std::vector<TrackProgress> tracks;
   uint64_t tracker_id = 0;
   bool imported = false;
+  Lineage lineage;
 };
 
 // What names a run and its trainer from one daemon to the next. As ema.v1.Recovery.

@@ -32,6 +32,30 @@ absl::StatusOr<Version> AllocateVersion(Device& device, Layout layout, size_t tr
   return version;
 }
 
+absl::StatusOr<Version> AllocateUntouched(HostDevice& host, Layout layout,
+                                          const std::vector<TrackProgress>& tracks,
+                                          std::shared_ptr<const Buffer> constants) {
+  const int64_t constant_bytes = constants ? 0 : layout.constant_bytes;
+  EMA_RETURN_IF_ERROR(host.CheckRoom(constant_bytes + std::ssize(tracks) * layout.track_bytes));
+  if (!constants) {
+    EMA_ASSIGN_OR_RETURN(std::unique_ptr<Buffer> buffer, host.Allocate(constant_bytes));
+    buffer->TakeHugePages();
+    constants = std::move(buffer);
+  }
+  Version version{.layout = std::make_shared<const Layout>(std::move(layout)),
+                  .constants = std::move(constants)};
+  version.pool = std::make_shared<BufferPool>(host, version.layout->track_bytes);
+  version.pool->SetReserve(static_cast<int>(tracks.size()));
+  EMA_RETURN_IF_ERROR(version.pool->Replenish());
+  version.pool->SetReserve(0);
+  for (const TrackProgress& progress : tracks) {
+    EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, version.pool->Acquire());
+    buffer->TakeHugePages();
+    version.tracks.push_back({std::move(buffer), progress});
+  }
+  return version;
+}
+
 absl::Status CopyTensor(HostDevice& host, const TensorPlace& from, const TensorPlace& to) {
   const Layout& layout = *to.version.layout;
   Conversion copy{from.version.DataOf(from.track, from.tensor),

@@ -37,6 +37,12 @@ struct Version {
 absl::StatusOr<Version> AllocateVersion(Device& device, Layout layout, size_t tracks,
                                         std::shared_ptr<const Buffer> constants = nullptr);
 
+// The same on the host, where it leaves the first touch of small pages to whoever writes. It asks
+// no budget.
+absl::StatusOr<Version> AllocateUntouched(HostDevice& host, Layout layout,
+                                          const std::vector<TrackProgress>& tracks,
+                                          std::shared_ptr<const Buffer> constants = nullptr);
+
 // One tensor of one track.
 struct TensorPlace {
   const Version& version;

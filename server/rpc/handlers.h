@@ -11,6 +11,7 @@
 #include "ema/v1/service.pb.h"
 #include "server/core/registry.h"
 #include "server/rpc/connections.h"
+#include "server/storage/archiver.h"
 
 namespace ema {
 
@@ -20,6 +21,7 @@ struct CallContext {
   Connections& connections;
   // Whether the client has gone, or the daemon is stopping.
   absl::FunctionRef<bool()> cancelled;
+  Archiver* archiver = nullptr;  // Null in a daemon that has no state folder.
   // Set by the handler once it is known, so that errors can name it.
   std::string model;
 };
@@ -38,6 +40,14 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
                             Writer<v1::SnapshotResponse> write);
 absl::Status HandleReserve(CallContext& call, Reader<v1::ReserveRequest> read,
                            Writer<v1::ReserveResponse> write);
+absl::Status HandleSynthesize(CallContext& call, Reader<v1::SynthesizeRequest> read,
+                              Writer<v1::SynthesizeResponse> write);
+
+// Fills in the result's fields of `response` but its id, and returns what holds the result.
+absl::StatusOr<std::shared_ptr<Reservation>> Synthesize(CallContext& call,
+                                                        const v1::SynthesizeRequest& request,
+                                                        MixProgress progress,
+                                                        v1::SynthesizeResponse& response);
 
 absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
                          Writer<v1::WatchResponse> write);

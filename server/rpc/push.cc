@@ -164,6 +164,11 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
        {"step", push.step},
        {"outcome", v1::PushOutcome_Name(response.outcome())},
        {"seconds", update.seconds()}});
+  if (call.archiver != nullptr) {
+    for (const std::string& warning : call.archiver->AfterPush(call.model, *model)) {
+      response.add_warnings(warning);
+    }
+  }
   for (const std::string& warning : result.warnings) {
     Log(LogLevel::kWarning, "push_warning", {{"model", call.model}, {"warning", warning}});
     response.add_warnings(warning);

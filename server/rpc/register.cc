@@ -69,6 +69,7 @@ absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
     const v1::SavedState& state = header.state();
     SavedProgress saved{state.step(), state.samples(), {}, state.tracker_id(), state.imported()};
     for (const v1::TrackProgress& track : state.tracks()) saved.tracks.push_back(FromWire(track));
+    EMA_ASSIGN_OR_RETURN(saved.lineage, Lineage::Parse(state.lineage()));
     registration.saved = std::move(saved);
   }
   return registration;
@@ -156,6 +157,9 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   EMA_RETURN_IF_ERROR(CheckLimits(first.header(), call.registry.limits()));
   EMA_ASSIGN_OR_RETURN(Registration registration, FromHeader(first.header()));
   EMA_RETURN_IF_ERROR(call.registry.CheckCount(registration));
+  if (call.archiver == nullptr && ArchivedSchedule(registration.tracks) != nullptr) {
+    return InvalidError("PostHoc needs a state folder; start the daemon without --no-checkpoints");
+  }
   const uint64_t connection = registration.connection_id;
   if (connection != 0 && !call.connections.IsOpen(connection)) {
     return InvalidError("connection ", connection, " is not open");
@@ -177,6 +181,7 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
        {"tensors", registration.manifest.size()},
        {"tracks", registration.tracks.size()}});
   response.set_run_id(registered.run_id);
+  response.set_lineage(registered.lineage);
   response.set_tracker_id(registered.tracker_id);
   response.set_resumed(registered.resumed);
   response.set_step(registered.step);

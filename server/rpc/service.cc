@@ -156,6 +156,16 @@ class Service final : public v1::EmaService::Service {
     });
   }
 
+  grpc::Status Synthesize(
+      grpc::ServerContext* context,
+      grpc::ServerReaderWriter<v1::SynthesizeResponse, v1::SynthesizeRequest>* stream) override {
+    return Run(context, "Synthesize", [&](CallContext& call) {
+      return HandleSynthesize(
+          call, [&](v1::SynthesizeRequest& message) { return stream->Read(&message); },
+          [&](const v1::SynthesizeResponse& out) { return stream->Write(out); });
+    });
+  }
+
   grpc::Status Watch(grpc::ServerContext* context, const v1::WatchRequest* request,
                      grpc::ServerWriter<v1::WatchResponse>* writer) override {
     return Run(context, "Watch", [&](CallContext& call) {
@@ -179,12 +189,12 @@ class Service final : public v1::EmaService::Service {
       if (call.model.empty() || request->with_shards()) {
         for (const auto& entry :
              call.model.empty() ? registry_.All() : registry_.Family(call.model)) {
-          *response->add_models() = ToWire(checkpointer_.WithCheckpoints(entry.second->Stats()));
+          *response->add_models() = ToWire(checkpointer_.StatsOf(*entry.second));
         }
         return absl::OkStatus();
       }
       EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
-      *response->add_models() = ToWire(checkpointer_.WithCheckpoints(model->Stats()));
+      *response->add_models() = ToWire(checkpointer_.StatsOf(*model));
       return absl::OkStatus();
     });
   }
@@ -210,6 +220,7 @@ class Service final : public v1::EmaService::Service {
                              connections_.FindReservation(request->reservation_id()));
         EMA_ASSIGN_OR_RETURN(const auto run, reserved->pinned());
         if (!run) return StepError("step ", reserved->step(), " has not come yet");
+        if (run->synthesized) return InvalidError("a synthesised average is no step of a run");
         EMA_ASSIGN_OR_RETURN(saved.emplace_back(),
                              checkpointer_.Save(run->registration.name, run.get()));
       } else if (call.model.empty()) {
@@ -235,8 +246,12 @@ class Service final : public v1::EmaService::Service {
     const absl::Cleanup count = [this] { ++ended_; };
     if (const char* refusal = refusal_) return {grpc::StatusCode::UNAVAILABLE, refusal};
     const auto cancelled = [context] { return context->IsCancelled(); };
-    CallContext call{registry_, connections_, cancelled};
+    CallContext call{registry_, connections_, cancelled, checkpointer_.archiver()};
     absl::Status status = Authorize(connections_.access(), *context, rpc);
+    if (status.ok() && checkpointer_.read_only() && RightFor(rpc) > Right::kRead) {
+      status = absl::PermissionDeniedError(absl::StrCat(
+          rpc, " is refused, since this daemon only reads its state folder (--read-only)"));
+    }
     if (status.ok()) status = handler(call);
     if (status.ok()) return grpc::Status::OK;
     if (!call.model.empty()) status = AboutModel(status, call.model);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/byte_stream.h"
+#include "common/shards.h"
 #include "common/wire.h"
 #include "server/rpc/fd_server.h"
 #include "server/rpc/handlers.h"
@@ -17,11 +18,12 @@ absl::Status Send(Writer<v1::SnapshotResponse> write, const v1::SnapshotResponse
   return write(message) ? absl::OkStatus() : absl::CancelledError("the reader has gone");
 }
 
-absl::Status SendManifest(const HeldSnapshot& snapshot, bool local,
+// `message` may have a part of the header already.
+absl::Status SendManifest(const HeldSnapshot& snapshot, bool local, v1::SnapshotResponse message,
                           Writer<v1::SnapshotResponse> write) {
-  v1::SnapshotResponse message;
   v1::SnapshotHeader& header = *message.mutable_header();
   header.set_run_id(snapshot.run_id);
+  header.set_lineage(snapshot.lineage);
   header.set_state(ToWire(snapshot.state));
   header.set_track(snapshot.track);
   *header.mutable_progress() = ToWire(snapshot.progress);
@@ -59,13 +61,32 @@ absl::Status SendData(const HeldSnapshot& snapshot, Writer<v1::SnapshotResponse>
   });
 }
 
+absl::StatusOr<HeldSnapshot> TakeSynthesis(CallContext& call, const v1::SnapshotRequest& request,
+                                           const SnapshotFilter& filter, v1::Synthesis& synthesis) {
+  if (!request.track().empty()) return InvalidError("give a track or a sigma_rel, not both");
+  v1::SynthesizeRequest wanted;
+  wanted.add_sigma_rels(request.sigma_rel());
+  if (request.has_step()) wanted.set_step(request.step());
+  wanted.set_reservation_id(request.reservation_id());
+  *wanted.mutable_names() = request.names();
+  v1::SynthesizeResponse response;
+  const auto progress = [&](int64_t /*read*/, int64_t /*total*/) { return !call.cancelled(); };
+  EMA_ASSIGN_OR_RETURN(const auto result, Synthesize(call, wanted, progress, response));
+  synthesis = response.averages(0);
+  return result->Snapshot(synthesis.track(), filter);
+}
+
 // The result does not hold the model: a slow reader must not keep a deleted model's other buffers.
 absl::StatusOr<HeldSnapshot> TakeSnapshot(CallContext& call, const v1::SnapshotRequest& request,
-                                          SnapshotFilter filter) {
+                                          SnapshotFilter filter, v1::SnapshotHeader& header) {
+  if (request.has_sigma_rel()) {
+    return TakeSynthesis(call, request, filter, *header.mutable_synthesis());
+  }
+  if (request.has_step()) return InvalidError("an earlier step can be had only with a sigma_rel");
   if (request.reservation_id() != 0) {
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Reservation> reservation,
                          call.connections.FindReservation(request.reservation_id()));
-    filter.may_be_empty = true;
+    filter.may_be_empty = ShardName::Parse(request.name()).count > 1 || request.manifest_only();
     return reservation->Snapshot(request.track(), filter);
   }
   while (true) {
@@ -79,7 +100,8 @@ absl::StatusOr<HeldSnapshot> TakeSnapshot(CallContext& call, const v1::SnapshotR
 
 // A stream gives its buffers back when it ends, so a trainer's is let past the limits.
 bool IsTrainersStream(const CallContext& call, const v1::SnapshotRequest& request) {
-  if (request.tracker_id() == 0 || request.connection_id() != 0) return false;
+  if (request.tracker_id() == 0 || request.connection_id() != 0 || request.has_sigma_rel())
+    return false;
   const absl::StatusOr<std::shared_ptr<Model>> model = call.registry.Find(request.name());
   return model.ok() && (*model)->identity().tracker_id == request.tracker_id();
 }
@@ -108,13 +130,15 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
   if (!filter.past_budget) {
     EMA_ASSIGN_OR_RETURN(held, call.connections.AdmitSnapshot());
   }
-  const absl::StatusOr<HeldSnapshot> snapshot = TakeSnapshot(call, request, filter);
+  v1::SnapshotResponse first;
+  const absl::StatusOr<HeldSnapshot> snapshot =
+      TakeSnapshot(call, request, filter, *first.mutable_header());
   call.registry.RequestTending();
   EMA_RETURN_IF_ERROR(snapshot.status());
 
   if (local) EMA_RETURN_IF_ERROR(SendBuffers(*connection, snapshot->buffers, held));
   connection.reset();  // A reader that stalls below must not keep its socket open here.
-  EMA_RETURN_IF_ERROR(SendManifest(*snapshot, local, write));
+  EMA_RETURN_IF_ERROR(SendManifest(*snapshot, local, std::move(first), write));
   return local || request.manifest_only() ? absl::OkStatus() : SendData(*snapshot, write);
 }
 

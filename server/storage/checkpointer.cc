@@ -1,8 +1,5 @@
 #include "server/storage/checkpointer.h"
 
-#include <sys/resource.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
 #include <utility>
@@ -22,11 +19,10 @@ constexpr double kLongestRetrySeconds = 60;
 // A daemon that was killed a moment ago may not have let go yet.
 constexpr double kLockSeconds = 2;
 // The models are looked at no more often than the one, however fast pushes come, and no less often
-// than the other.
+// than the other while one is not durable.
 constexpr std::chrono::milliseconds kPause(20);
 constexpr std::chrono::milliseconds kLongestSleep(500);
-// The writer gets a tenth of a core that is in demand. At 19 it could starve for many minutes.
-constexpr int kWriterNiceness = 10;
+constexpr std::chrono::milliseconds kUntilChange = std::chrono::days(1);
 
 bool IsSameVersion(const RunMark& a, const RunMark& b) {
   return !a.version.owner_before(b.version) && !b.version.owner_before(a.version);
@@ -80,7 +76,10 @@ struct Checkpointer::Slot {
 };
 
 Checkpointer::Checkpointer(Registry& registry, FileSystem& files, CheckpointOptions options)
-    : registry_(registry), options_(std::move(options)), state_(files, options_.folder) {}
+    : registry_(registry),
+      options_(std::move(options)),
+      state_(files, options_.folder, options_.read_only),
+      archiver_(registry, state_) {}
 
 Checkpointer::~Checkpointer() { Interrupt(); }
 
@@ -99,8 +98,7 @@ std::shared_ptr<Checkpointer::Slot> Checkpointer::FindSlot(const std::string& na
   return found == slots_.end() ? nullptr : found->second;
 }
 
-absl::Status Checkpointer::Start(int threads) {
-  if (!enabled()) return absl::OkStatus();
+absl::Status Checkpointer::Lock() {
   absl::Status claimed = state_.Claim();
   for (const Stopwatch waited; absl::IsAlreadyExists(claimed); claimed = state_.Claim()) {
     if (waited.Seconds() > kLockSeconds) return absl::FailedPreconditionError(claimed.message());
@@ -112,6 +110,12 @@ absl::Status Checkpointer::Start(int threads) {
     Log(LogLevel::kWarning, "state_folder_unlocked",
         {{"folder", state_.path()}, {"reason", "its file system has no locks"}});
   }
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Start(int threads) {
+  if (options_.folder.empty()) return absl::OkStatus();
+  if (enabled()) EMA_RETURN_IF_ERROR(Lock());
   const absl::StatusOr<std::vector<std::string>> paths = state_.ListModels();
   if (!paths.ok()) {
     Log(LogLevel::kError, "restore_failed", {{"error", paths.status().message()}});
@@ -119,12 +123,13 @@ absl::Status Checkpointer::Start(int threads) {
     ThreadPool readers(threads);
     for (const std::string& path : *paths) Restore(path, readers);
   }
-  thread_ = std::thread([this] { Run(); });
+  if (enabled()) thread_ = std::thread([this] { Run(); });
   return absl::OkStatus();
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Checkpointer::Install(const ModelFolder::Loaded& loaded) {
   Registration run = loaded.checkpoint.manifest.run;
+  if (options_.read_only) run.device = "cpu";
   const auto install = [&]() -> absl::Status {
     EMA_ASSIGN_OR_RETURN(const auto admitted, registry_.Admit(run));
     return registry_.Install(run, std::get<Placement>(admitted), loaded.version).status();
@@ -165,6 +170,7 @@ void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
     }
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Install(**loaded));
     slot->folder.Adopt(**loaded);
+    if (model->IsArchived()) archiver_.Load((*loaded)->checkpoint.manifest.run.name);
     slot->last = (*loaded)->checkpoint;
     slot->last_mark = model->Mark();
     const CheckpointManifest& manifest = slot->last.manifest;
@@ -191,18 +197,12 @@ void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
   unrestored_[path] = status;
 }
 
-// On a thread of its own, since a priority cannot be raised again, and one that is low must not
-// hold a model's locks.
 absl::StatusOr<Checkpoint> Checkpointer::WriteGently(ModelFolder& folder,
                                                      CheckpointManifest manifest,
                                                      const Version& version) {
   if (at_rest_) return folder.Write(std::move(manifest), version, /*cancel=*/false);
   absl::StatusOr<Checkpoint> written;
-  std::thread([&] {
-    const auto self = static_cast<id_t>(gettid());
-    setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + kWriterNiceness);
-    written = folder.Write(std::move(manifest), version, interrupted_);
-  }).join();
+  RunGently([&] { written = folder.Write(std::move(manifest), version, interrupted_); });
   return written;
 }
 
@@ -257,6 +257,7 @@ absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name
   // The daemon is stopping, or the model is being replaced. Neither is the disk's fault.
   if (absl::IsCancelled(event.status()) || absl::IsAborted(event.status())) return event.status();
 
+  archiver_.Flush(name);
   const RunMark mark = model->Mark();
   const CheckpointManifest& manifest = slot->last.manifest;
   if (!event.ok()) {
@@ -320,8 +321,12 @@ absl::Status Checkpointer::Delete(const std::string& name, bool checkpoints) {
   const std::shared_ptr<Slot> slot = SlotOf(name);
   const MutexLock disk(slot->disk);
   absl::Status deleted = registry_.Delete(name);
-  const absl::StatusOr<bool> found =
-      checkpoints ? slot->folder.Erase() : slot->folder.MarkDeleted();
+  absl::StatusOr<bool> found;
+  if (checkpoints) {
+    archiver_.Erase(name, [&] { found = slot->folder.Erase(); });
+  } else {
+    found = slot->folder.MarkDeleted();
+  }
   if (!found.ok()) {
     return absl::InternalError(absl::StrCat("it is not served now, but the next start may restore ",
                                             "it: ", found.status().message()));
@@ -331,7 +336,9 @@ absl::Status Checkpointer::Delete(const std::string& name, bool checkpoints) {
   return *found ? absl::OkStatus() : deleted;
 }
 
-ModelStats Checkpointer::WithCheckpoints(ModelStats stats) const {
+ModelStats Checkpointer::StatsOf(const Model& model) const {
+  ModelStats stats = model.Stats();
+  archiver_.Describe(model, stats);
   const std::shared_ptr<Slot> slot = FindSlot(stats.name);
   if (!slot) return stats;
   const MutexLock lock(slot->mutex);
@@ -353,11 +360,16 @@ std::optional<std::string> Checkpointer::WarningFor(const std::string& name) con
                       found->second.message());
 }
 
+bool Checkpointer::IsDurable(Slot& slot, const RunMark& now) {
+  const MutexLock lock(slot.mutex);
+  const std::optional<RunMark>& durable = slot.Of(now).durable;
+  return durable && IsSame(now, *durable);
+}
+
 bool Checkpointer::IsDue(Slot& slot, const RunMark& now) const {
   const MutexLock lock(slot.mutex);
   const Slot::Progress& progress = slot.Of(now);
   const std::optional<RunMark>& durable = progress.durable;
-  if (durable && IsSame(now, *durable)) return false;
   if (progress.retry_seconds > 0) return progress.since_failed.Seconds() >= progress.retry_seconds;
   const double waited = progress.since_saved.Seconds();
   if (options_.seconds > 0 && waited >= options_.seconds) return true;
@@ -405,17 +417,20 @@ void Checkpointer::Run() {
     const uint64_t seen = registry_.changes();
     if (interrupted_) return;
     std::vector<std::string> due;
+    bool settled = true;
     for (const auto& [name, model] : registry_.All()) {
       const RunMark now = model->Mark();
-      if (!now.transient && IsDue(*SlotOf(name), now)) due.push_back(name);
+      if (now.transient || IsDurable(*SlotOf(name), now)) continue;
+      settled = false;
+      if (IsDue(*SlotOf(name), now)) due.push_back(name);
     }
     // A failure is in the log and the stats, and a later round tries again.
     for (const std::string& name : due) {
       if (!interrupted_) Save(name).IgnoreError();
     }
-    ForgetTheGone().IgnoreError();
+    settled &= ForgetTheGone().ok();
     std::this_thread::sleep_for(kPause);
-    registry_.WaitForChange(seen, kLongestSleep);
+    registry_.WaitForChange(seen, settled ? kUntilChange : kLongestSleep);
   }
 }
 

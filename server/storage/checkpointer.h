@@ -16,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "common/mutex.h"
 #include "server/core/registry.h"
+#include "server/storage/archiver.h"
 #include "server/storage/model_folder.h"
 
 namespace ema {
@@ -25,6 +26,7 @@ struct CheckpointOptions {
   double seconds = 300;  // 0 means never by time.
   int64_t steps = 0;     // 0 means never by steps.
   Retention retention;
+  bool read_only = false;  // Restores the folder, even one that is in use, and changes nothing.
 };
 
 // Thread-safe. No lock that a push takes is held while the disk is used.
@@ -40,14 +42,18 @@ class Checkpointer {
   Checkpointer(Registry& registry, FileSystem& files, CheckpointOptions options);
   ~Checkpointer();
 
-  bool enabled() const { return !options_.folder.empty(); }
+  // Whether it writes checkpoints.
+  bool enabled() const { return !options_.folder.empty() && !options_.read_only; }
+  bool read_only() const { return options_.read_only; }
+  // Null without a folder.
+  Archiver* archiver() { return options_.folder.empty() ? nullptr : &archiver_; }
 
   // Locks the folder, restores its models, and starts to checkpoint in the background. It fails
   // only if another daemon has the folder: other trouble is logged. Call it once, before the rest.
   absl::Status Start(int threads);
 
-  // Returns once the model's newest version is durable, or else `pinned`. That is ABORTED if it
-  // would take the place of a later one.
+  // Returns once the model's archive and newest version are durable, or else `pinned`. That is
+  // ABORTED if it would take the place of a later one.
   absl::StatusOr<Durable> Save(const std::string& name, const SavedRun* pinned = nullptr);
   // For every model that is not transient. One that fails does not keep the others from it.
   absl::StatusOr<std::vector<Durable>> SaveAll();
@@ -56,8 +62,8 @@ class Checkpointer {
   // removes those too, even of a model that is gone already.
   absl::Status Delete(const std::string& name, bool checkpoints);
 
-  // Fills in the fields about checkpoints.
-  ModelStats WithCheckpoints(ModelStats stats) const;
+  // The model's stats, with the fields about checkpoints and its archive.
+  ModelStats StatsOf(const Model& model) const;
   // If the name has checkpoints that could not be restored, a warning for its next trainer.
   std::optional<std::string> WarningFor(const std::string& name) const;
 
@@ -71,12 +77,14 @@ class Checkpointer {
 
   std::shared_ptr<Slot> SlotOf(const std::string& name);
   std::shared_ptr<Slot> FindSlot(const std::string& name) const;
+  absl::Status Lock();
   void Restore(const std::string& path, ThreadPool& threads);
   absl::StatusOr<std::shared_ptr<Model>> Install(const ModelFolder::Loaded& loaded);
   absl::StatusOr<Checkpoint> WriteGently(ModelFolder& folder, CheckpointManifest manifest,
                                          const Version& version);
   // Returns the event to log, or null if there was nothing to write.
   absl::StatusOr<const char*> Write(Slot& slot, Model& model, const SavedRun* pinned);
+  static bool IsDurable(Slot& slot, const RunMark& now);
   bool IsDue(Slot& slot, const RunMark& now) const;
   absl::Status ForgetTheGone();
   void Run();
@@ -84,6 +92,7 @@ class Checkpointer {
   Registry& registry_;
   const CheckpointOptions options_;
   StateFolder state_;
+  Archiver archiver_;
   std::atomic<bool> interrupted_ = false;
   std::atomic<bool> at_rest_ = false;
   mutable Mutex mutex_;

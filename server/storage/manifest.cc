@@ -58,13 +58,21 @@ std::string Seal(absl::string_view before) {
 Json ToJson(const auto& plain) { return plain; }
 Json ToJson(const std::optional<double>& value) { return value ? Json(*value) : Json(); }
 Json ToJson(const FileSum& file) {
-  return {{"bytes", file.bytes}, {"checksum", HexText(file.checksum)}};
+  Json json = {{"bytes", file.bytes}, {"checksum", HexText(file.checksum)}};
+  for (const uint64_t checksum : file.tensors) json["tensors"].push_back(HexText(checksum));
+  if (!file.wide.empty()) json["wide"] = file.wide;
+  return json;
 }
 
 Json ToJson(Schedule schedule) {
   Json json = {{"curve", kCurveNames[schedule.curve.index()]},
                {"start", schedule.start},
                {"every", schedule.every}};
+  if (const std::optional<Archiving>& archive = schedule.archive) {
+    json["archive"] = {{"every", archive->every},
+                       {"dtype", std::string(DtypeName(archive->dtype))},
+                       {"budget_bytes", archive->budget_bytes}};
+  }
   const auto put = [&](const char* name, const auto& value) { json[name] = ToJson(value); };
   std::visit([&](auto& curve) { EachField(curve, put); }, schedule.curve);
   return json;
@@ -102,6 +110,7 @@ Json ToJson(const CheckpointManifest& manifest) {
           {"run_id", run.recovery->run_id},
           {"tracker_id", HexText(run.recovery->tracker_id)},
           {"since", run.recovery->since},
+          {"lineage", run.saved->lineage.Text()},
           {"state", RunStateName(manifest.state)},
           {"imported", run.imported()},
           {"step", run.saved->step},
@@ -172,9 +181,22 @@ Curve CurveOf(const Json& json) {
 FileSum FileOf(const Json& json) {
   // Far above any model, and so low that the sizes of all the files add up.
   constexpr int64_t kMostBytes = int64_t{1} << 54;
-  const FileSum file{Integer(json.at("bytes")), HexNumber(json.at("checksum"))};
+  FileSum file{Integer(json.at("bytes")), HexNumber(json.at("checksum"))};
   Require(file.bytes > 0 && file.bytes < kMostBytes, "a file's size is out of range");
+  if (json.contains("tensors")) {
+    for (const Json& one : Items(json.at("tensors"))) file.tensors.push_back(HexNumber(one));
+  }
+  if (json.contains("wide")) file.wide = Integers(json.at("wide"));
   return file;
+}
+
+Schedule ScheduleOf(const Json& json) {
+  Schedule schedule{CurveOf(json), Integer(json.at("start")), Integer(json.at("every"))};
+  if (const auto archive = json.find("archive"); archive != json.end()) {
+    schedule.archive = {Integer(archive->at("every")), DtypeFromName(Text(archive->at("dtype"))),
+                        Integer(archive->at("budget_bytes"))};
+  }
+  return schedule;
 }
 
 TensorSpec TensorOf(const Json& json) {
@@ -211,11 +233,13 @@ CheckpointManifest ManifestOf(const Json& json) {
   run.saved = {.step = Integer(json.at("step")),
                .samples = Integer(json.at("samples")),
                .imported = json.at("imported").get<bool>()};
+  if (json.contains("lineage")) {
+    absl::StatusOr<Lineage> lineage = Lineage::Parse(Text(json.at("lineage")));
+    Require(lineage.ok(), "the lineage is malformed");
+    run.saved->lineage = *std::move(lineage);
+  }
   for (const Json& track : Items(json.at("tracks"))) {
-    const Json& schedule = track.at("schedule");
-    const Schedule parsed{CurveOf(schedule), Integer(schedule.at("start")),
-                          Integer(schedule.at("every"))};
-    run.tracks.push_back({Text(track.at("name")), parsed});
+    run.tracks.push_back({Text(track.at("name")), ScheduleOf(track.at("schedule"))});
     run.saved->tracks.push_back({Integer(track.at("step")), Integer(track.at("samples")),
                                  Integer(track.at("samples_at_start"))});
     manifest.tracks.push_back(FileOf(track.at("file")));

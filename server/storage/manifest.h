@@ -1,4 +1,5 @@
-// A checkpoint's manifest.json, as docs/checkpoints.md specifies it. Nothing here does I/O.
+// The manifest.json of a checkpoint or of an archive's entry, as docs/checkpoints.md specifies it.
+// Nothing here does I/O.
 
 #ifndef EMA_SERVER_STORAGE_MANIFEST_H_
 #define EMA_SERVER_STORAGE_MANIFEST_H_
@@ -18,6 +19,9 @@ inline constexpr int64_t kCheckpointFormat = 1;
 struct FileSum {
   int64_t bytes = 0;
   uint64_t checksum = 0;
+  // In an archive alone: each tensor's own checksum, and those that keep the shadow's dtype.
+  std::vector<uint64_t> tensors;
+  std::vector<int64_t> wide;
 };
 
 struct CheckpointManifest {
@@ -29,7 +33,8 @@ struct CheckpointManifest {
   Registration run;  // With `saved` and `recovery`, so that registering it restores the run.
   RunState state = RunState::kRunning;
   std::vector<FileSum> tracks;
-  FileSum constants;  // 0 bytes if no tensor is stored once: there is then no such file.
+  FileSum constants;       // 0 bytes if no tensor is stored once: there is then no such file.
+  int64_t text_bytes = 0;  // Its own size, once it has been written or read.
 };
 
 absl::StatusOr<std::string> ManifestText(const CheckpointManifest& manifest);

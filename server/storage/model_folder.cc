@@ -1,107 +1,36 @@
 #include "server/storage/model_folder.h"
 
-#include <algorithm>
-#include <array>
 #include <set>
 #include <utility>
 
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/strip.h"
 #include "common/status.h"
 #include "server/storage/tensor_file.h"
 
 namespace ema {
 namespace {
 
-constexpr const char* kManifestFile = "/manifest.json";
-constexpr const char* kConstantsFile = "/constants.safetensors";
 constexpr const char* kKeepFile = "/keep";
-constexpr const char* kDamagedSuffix = ".damaged";
-
-std::string TrackFile(size_t track) { return absl::StrCat("/track-", track, ".safetensors"); }
-
-bool HasConstants(const Manifest& tensors) {
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [](const TensorSpec& tensor) { return tensor.rule == Rule::kOnce; });
-}
-
-// Unlike AllocateVersion, it leaves the first touch to the threads that read.
-absl::StatusOr<Version> AllocateUntouched(HostDevice& host, const Registration& run) {
-  Version version{.layout = std::make_shared<const Layout>(run.manifest, run.shadow)};
-  const Layout& layout = *version.layout;
-  const int64_t bytes = layout.constant_bytes + std::ssize(run.tracks) * layout.track_bytes;
-  // It may overdraw the budget, unless it alone is over it.
-  if (bytes > host.budget().limit()) return host.budget().Reserve(bytes).status();
-  EMA_RETURN_IF_ERROR(host.CheckRoom(bytes));
-  EMA_ASSIGN_OR_RETURN(version.constants, host.Allocate(layout.constant_bytes));
-  version.pool = std::make_shared<BufferPool>(host, layout.track_bytes);
-  version.pool->SetReserve(static_cast<int>(run.tracks.size()));
-  EMA_RETURN_IF_ERROR(version.pool->Replenish());
-  version.pool->SetReserve(0);
-  for (const TrackProgress& progress : run.saved->tracks) {
-    EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, version.pool->Acquire());
-    version.tracks.push_back({std::move(buffer), progress});
-  }
-  return version;
-}
 
 }  // namespace
 
 ModelFolder::ModelFolder(StateFolder& state, std::string path, Retention retention)
     : state_(state), files_(state.files()), path_(std::move(path)), retention_(retention) {}
 
-absl::StatusOr<ModelFolder::Listing> ModelFolder::List() {
-  const absl::StatusOr<std::vector<std::string>> names = files_.List(path_);
-  if (absl::IsNotFound(names.status())) return Listing();
-  EMA_RETURN_IF_ERROR(names.status());
-  Listing listing;
-  std::vector<std::pair<int64_t, std::string>> numbered;
-  int64_t deleted = 0;
-  for (const std::string& name : *names) {
-    constexpr size_t kMostDigits = 18;
-    const size_t digits = name.find_first_not_of("0123456789");
-    int64_t number = 0;
-    if (digits > kMostDigits || !absl::SimpleAtoi(name.substr(0, digits), &number)) continue;
-    listing.next = std::max(listing.next, number + 1);
-    const std::string path = absl::StrCat(path_, "/", name);
-    absl::string_view rest = absl::string_view(name).substr(digits);
-    if (name.ends_with(kPartialSuffix)) {
-      listing.partial.push_back(path);
-    } else if (rest == "-deleted") {
-      deleted = std::max(deleted, number);
-    } else if (int64_t step = 0;
-               absl::ConsumePrefix(&rest, "-step-") && absl::SimpleAtoi(rest, &step)) {
-      numbered.emplace_back(number, path);
-    }
-  }
-  std::sort(numbered.rbegin(), numbered.rend());
-  for (auto& [number, path] : numbered) {
-    listing.checkpoints.push_back(std::move(path));
-    if (number > deleted) ++listing.live;
-  }
-  return listing;
-}
-
-absl::StatusOr<CheckpointManifest> ModelFolder::ReadManifest(const std::string& checkpoint) {
-  const absl::StatusOr<std::unique_ptr<StoredFile>> file = files_.Open(checkpoint + kManifestFile);
-  if (absl::IsNotFound(file.status())) return absl::DataLossError("its manifest is missing");
-  EMA_RETURN_IF_ERROR(file.status());
-  EMA_RETURN_IF_ERROR(CheckMemoryAvailable((*file)->size()));
-  std::string text((*file)->size(), '\0');
-  EMA_RETURN_IF_ERROR((*file)->Read(0, std::array{BytesOf(text)}));
-  return ParseManifest(text);
-}
-
 absl::StatusOr<ModelFolder::Loaded> ModelFolder::Read(const std::string& checkpoint,
                                                       HostDevice& host, ThreadPool& threads) {
-  EMA_ASSIGN_OR_RETURN(CheckpointManifest manifest, ReadManifest(checkpoint));
+  EMA_ASSIGN_OR_RETURN(CheckpointManifest manifest, ReadManifest(files_, checkpoint));
   const Registration& run = manifest.run;
   if (state_.PathOf(run.name) != path_) {
     return InvalidError("it is of the model ", Quoted(run.name), ", whose folder is ",
                         state_.PathOf(run.name));
   }
-  EMA_ASSIGN_OR_RETURN(Version version, AllocateUntouched(host, run));
+  Layout layout(run.manifest, run.shadow);
+  const int64_t bytes = layout.constant_bytes + std::ssize(run.tracks) * layout.track_bytes;
+  // It may overdraw the budget, unless it alone is over it.
+  if (bytes > host.budget().limit()) return host.budget().Reserve(bytes).status();
+  EMA_ASSIGN_OR_RETURN(Version version,
+                       AllocateUntouched(host, std::move(layout), run.saved->tracks));
   for (size_t i = 0; i < run.tracks.size(); ++i) {
     EMA_RETURN_IF_ERROR(ReadTensorFile(files_, checkpoint + TrackFile(i), manifest.tracks[i],
                                        {version, i}, threads));
@@ -120,9 +49,9 @@ absl::Status ModelFolder::SetAside(const std::string& checkpoint) {
 
 absl::StatusOr<std::optional<ModelFolder::Loaded>> ModelFolder::Load(
     HostDevice& host, ThreadPool& threads, std::vector<std::string>& damage) {
-  EMA_ASSIGN_OR_RETURN(const Listing listing, List());
+  EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
   for (size_t i = 0; i < listing.live; ++i) {
-    const std::string& path = listing.checkpoints[i];
+    const std::string& path = listing.versions[i];
     absl::StatusOr<Loaded> loaded = Read(path, host, threads);
     if (loaded.ok()) {
       // A daemon that was killed may have got no further than a rename.
@@ -155,24 +84,15 @@ void ModelFolder::NoteConstants(const Checkpoint& checkpoint, const Version& ver
   if (copies_.size() > CopiesOfConstants()) copies_.pop_front();
 }
 
-absl::Status ModelFolder::WriteText(const std::string& path, std::string text) {
-  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<NewFile> file, files_.Create(path));
-  if (!text.empty()) EMA_RETURN_IF_ERROR(file->Append(std::array{BytesOf(text)}));
-  return file->Sync();
-}
-
-absl::StatusOr<ModelFolder::Listing> ModelFolder::Prepare() {
-  EMA_RETURN_IF_ERROR(state_.Claim());
-  EMA_RETURN_IF_ERROR(files_.CreateFolder(state_.models_path()));
-  EMA_RETURN_IF_ERROR(files_.CreateFolder(path_));
-  EMA_RETURN_IF_ERROR(files_.SyncFolder(state_.models_path()));
-  EMA_ASSIGN_OR_RETURN(Listing listing, List());
+absl::StatusOr<Listing> ModelFolder::Prepare() {
+  EMA_RETURN_IF_ERROR(state_.CreateModelFolder(path_));
+  EMA_ASSIGN_OR_RETURN(Listing listing, ListVersions(files_, path_));
   for (const std::string& path : listing.partial) files_.Remove(path).IgnoreError();
   if (!std::exchange(adopted_, true)) {
-    for (size_t i = 0; i < listing.live; ++i) to_keep_.push_back(listing.checkpoints[i]);
+    for (size_t i = 0; i < listing.live; ++i) to_keep_.push_back(listing.versions[i]);
   }
   for (; !to_keep_.empty(); to_keep_.pop_back()) {
-    const absl::Status marked = WriteText(to_keep_.back() + kKeepFile, "");
+    const absl::Status marked = WriteText(files_, to_keep_.back() + kKeepFile, "");
     if (absl::IsNotFound(marked)) continue;
     EMA_RETURN_IF_ERROR(marked);
     EMA_RETURN_IF_ERROR(files_.SyncFolder(to_keep_.back()));
@@ -183,18 +103,11 @@ absl::StatusOr<ModelFolder::Listing> ModelFolder::Prepare() {
 absl::Status ModelFolder::Fill(const std::string& folder, CheckpointManifest& manifest,
                                const Version& version, const std::atomic<bool>& cancel) {
   const Registration& run = manifest.run;
-  EMA_RETURN_IF_ERROR(files_.CreateFolder(folder));
   manifest.tracks.resize(run.tracks.size());
   for (size_t i = 0; i < run.tracks.size(); ++i) {
-    const TrackProgress& progress = version.tracks[i].progress;
-    std::map<std::string, std::string> metadata = {{"format", "pt"},
-                                                   {"ema.model", run.name},
-                                                   {"ema.track", run.tracks[i].name},
-                                                   {"ema.run_id", run.recovery->run_id},
-                                                   {"ema.step", absl::StrCat(progress.step)}};
-    if (progress.samples > 0) metadata["ema.samples"] = absl::StrCat(progress.samples);
-    EMA_ASSIGN_OR_RETURN(manifest.tracks[i], WriteTensorFile(files_, folder + TrackFile(i),
-                                                             {version, i}, metadata, cancel));
+    EMA_ASSIGN_OR_RETURN(manifest.tracks[i],
+                         WriteTensorFile(files_, folder + TrackFile(i), {version, i},
+                                         TrackMetadata(run, i), cancel));
   }
   if (HasConstants(run.manifest)) {
     const std::string path = folder + kConstantsFile;
@@ -208,23 +121,17 @@ absl::Status ModelFolder::Fill(const std::string& folder, CheckpointManifest& ma
                            WriteTensorFile(files_, path, {version}, {{"format", "pt"}}, cancel));
     }
   }
-  EMA_ASSIGN_OR_RETURN(std::string text, ManifestText(manifest));
-  EMA_RETURN_IF_ERROR(WriteText(folder + kManifestFile, std::move(text)));
-  return files_.SyncFolder(folder);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Checkpoint> ModelFolder::Write(CheckpointManifest manifest, const Version& version,
                                               const std::atomic<bool>& cancel) {
   EMA_ASSIGN_OR_RETURN(const Listing listing, Prepare());
-  const std::string path = absl::StrFormat("%s/%08d-step-%d", path_, listing.next, manifest.step());
-  const std::string partial = path + kPartialSuffix;
-  absl::Status status = Fill(partial, manifest, version, cancel);
-  if (status.ok()) status = files_.Rename(partial, path);
-  if (!status.ok()) {
-    files_.Remove(partial).IgnoreError();
-    return status;
-  }
-  EMA_RETURN_IF_ERROR(files_.SyncFolder(path_));
+  const auto fill = [&](const std::string& folder) {
+    return Fill(folder, manifest, version, cancel);
+  };
+  EMA_ASSIGN_OR_RETURN(const std::string path,
+                       WriteVersionFolder(files_, path_, listing.next, manifest, fill));
   summaries_[path] = {manifest.run.recovery->run_id, manifest.step()};
   Checkpoint checkpoint{path, std::move(manifest)};
   NoteConstants(checkpoint, version);
@@ -235,7 +142,7 @@ absl::Status ModelFolder::Amend(const Checkpoint& checkpoint) {
   EMA_RETURN_IF_ERROR(state_.Claim());
   const std::string path = checkpoint.path + kManifestFile;
   EMA_ASSIGN_OR_RETURN(std::string text, ManifestText(checkpoint.manifest));
-  EMA_RETURN_IF_ERROR(WriteText(path + kPartialSuffix, std::move(text)));
+  EMA_RETURN_IF_ERROR(WriteText(files_, path + kPartialSuffix, std::move(text)));
   EMA_RETURN_IF_ERROR(files_.Rename(path + kPartialSuffix, path));
   return files_.SyncFolder(checkpoint.path);
 }
@@ -254,12 +161,12 @@ bool ModelFolder::Has(const Checkpoint& checkpoint) {
 }
 
 absl::Status ModelFolder::Rotate() {
-  EMA_ASSIGN_OR_RETURN(const Listing listing, List());
+  EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
   std::set<std::string> runs;
   int newer = 0;
-  for (const std::string& path : listing.checkpoints) {
+  for (const std::string& path : listing.versions) {
     if (!summaries_.contains(path)) {
-      const absl::StatusOr<CheckpointManifest> manifest = ReadManifest(path);
+      const absl::StatusOr<CheckpointManifest> manifest = ReadManifest(files_, path);
       if (!manifest.ok()) continue;  // What is not understood is not removed.
       summaries_[path] = {manifest->run.recovery->run_id, manifest->step()};
     }
@@ -271,22 +178,20 @@ absl::Status ModelFolder::Rotate() {
         !absl::IsNotFound(files_.Open(path + kKeepFile).status())) {
       continue;
     }
-    // Under its own name, a half-removed checkpoint would pass for a damaged one.
-    EMA_RETURN_IF_ERROR(files_.Rename(path, path + kPartialSuffix));
     summaries_.erase(path);
-    EMA_RETURN_IF_ERROR(files_.SyncFolder(path_));
-    EMA_RETURN_IF_ERROR(files_.Remove(path + kPartialSuffix));
+    EMA_RETURN_IF_ERROR(RemoveVersionFolder(files_, path_, path));
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> ModelFolder::MarkDeleted() {
-  EMA_ASSIGN_OR_RETURN(Listing listing, List());
-  if (listing.checkpoints.empty()) return false;
+  EMA_ASSIGN_OR_RETURN(Listing listing, ListVersions(files_, path_));
+  if (listing.versions.empty()) return false;
   const bool live = listing.live > 0;
   if (live) {
     EMA_ASSIGN_OR_RETURN(listing, Prepare());
-    EMA_RETURN_IF_ERROR(WriteText(absl::StrFormat("%s/%08d-deleted", path_, listing.next), ""));
+    EMA_RETURN_IF_ERROR(
+        WriteText(files_, absl::StrFormat("%s/%08d-deleted", path_, listing.next), ""));
   }
   // Also with a mark there, since an earlier call may have failed just here.
   EMA_RETURN_IF_ERROR(files_.SyncFolder(path_));

@@ -18,6 +18,7 @@
 #include "server/core/version.h"
 #include "server/storage/manifest.h"
 #include "server/storage/state_folder.h"
+#include "server/storage/version_folder.h"
 
 namespace ema {
 
@@ -66,12 +67,6 @@ class ModelFolder {
   absl::StatusOr<bool> Erase();
 
  private:
-  struct Listing {
-    std::vector<std::string> checkpoints;  // Paths, the newest first.
-    size_t live = 0;                       // How many of them came after the last deletion.
-    std::vector<std::string> partial;
-    int64_t next = 1;  // The number to give.
-  };
   struct RunAndStep {
     std::string run_id;
     int64_t step;
@@ -81,13 +76,10 @@ class ModelFolder {
     FileSum sum;
   };
 
-  absl::StatusOr<Listing> List();
   // Readies the folder for a change.
   absl::StatusOr<Listing> Prepare();
-  absl::StatusOr<CheckpointManifest> ReadManifest(const std::string& checkpoint);
   absl::StatusOr<Loaded> Read(const std::string& checkpoint, HostDevice& host, ThreadPool& threads);
   absl::Status SetAside(const std::string& checkpoint);
-  absl::Status WriteText(const std::string& path, std::string text);
   absl::Status Fill(const std::string& folder, CheckpointManifest& manifest, const Version& version,
                     const std::atomic<bool>& cancel);
   void NoteConstants(const Checkpoint& checkpoint, const Version& version);

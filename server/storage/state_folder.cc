@@ -36,6 +36,7 @@ absl::Status StateFolder::CreateWithParents(const std::string& path) {
 }
 
 absl::Status StateFolder::Claim() {
+  if (read_only_) return InvalidError("the state folder ", path_, " is open only for reading");
   const MutexLock lock(mutex_);
   if (claimed_) return absl::OkStatus();
   EMA_RETURN_IF_ERROR(CreateWithParents(path_));
@@ -57,6 +58,13 @@ absl::Status StateFolder::Claim() {
   }
   claimed_ = true;
   return absl::OkStatus();
+}
+
+absl::Status StateFolder::CreateModelFolder(const std::string& path) {
+  EMA_RETURN_IF_ERROR(Claim());
+  EMA_RETURN_IF_ERROR(files_.CreateFolder(models_path()));
+  EMA_RETURN_IF_ERROR(files_.CreateFolder(path));
+  return files_.SyncFolder(models_path());
 }
 
 bool StateFolder::IsUnguarded() const {

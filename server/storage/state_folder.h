@@ -20,8 +20,10 @@ inline constexpr const char* kPartialSuffix = ".partial";
 // Thread-safe.
 class StateFolder {
  public:
-  // `path` is absolute, and `files` outlives it. Touches nothing yet.
-  StateFolder(FileSystem& files, std::string path) : files_(files), path_(std::move(path)) {}
+  // `path` is absolute, and `files` outlives it. Touches nothing yet. One that is `read_only`
+  // can never be claimed.
+  StateFolder(FileSystem& files, std::string path, bool read_only = false)
+      : files_(files), path_(std::move(path)), read_only_(read_only) {}
 
   FileSystem& files() const { return files_; }
   const std::string& path() const { return path_; }
@@ -35,6 +37,8 @@ class StateFolder {
 
   // Whatever bytes the name has, this is a folder of its own inside models_path.
   std::string PathOf(const std::string& model) const;
+  // Claims, and makes a folder that PathOf gave durable.
+  absl::Status CreateModelFolder(const std::string& path);
   // The paths of the models' folders.
   absl::StatusOr<std::vector<std::string>> ListModels();
 
@@ -43,6 +47,7 @@ class StateFolder {
 
   FileSystem& files_;
   const std::string path_;
+  const bool read_only_;
   mutable Mutex mutex_;
   std::optional<Fd> lock_ ABSL_GUARDED_BY(mutex_);
   std::set<std::string> unsynced_ ABSL_GUARDED_BY(mutex_);

@@ -7,7 +7,9 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/thread_pool.h"
 #include "server/core/version.h"
@@ -21,6 +23,24 @@ struct VersionPart {
   const Version& version;
   std::optional<size_t> track;
 };
+
+// The tensors of one file in their order, each with the dtype that it has there.
+struct FilePlan {
+  // `dtype_of` is asked about each tensor of a track, or else of the constants.
+  FilePlan(const Layout& layout, bool of_track, absl::FunctionRef<Dtype(size_t)> dtype_of);
+
+  // The length and the header.
+  std::string Opening(std::map<std::string, std::string> metadata) const;
+
+  std::vector<size_t> positions;  // In the layout.
+  Manifest tensors;
+  int64_t data_bytes = 0;
+};
+
+// DATA_LOSS unless the file is there, with the size of `sum`. Its data is at its end.
+absl::StatusOr<std::unique_ptr<StoredFile>> OpenTensorFile(FileSystem& files,
+                                                           const std::string& path,
+                                                           const FileSum& sum, int64_t data_bytes);
 
 // Writes and syncs the file. CANCELLED soon after `cancel` is set.
 absl::StatusOr<FileSum> WriteTensorFile(FileSystem& files, const std::string& path,

@@ -46,6 +46,10 @@ struct ClientOptions {
   // Called on the calling thread as a pull, a synthesis or an import advances. Each stage of one
   // counts from 0 to its own total.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
+  // Reads these state folders instead of any address, through daemons of the client's own, which
+  // change nothing there. They run `daemon_program`, and last as long as the client and its copies.
+  std::vector<std::string> state_dirs;
+  std::string daemon_program = "emad";
 };
 
 // Which part of a model to take.
@@ -66,9 +70,12 @@ struct SnapshotOptions {
   // A tracker sets it for its own snapshots, which the daemon's limits then do not refuse.
   uint64_t tracker_id = 0;
   // Just this step: the present one, one to come, or one that a deferred snapshot has pinned.
+  // For a synthesis, the present one or an archived one.
   std::optional<int64_t> step;
   // Takes each shard at whatever step it has. Snapshot::behind names those of an earlier one.
   bool mixed_steps = false;
+  // Synthesises an average of this width from the model's archive, instead of taking a track.
+  std::optional<double> sigma_rel;
 };
 
 struct WatchOptions {
@@ -120,9 +127,15 @@ class Client {
   static absl::StatusOr<Client> Create(ClientOptions options = {});
 
   const std::string& address() const;  // The first.
+  // A copy with another ClientOptions::on_progress.
+  Client WithProgress(std::function<void(int64_t, int64_t)> on_progress) const;
 
   absl::StatusOr<Snapshot> GetSnapshot(const std::string& name,
                                        const SnapshotOptions& options = {}) const;
+  // As GetSnapshot with each of 1 to 64 widths as `sigma_rel`, in one pass over the archive.
+  absl::StatusOr<std::vector<Snapshot>> Synthesize(const std::string& name,
+                                                   const std::vector<double>& sigma_rels,
+                                                   const SnapshotOptions& options = {}) const;
   absl::StatusOr<Watcher> Watch(const std::string& name, WatchOptions options = {}) const;
   absl::StatusOr<ModelStats> Stats(const std::string& name) const;
   absl::StatusOr<std::vector<ModelStats>> Stats() const;
@@ -149,6 +162,10 @@ class Client {
   Client(ClientOptions options, std::vector<std::shared_ptr<Channel>> daemons);
 
   absl::Status CheckOneDaemon(const char* what) const;
+  // With no widths, the one snapshot of a track.
+  absl::StatusOr<std::vector<Snapshot>> Take(const std::string& name,
+                                             const std::vector<double>& sigma_rels,
+                                             const SnapshotOptions& options) const;
 
   ClientOptions options_;
   std::vector<std::shared_ptr<Channel>> daemons_;

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,14 @@ struct SnapshotTensor {
   // Row-major, and valid while `memory` lives. Writing to it changes only this process's copy.
   std::byte* data = nullptr;
   std::shared_ptr<const Mapping> memory;
+};
+
+struct Synthesis {
+  double sigma_rel = 0;
+  // The distance between its profile and the one that was asked for, as a share of that one's
+  // length.
+  double profile_error = 0;
+  std::vector<std::string> warnings;
 };
 
 // A plain value. Its tensors never change, whatever the trainer or the daemon does later.
@@ -56,6 +65,9 @@ struct Snapshot {
   std::map<int, int64_t> behind;
   // If set, no tensor has data: that is pinned in the daemons. See Selection::defer.
   std::shared_ptr<const Assembly> deferred;
+  // Lets a tracker that loads it go on with the archive of its run.
+  std::string lineage;
+  std::optional<Synthesis> synthesis;  // If it was made from an archive.
 };
 
 }  // namespace ema

@@ -1,6 +1,7 @@
 // The client and its snapshots, as ema_sidecar/_client.py and _snapshot.py use them.
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 
 #include "client/python/binding/tuples.h"
 #include "common/shards.h"
@@ -45,7 +46,13 @@ void BindSnapshot(nb::module_& module) {
       .value("mask", Rule::kMask)
       .value("once", Rule::kOnce)
       .value("ignore", Rule::kIgnore);
+  nb::class_<Synthesis>(module, "Synthesis")
+      .def_ro("sigma_rel", &Synthesis::sigma_rel)
+      .def_ro("profile_error", &Synthesis::profile_error)
+      .def_ro("warnings", &Synthesis::warnings);
   nb::class_<Snapshot>(module, "Snapshot")
+      .def_ro("lineage", &Snapshot::lineage)
+      .def_prop_ro("synthesis", [](const Snapshot& self) { return self.synthesis; })
       .def_ro("model", &Snapshot::model)
       .def_ro("track", &Snapshot::track)
       .def_ro("run_id", &Snapshot::run_id)
@@ -67,6 +74,29 @@ void BindSnapshot(nb::module_& module) {
         const std::string file(path.c_str(), path.size());
         WithoutGil([&] { return self.Save(file); });
       });
+}
+
+std::vector<Snapshot> Synthesize(const Client& client, const std::string& name,
+                                 const std::vector<double>& sigma_rels, const Selection& selection,
+                                 std::optional<int64_t> min_step, double timeout,
+                                 std::optional<int64_t> step, bool mixed_steps,
+                                 const nb::callable& progress) {
+  // An exception must not pass through the client, so it is raised afterwards.
+  std::optional<nb::python_error> raised;
+  const auto report = [&](int64_t done, int64_t total) {
+    const nb::gil_scoped_acquire gil;
+    try {
+      if (!raised) progress(done, total);
+    } catch (nb::python_error& error) {
+      raised.emplace(std::move(error));
+    }
+  };
+  std::vector<Snapshot> snapshots = WithoutGil([&] {
+    return client.WithProgress(report).Synthesize(
+        name, sigma_rels, {selection, min_step, timeout, 0, step, mixed_steps});
+  });
+  if (raised) throw nb::python_error(*std::move(raised));
+  return snapshots;
 }
 
 }  // namespace
@@ -99,13 +129,17 @@ void BindClient(nb::module_& module) {
       .def(
           "__init__",
           [](Client* self, const std::string& address, double timeout,
-             const Credentials& credentials, const Names& more_addresses) {
+             const Credentials& credentials, const Names& more_addresses, const Names& state_dirs,
+             const std::string& daemon_program) {
             ClientOptions options = InterruptibleOptions(address, timeout);
             options.credentials = credentials;
             options.more_addresses = more_addresses;
+            options.state_dirs = state_dirs;
+            options.daemon_program = daemon_program;
             new (self) Client(WithoutGil([&] { return Client::Create(options); }));
           },
-          nb::arg(), nb::arg(), nb::arg() = Credentials(), nb::arg() = Names())
+          nb::arg(), nb::arg(), nb::arg() = Credentials(), nb::arg() = Names(), nb::arg() = Names(),
+          nb::arg() = "")
       .def_prop_ro("address", &Client::address)
       .def(
           "snapshot",
@@ -117,6 +151,8 @@ void BindClient(nb::module_& module) {
             });
           },
           nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("synthesize", Synthesize, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
+           nb::arg().none(), nb::arg(), nb::arg())
       .def("watch",
            [](const Client& self, const std::string& name, const Selection& selection,
               int64_t every, bool ignore_finished, double timeout) {

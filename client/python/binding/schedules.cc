@@ -1,12 +1,33 @@
 // The schedules, as ema_sidecar/_schedules.py builds them.
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
 
 #include "client/python/binding/boundary.h"
+#include "common/profile.h"
 #include "common/schedule.h"
+#include "common/units.h"
 
 namespace ema::python {
+namespace {
+
+using ProfilePair = std::pair<double, double>;
+
+std::pair<std::vector<double>, double> SolveMix(const std::vector<ProfilePair>& pairs,
+                                                const ProfilePair& target) {
+  std::vector<Profile> sources;
+  sources.reserve(pairs.size());
+  for (const auto& [time, gamma] : pairs) sources.push_back({time, gamma});
+  Mix mix = SolveMixes(sources, std::array{Profile{target.first, target.second}}).front();
+  return {std::move(mix.weights), mix.error};
+}
+
+}  // namespace
 
 void BindSchedules(nb::module_& module) {
   using Optional = std::optional<double>;
@@ -21,12 +42,31 @@ void BindSchedules(nb::module_& module) {
   nb::class_<Uniform>(module, "Uniform").def(nb::init<>());
   nb::class_<PowerFunction>(module, "PowerFunction").def(nb::init<double>());
 
+  nb::class_<Archiving>(module, "Archiving")
+      .def("__init__",
+           [](Archiving* self, int64_t every, const std::string& dtype, int64_t budget) {
+             new (self) Archiving{every, DtypeFromName(dtype), budget};
+           });
   nb::class_<Schedule>(module, "Schedule")
-      .def("__init__", [](Schedule* self, const Curve& curve, int64_t start, int64_t every) {
-        const Schedule schedule{curve, start, every};
-        Check(ValidateSchedule(schedule));
-        new (self) Schedule(schedule);
-      });
+      .def(
+          "__init__",
+          [](Schedule* self, const Curve& curve, int64_t start, int64_t every,
+             const std::optional<Archiving>& archive) {
+            const Schedule schedule{curve, start, every, archive};
+            Check(ValidateSchedule(schedule));
+            new (self) Schedule(schedule);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none());
+
+  module.def("number_text", NumberText);
+  module.def("parse_bytes", [](const std::string& text) {
+    const absl::StatusOr<int64_t> bytes = ParseBytes(text);
+    Check(bytes.status());
+    return *bytes;
+  });
+  module.def("power_function_gamma", PowerFunctionGamma);
+  module.def("power_function_width", PowerFunctionWidth);
+  module.def("solve_mix", SolveMix);
 }
 
 }  // namespace ema::python

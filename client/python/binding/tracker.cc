@@ -120,10 +120,12 @@ using TrackTuple = std::tuple<std::string, std::string, ProgressTuple, std::vect
 
 // The caller keeps the tensors alive.
 void LoadState(BoundTracker& self, int64_t step, int64_t samples,
-               const std::vector<TrackTuple>& tracks) {
+               const std::vector<TrackTuple>& tracks, const std::string& lineage) {
   TrackerState state{step, samples};
   for (const auto& [name, schedule, progress, tensors] : tracks) {
-    Snapshot snapshot{.track = name, .progress = std::make_from_tuple<TrackProgress>(progress)};
+    Snapshot snapshot{.track = name,
+                      .progress = std::make_from_tuple<TrackProgress>(progress),
+                      .lineage = lineage};
     for (const auto& [spec, rule, address] : tensors) {
       snapshot.tensors.push_back({ToSpec(spec), ToPointer(address)});
       snapshot.tensors.back().spec.rule = rule;
@@ -272,7 +274,7 @@ void BindTracker(nb::module_& module) {
            })
       .def("rules", RulesOf)
       .def("save_state", SaveState)
-      .def("load_state", LoadState)
+      .def("load_state", LoadState, nb::arg(), nb::arg(), nb::arg(), nb::arg() = "")
       .def("set_average_in_use",
            [](BoundTracker& self, bool in_use) { self.tracker->SetAverageInUse(in_use); })
       .def("close", [](BoundTracker& self,

@@ -1,6 +1,6 @@
 """Exponential moving averages of a model's weights, kept by a daemon beside the trainer."""
 
-from ema_sidecar._client import Client, ModelStats, ShardStats, TrackStats
+from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials
 from ema_sidecar._errors import (
     AccessDenied,
@@ -23,12 +23,15 @@ from ema_sidecar._schedules import (
     ExponentialWarmup,
     HalfLife,
     InversePower,
+    PostHoc,
     PowerFunction,
     Ramp,
     Schedule,
     Uniform,
 )
 from ema_sidecar._snapshot import Snapshot
+from ema_sidecar._stats import ModelStats, ShardStats, TrackStats
+from ema_sidecar._sweep import Sweep, SweepPoint, sweep
 from ema_sidecar._tracker import Tracker
 
 __all__ = [
@@ -48,12 +51,15 @@ __all__ = [
     "Mismatch",
     "ModelStats",
     "NotFound",
+    "PostHoc",
     "PowerFunction",
     "Ramp",
     "Schedule",
     "ShardStats",
     "Snapshot",
     "StepError",
+    "Sweep",
+    "SweepPoint",
     "TrackStats",
     "Tracker",
     "TrainerCrashed",
@@ -61,4 +67,5 @@ __all__ = [
     "Uniform",
     "__version__",
     "import_checkpoint",
+    "sweep",
 ]

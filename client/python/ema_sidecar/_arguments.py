@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ema_sidecar import _native
 from ema_sidecar._errors import InvalidArgument
 
 
@@ -42,6 +43,26 @@ def number(argument: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{argument} must be a number, not {type(value).__name__}")
     return float(value)
+
+
+def numbers(argument: str, values: Any) -> list[float]:
+    """One number or more."""
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{argument} must be a sequence of numbers, not {values!r}")
+    if found := [number(f"each of {argument}", value) for value in values]:
+        return found
+    raise InvalidArgument(f"{argument} is empty")
+
+
+def size(argument: str, value: Any) -> int:
+    """A number of bytes above 0, also with a unit."""
+    try:
+        count = _native.parse_bytes(value) if isinstance(value, str) else integer(argument, value)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{argument}: {error}") from None
+    if count < 1:
+        raise InvalidArgument(f"{argument} must be at least 1 byte, not {value!r}")
+    return count
 
 
 def optional_number(argument: str, value: Any) -> float | None:

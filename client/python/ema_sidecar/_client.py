@@ -2,106 +2,27 @@
 
 from __future__ import annotations
 
-import json
-import math
+import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
 from ema_sidecar import _arguments, _native
 from ema_sidecar._credentials import Credentials, native_credentials
-from ema_sidecar._errors import InvalidArgument, Unavailable
+from ema_sidecar._errors import AverageWarning, InvalidArgument, Unavailable
+from ema_sidecar._progress import progress_bar
 from ema_sidecar._snapshot import Snapshot
+from ema_sidecar._stats import ModelStats, parse_stats
 
 if TYPE_CHECKING:
     from types import EllipsisType
 
+DAEMON_PROGRAM = str(Path(__file__).parent / "bin" / "emad")
 
-@dataclass(frozen=True)
-class TrackStats:
-    """Where one average stands."""
-
-    name: str
-    schedule: str
-    step: int
-    decay: float
-    """Per step, in the last update."""
-    half_life: float
-    """In steps, at that decay."""
-    applied: int
-    skipped: int
-    """Steps that were due and never applied."""
-    distance: float
-    """The root-mean-square distance between the average and the last weights."""
-    bytes: int
-    """The size of one version of the track."""
-
-
-@dataclass(frozen=True)
-class ShardStats:
-    """Where one rank's shard stands."""
-
-    rank: int
-    address: str
-    state: str
-    step: int
-    answered_step: int
-    rejected: int
-    bytes_held: int
-
-
-@dataclass(frozen=True)
-class ModelStats:
-    """What the daemon knows of a model and its run."""
-
-    name: str
-    run_id: str
-    state: str
-    """``"running"``, ``"finished"`` or ``"crashed"``."""
-    step: int
-    tensors: int
-    applied: int
-    repeated: int
-    skipped: int
-    """Steps that were due and never applied, for whatever reason."""
-    rejected: int
-    """Pushes that held NaN or infinity."""
-    revoked: int
-    """Pushes whose loan was disturbed, or that timed out."""
-    disturbed: int
-    """Those of them that a GPU had applied already."""
-    last_update_seconds: float
-    total_update_seconds: float
-    trainer_wait_seconds: float
-    """Spent in ``push`` and the fence, in all."""
-    bytes_held: int
-    """All the daemon's memory behind the model, ``reader_bytes`` included."""
-    reader_bytes: int
-    transport: str
-    capture: str
-    """Of the last push: ``"lend"`` or ``"copy"``."""
-    device: str
-    shadow_dtype: str
-    tracks: dict[str, TrackStats]
-    durable_step: int | None = None
-    """The step of this run's newest checkpoint, if it has one."""
-    checkpoints: int = 0
-    checkpoint_failures: int = 0
-    checkpoint_error: str = ""
-    """Why the last checkpoint failed. Empty if it did not."""
-    last_checkpoint_seconds: float = 0.0
-    answered_step: int = 0
-    """The last push that was answered, whether or not it was applied."""
-    last_push_bytes: int = 0
-    """What the last push sent over gRPC, after its header."""
-    shards: list[ShardStats] = field(default_factory=list)
-    """Of a sharded model. The other fields then sum its shards up."""
-    late_ranks: list[int] = field(default_factory=list)
-    """Those that are behind the furthest."""
-    missing_ranks: list[int] = field(default_factory=list)
-    """Those that none of this client's daemons has."""
+_When = tuple[int | None, float, int | None, bool]
 
 
 class Client:
@@ -112,6 +33,8 @@ class Client:
             user's private socket. A list, for a model that is sharded over several daemons.
         timeout: Seconds without progress, after which the daemon counts as hung.
         credentials: A token and TLS files. By default they come from the environment.
+        state_dir: Reads a state folder instead of an address, and changes nothing in it. A list,
+            for a model that is sharded over several. The models are in memory while it lasts.
     """
 
     def __init__(
@@ -120,6 +43,7 @@ class Client:
         timeout: float | None = 30,
         *,
         credentials: Credentials | None = None,
+        state_dir: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
     ) -> None:
         self._timeout = _arguments.seconds("timeout", timeout)
         if isinstance(address, list | tuple):
@@ -129,7 +53,15 @@ class Client:
         if not self._addresses:
             raise InvalidArgument("the list of addresses is empty; None takes the default one")
         first, *others = self._addresses
-        self._native = _native.Client(first, self._timeout, native_credentials(credentials), others)
+        self._state_dirs = _folders(state_dir)
+        self._native = _native.Client(
+            first,
+            self._timeout,
+            native_credentials(credentials),
+            others,
+            self._state_dirs,
+            DAEMON_PROGRAM,
+        )
 
     @property
     def address(self) -> str:
@@ -144,6 +76,7 @@ class Client:
         min_step: int | None = None,
         dtype: torch.dtype | None = None,
         names: str | Iterable[str] | None = None,
+        sigma_rel: float | None = None,
         step: int | None = None,
         mixed_steps: bool = False,
         timeout: float | EllipsisType | None = ...,
@@ -156,22 +89,77 @@ class Client:
             min_step: Waits for the daemon, the model and this step.
             dtype: Casts real floats to this. An overflow is an error.
             names: Takes only the tensors that match these globs.
+            sigma_rel: Synthesises an average of this width instead of a track. See `synthesize`.
             step: Takes just this step: the present one, one to come, or one that another snapshot
-                of a sharded model still has pinned.
+                of a sharded model still has pinned. With ``sigma_rel``, the present or an
+                archived one.
             mixed_steps: Takes each shard at whatever step it has, as after the death of a rank.
             timeout: The longest wait for a step, in seconds. By default it is the client's
                 timeout, and None waits for ever.
         """
-        return Snapshot(
-            self._native.snapshot(
-                _arguments.text("name", name),
-                _selection(track, dtype, names),
-                _arguments.optional_integer("min_step", min_step),
-                self._timeout if timeout is ... else _arguments.seconds("timeout", timeout),
-                _arguments.optional_integer("step", step),
-                bool(mixed_steps),
-            )
+        name, selection = _arguments.text("name", name), _selection(track, dtype, names)
+        when = self._when(min_step, timeout, step, mixed_steps)
+        if sigma_rel is None:
+            return Snapshot(self._native.snapshot(name, selection, *when))
+        widths = [_arguments.number("sigma_rel", sigma_rel)]
+        return self._synthesize(name, widths, selection, when, None)[0]
+
+    def synthesize(
+        self,
+        name: str,
+        sigma_rels: Iterable[float],
+        *,
+        min_step: int | None = None,
+        dtype: torch.dtype | None = None,
+        names: str | Iterable[str] | None = None,
+        step: int | None = None,
+        mixed_steps: bool = False,
+        timeout: float | EllipsisType | None = ...,
+        progress: bool | None = None,
+    ) -> list[Snapshot]:
+        """Makes averages of any widths from the archive of a `PostHoc` model, in one pass over it.
+
+        It warns of a width that the archive is too sparse for.
+
+        Args:
+            name: The model.
+            sigma_rels: 1 to 64 widths. Each result takes the memory of one track.
+            step: The present step, which is the default, or one of `ModelStats.archived_steps`.
+            progress: Whether to show a progress bar. By default it does on a terminal.
+            min_step: As in `snapshot`, and so are the rest.
+        """
+        return self._synthesize(
+            _arguments.text("name", name),
+            _arguments.numbers("sigma_rels", sigma_rels),
+            _selection(None, dtype, names),
+            self._when(min_step, timeout, step, mixed_steps),
+            progress,
         )
+
+    def _when(
+        self, min_step: int | None, timeout: object, step: int | None, mixed_steps: bool
+    ) -> _When:
+        return (
+            _arguments.optional_integer("min_step", min_step),
+            self._timeout if timeout is ... else _arguments.seconds("timeout", timeout),
+            _arguments.optional_integer("step", step),
+            bool(mixed_steps),
+        )
+
+    def _synthesize(
+        self,
+        name: str,
+        widths: list[float],
+        selection: _native.Selection,
+        when: _When,
+        progress: bool | None,
+    ) -> list[Snapshot]:
+        with progress_bar(f"synthesising {name}", progress) as report:
+            results = self._native.synthesize(name, widths, selection, *when, report)
+        texts = [text for one in results if one.synthesis for text in one.synthesis.warnings]
+        for text in dict.fromkeys(texts):
+            warnings.warn(f'model "{name}": {text}', AverageWarning, stacklevel=3)
+        return [Snapshot(one) for one in results]
 
     def watch(
         self,
@@ -213,8 +201,8 @@ class Client:
     def stats(self, name: str | None = None) -> ModelStats | list[ModelStats]:
         """Returns the stats of one model, or a list of every model's."""
         if name is None:
-            return _parse_stats(self._native.all_stats())
-        return _parse_stats(self._native.stats(_arguments.text("name", name)))[0]
+            return parse_stats(self._native.all_stats())
+        return parse_stats(self._native.stats(_arguments.text("name", name)))[0]
 
     def models(self) -> list[str]:
         """Returns the models' names, sorted."""
@@ -252,7 +240,18 @@ class Client:
         return True
 
     def __repr__(self) -> str:
+        if folders := self._state_dirs:
+            return f"Client(state_dir={folders[0] if len(folders) == 1 else folders!r})"
         return f"Client({self.address if len(self._addresses) == 1 else self._addresses!r})"
+
+
+def _folders(state_dir: Any) -> list[str]:
+    if state_dir is None:
+        return []
+    folders = state_dir if isinstance(state_dir, list | tuple) else [state_dir]
+    if not folders:
+        raise InvalidArgument("the list of state folders is empty")
+    return [_arguments.text("state_dir", os.path.expanduser(folder)) for folder in folders]
 
 
 def _selection(
@@ -264,17 +263,3 @@ def _selection(
     if names is not None and not globs:
         raise InvalidArgument("names is empty; None takes every tensor")
     return _native.Selection(_arguments.optional_text("track", track), cast, globs)
-
-
-def _parse_stats(text: str) -> list[ModelStats]:
-    def finite_or_not(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {
-            key: math.inf if value is None and key != "durable_step" else value
-            for key, value in pairs
-        }
-
-    models = json.loads(text, object_pairs_hook=finite_or_not)
-    for model in models:
-        model["tracks"] = {track["name"]: TrackStats(**track) for track in model["tracks"]}
-        model["shards"] = [ShardStats(**shard) for shard in model["shards"]]
-    return [ModelStats(**model) for model in models]

@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 # The whole tensor's shape, where the part starts, and whether it is a flat range.
@@ -83,10 +83,30 @@ class Uniform: ...
 class PowerFunction:
     def __init__(self, sigma_rel: float, /) -> None: ...
 
+class Archiving:
+    def __init__(self, every: int, dtype: str, budget_bytes: int, /) -> None: ...
+
 class Schedule:
-    def __init__(self, curve: object, start: int, every: int, /) -> None: ...
+    def __init__(
+        self, curve: object, start: int, every: int, archive: Archiving | None = None, /
+    ) -> None: ...
+
+def number_text(value: float, /) -> str: ...
+def parse_bytes(text: str, /) -> int: ...
+def power_function_gamma(sigma_rel: float, /) -> float: ...
+def power_function_width(gamma: float, /) -> float: ...
+def solve_mix(
+    sources: Sequence[tuple[float, float]], target: tuple[float, float], /
+) -> tuple[list[float], float]: ...
+
+class Synthesis:
+    sigma_rel: float
+    profile_error: float
+    warnings: list[str]
 
 class Snapshot:
+    lineage: str
+    synthesis: Synthesis | None
     model: str
     track: str
     run_id: str
@@ -118,6 +138,8 @@ class Client:
         timeout: float,
         credentials: Credentials = ...,
         more: Sequence[str] = ...,
+        state_dirs: Sequence[str] = ...,
+        daemon_program: str = ...,
         /,
     ) -> None: ...
     def snapshot(
@@ -130,6 +152,18 @@ class Client:
         mixed_steps: bool,
         /,
     ) -> Snapshot: ...
+    def synthesize(
+        self,
+        name: str,
+        sigma_rels: Sequence[float],
+        selection: Selection,
+        min_step: int | None,
+        timeout: float,
+        step: int | None,
+        mixed_steps: bool,
+        progress: Callable[[int, int], None],
+        /,
+    ) -> list[Snapshot]: ...
     def watch(
         self, name: str, selection: Selection, every: int, ignore_finished: bool, timeout: float, /
     ) -> Watcher: ...
@@ -199,7 +233,9 @@ class Tracker:
     def snapshot(self, track: str, /) -> Snapshot: ...
     def rules(self) -> list[tuple[list[str], Rule]]: ...
     def save_state(self) -> tuple[int, int, list[tuple[Snapshot, str]]]: ...
-    def load_state(self, step: int, samples: int, tracks: Sequence[SavedTrack], /) -> None: ...
+    def load_state(
+        self, step: int, samples: int, tracks: Sequence[SavedTrack], lineage: str = "", /
+    ) -> None: ...
     def set_average_in_use(self, in_use: bool, /) -> None: ...
     def close(self, failed: bool, /) -> None: ...
     def prepare_for_exit(self) -> None: ...

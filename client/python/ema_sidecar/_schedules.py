@@ -1,10 +1,14 @@
 """Decay schedules. They are plain data, which the daemon evaluates."""
 
 import abc
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import torch
 
 from ema_sidecar import _native
-from ema_sidecar._arguments import integer, number, optional_number
+from ema_sidecar._arguments import dtype_choice, integer, number, numbers, optional_number, size
+from ema_sidecar._errors import InvalidArgument
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +30,25 @@ class Schedule(abc.ABC):
     @abc.abstractmethod
     def _curve(self) -> object: ...
 
+    def _archiving(self) -> _native.Archiving | None:
+        return None
+
 
 def to_native(schedule: Schedule) -> _native.Schedule:
     """Also validates it."""
     start, every = integer("start", schedule.start), integer("every", schedule.every)
-    return _native.Schedule(schedule._curve(), start, every)
+    return _native.Schedule(schedule._curve(), start, every, schedule._archiving())
+
+
+def by_track(schedule: Schedule | Mapping[str, Schedule]) -> dict[str, Schedule]:
+    """Also checks the types."""
+    schedules = dict(schedule) if isinstance(schedule, Mapping) else {"default": schedule}
+    for one in schedules.values():
+        if isinstance(one, PostHoc):
+            raise TypeError("PostHoc is several tracks: write {'other': ..., **PostHoc(...)}")
+        if not isinstance(one, Schedule):
+            raise TypeError(f"schedule must be a schedule, such as Constant(0.999), not {one!r}")
+    return schedules
 
 
 @dataclass(frozen=True)
@@ -133,3 +151,65 @@ class PowerFunction(Schedule):
 
     def _curve(self) -> object:
         return _native.PowerFunction(number("sigma_rel", self.sigma_rel))
+
+
+@dataclass(frozen=True)
+class _Archived(PowerFunction):
+    archive_every: int
+    archive_dtype: torch.dtype
+    archive_budget: int | str | None
+
+    def _archiving(self) -> _native.Archiving:
+        floats = torch.float16, torch.bfloat16, torch.float32, torch.float64
+        return _native.Archiving(
+            integer("archive_every", self.archive_every),
+            dtype_choice("archive_dtype", self.archive_dtype, *floats),
+            0 if self.archive_budget is None else size("archive_budget", self.archive_budget),
+        )
+
+
+@dataclass(frozen=True)
+class PostHoc(Mapping[str, Schedule]):
+    """`PowerFunction` tracks that the daemon archives, so that any width can be had afterwards.
+
+    It is a mapping of tracks, which are named as in ``"0.05"``. So it goes beside others as
+    ``{"classic": Constant(0.999), **PostHoc()}``.
+
+    Attributes:
+        sigma_rels: The widths of the tracks.
+        archive_every: The steps between two entries of the archive.
+        archive_dtype: A tensor that does not fit it keeps the shadow's dtype.
+        archive_budget: Bytes, or a text such as ``"50GiB"``. Entries are thinned to stay within it.
+        start: As in `Schedule`, and so is ``every``.
+    """
+
+    sigma_rels: Sequence[float] = (0.05, 0.10)
+    archive_every: int = 1000
+    archive_dtype: torch.dtype = torch.float16
+    archive_budget: int | str | None = None
+    _: KW_ONLY
+    start: int = 0
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sigma_rels", tuple(numbers("sigma_rels", self.sigma_rels)))
+        if len(self._tracks()) != len(self.sigma_rels):
+            raise InvalidArgument(f"sigma_rels has a width twice: {self.sigma_rels}")
+
+    def _tracks(self) -> dict[str, Schedule]:
+        archive = self.archive_every, self.archive_dtype, self.archive_budget
+        return {
+            _native.number_text(width): _Archived(
+                width, *archive, start=self.start, every=self.every
+            )
+            for width in self.sigma_rels
+        }
+
+    def __getitem__(self, track: str) -> Schedule:
+        return self._tracks()[track]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tracks())
+
+    def __len__(self) -> int:
+        return len(self.sigma_rels)

@@ -28,6 +28,9 @@ class Snapshot:
         run_id: Changes when the model is replaced or a state is loaded.
         run_state: ``"running"``, ``"finished"`` or ``"crashed"``, when it was taken.
         behind: By rank, the step of each shard whose values are of an earlier one, as after a NaN.
+        sigma_rel: The width of an average that was synthesised, and otherwise None.
+        profile_error: How far such an average's profile is from the one that was asked for, as a
+            share of that one's length.
     """
 
     def __init__(self, native: _native.Snapshot, own: Sequence[_entries.Entry] = ()) -> None:
@@ -39,6 +42,9 @@ class Snapshot:
         self.behind = native.behind
         self._native: _native.Snapshot | None = native
         self._own = own
+        synthesis = native.synthesis
+        self.sigma_rel = synthesis.sigma_rel if synthesis else None
+        self.profile_error = synthesis.profile_error if synthesis else None
         if self.behind:
             ranks = ", ".join(f"rank {rank} at step {step}" for rank, step in self.behind.items())
             message = f'model "{self.name}": the snapshot of step {self.step} has {ranks}'

@@ -23,7 +23,7 @@ FILE_NAME = "ema_sidecar.pt"
 _PROGRESS = ("step", "samples", "samples_at_start")
 
 
-def save(tracker: AnyTracker, sharded: Sequence[Entry]) -> dict[str, Any]:
+def save(tracker: AnyTracker, sharded: Sequence[Entry], archived: bool) -> dict[str, Any]:
     step, samples, saved = tracker.save_state()
     rules = {
         name: rule.name
@@ -42,7 +42,9 @@ def save(tracker: AnyTracker, sharded: Sequence[Entry]) -> dict[str, Any]:
             **dict(zip(_PROGRESS, snapshot.progress, strict=True)),
             "tensors": tensors | constants,
         }
-    return {"format": FORMAT, "step": step, "samples": samples, "rules": rules, "tracks": tracks}
+    state = {"format": FORMAT, "step": step, "samples": samples, "rules": rules, "tracks": tracks}
+    # torch.distributed.checkpoint refuses a checkpoint that lacks a key of the state it loads into.
+    return state | {"lineage": saved[0][0].lineage} if archived else state
 
 
 def before_first_push(
@@ -99,7 +101,7 @@ def load(
         ]
     except (KeyError, TypeError, AttributeError) as error:
         raise InvalidArgument(f"the state is damaged: {error!r}") from error
-    tracker.load_state(step, samples, tracks)
+    tracker.load_state(step, samples, tracks, text("lineage", state.get("lineage", "")))
 
 
 def load_averages(

@@ -7,7 +7,6 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import torch
@@ -23,11 +22,11 @@ from ema_sidecar import (
     _shards,
     _state,
 )
-from ema_sidecar._client import Client
+from ema_sidecar._client import DAEMON_PROGRAM, Client
 from ema_sidecar._credentials import Credentials, native_credentials
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error
 from ema_sidecar._following import Following, Leading, furthest_step
-from ema_sidecar._schedules import Schedule, to_native
+from ema_sidecar._schedules import Schedule, by_track, to_native
 from ema_sidecar._snapshot import Snapshot, prepare_load
 from ema_sidecar._weights import Weights
 
@@ -107,7 +106,8 @@ class Tracker:
         options.set_credentials(native_credentials(credentials))
         options.name = _arguments.text("name", name)
         options.tracks = _tracks(schedule)
-        schedules = schedule if isinstance(schedule, Mapping) else {"default": schedule}
+        schedules = by_track(schedule)
+        self._is_archived = any(one._archiving() for one in schedules.values())
         self._everys = {track: one.every for track, one in schedules.items()}
         options.transport = _native.Transport[_arguments.transport(transport).replace("-", "_")]
         options.shadow_device = _arguments.optional_device("shadow_device", shadow_device)
@@ -121,7 +121,7 @@ class Tracker:
             choice("if_exists", if_exists, "error", "resume", "replace")
         ]
         options.threads = torch.get_num_threads()
-        options.daemon_program = str(Path(__file__).parent / "bin" / "emad")
+        options.daemon_program = DAEMON_PROGRAM
         guards = [] if optimizer is None else _fence.guards(optimizer)
 
         client = Client(address, timeout, credentials=credentials)
@@ -292,13 +292,16 @@ class Tracker:
             Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
         """
         try:
-            return self._call(_state.save, self._native, self._sharded())
+            return self._call(_state.save, self._native, self._sharded(), self._is_archived)
         except AlreadyExists:
             # torch.distributed.checkpoint needs a state to load into, before it can load one.
             if not _ranks.is_one_of_several():
                 raise
             entries = self._weights.entries()
-            return _state.before_first_push(self._native, entries, self._everys, self._shadow_dtype)
+            state = _state.before_first_push(
+                self._native, entries, self._everys, self._shadow_dtype
+            )
+            return state | {"lineage": ""} if self._is_archived else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the averages and the step with saved ones, also with earlier ones.
@@ -455,11 +458,7 @@ def _push_arguments(
 
 
 def _tracks(schedule: Schedule | Mapping[str, Schedule]) -> list[_native.TrackSpec]:
-    schedules = schedule if isinstance(schedule, Mapping) else {"default": schedule}
-    for one in schedules.values():
-        if not isinstance(one, Schedule):
-            raise TypeError(f"schedule must be a schedule, such as Constant(0.999), not {one!r}")
     return [
         _native.TrackSpec(_arguments.text("a track's name", name), to_native(one))
-        for name, one in schedules.items()
+        for name, one in by_track(schedule).items()
     ]

@@ -5,8 +5,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <filesystem>
-#include <fstream>
 
 #include "absl/strings/str_cat.h"
 #include "tests/expect_status.h"
@@ -66,29 +64,6 @@ TEST(HostBuffer, IsChargedAndKeepsEachReadersClaimUntilThatReaderLetsGo) {
   shared[1] = Fd();
   EXPECT_TRUE(IsOk(budget.Reserve(4096)));
   EXPECT_EQ(readers.used(), 0);
-}
-
-TEST(MemoryOfThisProcess, IsTheLeastLimitOfItsCgroupsAndThoseAbove) {
-  std::string root = testing::TempDir() + "cgroups-XXXXXX";
-  ASSERT_NE(mkdtemp(root.data()), nullptr);
-  const auto put = [&](const std::string& file, const char* text) {
-    const std::filesystem::path path = root + file;
-    std::filesystem::create_directories(path.parent_path());
-    std::ofstream(path) << text << '\n';
-  };
-  const int64_t machine = MemoryOfThisProcess(root);
-  put("/proc/self/cgroup", "0::/job/step");
-  put("/sys/fs/cgroup/job/step/memory.max", "max");
-  EXPECT_EQ(MemoryOfThisProcess(root), machine);
-  put("/sys/fs/cgroup/job/memory.max", "5000");
-  EXPECT_EQ(MemoryOfThisProcess(root), 5000);
-
-  put("/proc/self/cgroup", "5:cpu:/job\n4:memory:/docker/name\n0::/");
-  put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712");
-  EXPECT_EQ(MemoryOfThisProcess(root), machine);
-  put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "7000");
-  EXPECT_EQ(MemoryOfThisProcess(root), 7000);
-  std::filesystem::remove_all(root);
 }
 
 }  // namespace

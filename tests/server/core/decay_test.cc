@@ -6,6 +6,8 @@
 #include <limits>
 #include <random>
 
+#include "common/profile.h"
+
 namespace ema {
 namespace {
 

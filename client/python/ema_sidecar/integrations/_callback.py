@@ -11,7 +11,7 @@ from torch import nn
 
 from ema_sidecar import _fence
 from ema_sidecar._errors import Error, InvalidArgument, StepError
-from ema_sidecar._schedules import HalfLife, Schedule
+from ema_sidecar._schedules import HalfLife, Schedule, by_track
 from ema_sidecar._tracker import _tracks
 from ema_sidecar.integrations._average import Average
 from ema_sidecar.integrations._ranks import Ranks
@@ -29,7 +29,7 @@ class Callback(Average):
         if "optimizer" in options:
             raise TypeError("the callback takes no optimizer, since it finds the trainer's own")
         _tracks(schedule)
-        schedules = schedule if isinstance(schedule, Mapping) else {"default": schedule}
+        schedules = by_track(schedule)
         if any(isinstance(one, HalfLife) and one.samples for one in schedules.values()):
             raise InvalidArgument(
                 "a callback counts steps and not samples; pass HalfLife(steps=samples / batch size)"

@@ -8,7 +8,16 @@ import pytest
 import torch
 from torch import nn
 
-from drop_ins import KINDS, Network, Run, assert_within_rounding, each, through_a_file
+from drop_ins import (
+    KINDS,
+    Network,
+    Run,
+    assert_same_interface,
+    assert_takes_the_same,
+    assert_within_rounding,
+    each,
+    through_a_file,
+)
 from ema_sidecar import compat
 from training import is_lent
 
@@ -154,24 +163,7 @@ def test_update_bn_works_on_the_averaged_model():
 @each("diffusers", "ema_pytorch", "torch_ema", "timm", "swa_utils")
 def test_the_public_names_and_signatures_are_the_originals(kind):
     model = Network()
-    ours, theirs = kind.make(model), kind.make(model, original=True)
-    public = [name for name in dir(theirs) if not name.startswith("_")]
-    assert [name for name in public if not hasattr(ours, name)] == []
-    for name in ["__init__", *(["__call__"] if callable(theirs) else []), *public]:
-        original, own = getattr(theirs, name), getattr(ours, name)
-        if inspect.ismethod(original):
-            assert_takes_the_same(own, original)
-        elif isinstance(original, bool | int | float | tuple | set | None):
-            assert own == original, name
-
-
-def assert_takes_the_same(ours, theirs):
-    """Ours may add keywords."""
-    added = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD
-    own, original = (list(inspect.signature(f).parameters.values()) for f in (ours, theirs))
-    described = [[(p.name, p.kind, p.default) for p in some] for some in (own, original)]
-    assert described[0][: len(original)] == described[1], theirs
-    assert all(parameter.kind in added for parameter in own[len(original) :]), theirs
+    assert_same_interface(kind.make(model), kind.make(model, original=True))
 
 
 class FmeInterface:

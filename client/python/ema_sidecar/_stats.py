@@ -1,0 +1,112 @@
+"""What a daemon reports of its models."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TrackStats:
+    """Where one average stands."""
+
+    name: str
+    schedule: str
+    step: int
+    decay: float
+    """Per step, in the last update."""
+    half_life: float
+    """In steps, at that decay."""
+    applied: int
+    skipped: int
+    """Steps that were due and never applied."""
+    distance: float
+    """The root-mean-square distance between the average and the last weights."""
+    bytes: int
+    """The size of one version of the track."""
+
+
+@dataclass(frozen=True)
+class ShardStats:
+    """Where one rank's shard stands."""
+
+    rank: int
+    address: str
+    state: str
+    step: int
+    answered_step: int
+    rejected: int
+    bytes_held: int
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    """What the daemon knows of a model and its run."""
+
+    name: str
+    run_id: str
+    state: str
+    """``"running"``, ``"finished"`` or ``"crashed"``."""
+    step: int
+    tensors: int
+    applied: int
+    repeated: int
+    skipped: int
+    """Steps that were due and never applied, for whatever reason."""
+    rejected: int
+    """Pushes that held NaN or infinity."""
+    revoked: int
+    """Pushes whose loan was disturbed, or that timed out."""
+    disturbed: int
+    """Those of them that a GPU had applied already."""
+    last_update_seconds: float
+    total_update_seconds: float
+    trainer_wait_seconds: float
+    """Spent in ``push`` and the fence, in all."""
+    bytes_held: int
+    """All the daemon's memory behind the model, ``reader_bytes`` included."""
+    reader_bytes: int
+    transport: str
+    capture: str
+    """Of the last push: ``"lend"`` or ``"copy"``."""
+    device: str
+    shadow_dtype: str
+    tracks: dict[str, TrackStats]
+    durable_step: int | None = None
+    """The step of this run's newest checkpoint, if it has one."""
+    checkpoints: int = 0
+    checkpoint_failures: int = 0
+    checkpoint_error: str = ""
+    """Why the last checkpoint failed. Empty if it did not."""
+    last_checkpoint_seconds: float = 0.0
+    answered_step: int = 0
+    """The last push that was answered, whether or not it was applied."""
+    last_push_bytes: int = 0
+    """What the last push sent over gRPC, after its header."""
+    shards: list[ShardStats] = field(default_factory=list)
+    """Of a sharded model. The other fields then sum its shards up."""
+    late_ranks: list[int] = field(default_factory=list)
+    """Those that are behind the furthest."""
+    missing_ranks: list[int] = field(default_factory=list)
+    """Those that none of this client's daemons has."""
+    archived_steps: list[int] = field(default_factory=list)
+    """Those that `Client.snapshot` can synthesise an average at, besides the present one."""
+    archive_bytes: int = 0
+    archive_missed: int = 0
+    """Entries that were due and not written."""
+    archive_error: str = ""
+    """Why the last of them was not, unless a later one was."""
+
+
+def parse_stats(text: str) -> list[ModelStats]:
+    def finite_or_not(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {
+            key: math.inf if value is None and key != "durable_step" else value
+            for key, value in pairs
+        }
+
+    models = json.loads(text, object_pairs_hook=finite_or_not)
+    for model in models:
+        model["tracks"] = {track["name"]: TrackStats(**track) for track in model["tracks"]}
+        model["shards"] = [ShardStats(**shard) for shard in model["shards"]]
+    return [ModelStats(**model) for model in models]

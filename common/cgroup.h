@@ -1,0 +1,22 @@
+// The limits of the control groups that this process is in, v1 or v2.
+
+#ifndef EMA_COMMON_CGROUP_H_
+#define EMA_COMMON_CGROUP_H_
+
+#include <cstdint>
+#include <string>
+
+namespace ema {
+
+// `root` is where /proc and /sys are.
+
+// The machine's memory, or the least limit, if that is less.
+int64_t MemoryOfThisProcess(const std::string& root = "/");
+
+// The CPUs that this process may run on, or the least quota, rounded up, if that is less. More
+// threads than that would use a quota up early, and then stop the trainer that shares it too.
+int AvailableCpus(const std::string& root = "/");
+
+}  // namespace ema
+
+#endif  // EMA_COMMON_CGROUP_H_
