@@ -1,0 +1,47 @@
+"""The sweep of a diffusion model, and the evaluator that logs to TensorBoard."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from harness import ROOT
+
+
+@pytest.mark.usefixtures("archiving")
+def test_the_diffusion_example_sweeps_and_plots(tmp_path):
+    command = [sys.executable, ROOT / "examples/diffusion_sweep.py", "--steps=120", "--samples=100"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert (result.stdout.count("%"), result.stdout.count("<- best")) == (12, 1)
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "best.safetensors").exists()
+
+
+def test_the_evaluator_logs_every_track_through_a_restart(new_daemon, tmp_path, monkeypatch):
+    daemon = new_daemon().start()
+    monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
+    command = [sys.executable, ROOT / "examples/tensorboard_evaluator.py", "--every=50"]
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen([*command, "evaluate"], **options) as evaluator,
+        subprocess.Popen([*command, "train", "--steps=3000"], **options) as trainer,
+    ):
+        try:
+            assert "track classic" in evaluator.stdout.readline()
+            trainer.send_signal(signal.SIGSTOP)
+            assert daemon.client.stats("digits-tensorboard").step < 3000
+            daemon.kill()
+            daemon.start()
+            trainer.send_signal(signal.SIGCONT)
+            evaluator.communicate()
+            assert (trainer.wait(), evaluator.returncode) == (0, 0)
+        finally:
+            trainer.kill()
+            evaluator.kill()
+    for run in "weights", "average classic", "average 0.05", "average 0.1":
+        scores = EventAccumulator(str(tmp_path / "runs" / run)).Reload().Scalars("held-out loss")
+        assert scores[0].step < scores[-1].step == 3000
+        assert scores[-1].value < 0.5
