@@ -1,7 +1,6 @@
 """Measures what a checkpoint costs the trainer, and how fast the daemon restores one."""
 
 import argparse
-import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -15,7 +14,8 @@ import torch
 import ema_sidecar as es
 import measure
 from daemon import Daemon, start_daemon
-from report import Row, conditions, parse, times, verdict
+from files import evict, read
+from tables import Row, conditions, parse, times, verdict
 from workloads import WORKLOADS, Workload
 
 NAME = "benchmark"
@@ -72,22 +72,6 @@ def waits(daemon: Daemon, training: measure.Training, steps: int) -> tuple[list[
     return usual, disturbed, writes
 
 
-def evict(files: list[Path]) -> None:
-    for path in files:
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def read(files: list[Path], into_new_memory: bool) -> None:
-    block = bytearray(1 << 20)
-    for path in files:
-        with path.open("rb", buffering=0) as file:
-            if into_new_memory:
-                file.readall()
-            while file.readinto(block):
-                pass
-
-
 def restore(state: Path, threads: int, expected: dict[str, torch.Tensor]) -> float:
     with start_daemon(threads, state) as daemon:
         served = daemon.client.snapshot(NAME).state_dict()
@@ -132,11 +116,11 @@ def rows(workload: Workload, steps: int, threads: int, state: Path) -> Iterator[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=WORKLOADS, action="append", help="default: all")
+    parser.add_argument("--model", choices=WORKLOADS, action="append", help="default: two")
     parser.add_argument("--folder", default="/var/tmp", help="on the disk that is to be measured")
     arguments = parse(parser)
     print(f"{conditions(arguments)} Restores are medians of {RESTORES}.")
-    for key in arguments.model or WORKLOADS:
+    for key in arguments.model or ("gpt2", "resnet50"):
         print(f"\n| {WORKLOADS[key].name} | sidecar | baseline | ratio | target |")
         print("|---|---|---|---|---|")
         with tempfile.TemporaryDirectory(dir=arguments.folder) as state:

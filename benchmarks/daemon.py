@@ -52,7 +52,7 @@ def start_daemon(threads: int, state: Path | None = None, *, tcp: bool = False) 
                 while not client.health():
                     if process.poll() is not None:
                         sys.exit("emad did not start")
-                    time.sleep(0.05)
+                    time.sleep(0.005)
                 yield Daemon(process.pid, client)
             finally:
                 process.terminate()

@@ -9,7 +9,7 @@ import torch
 import measure
 from daemon import Daemon, start_daemon
 from drop_in_pairs import PAIRS, Side
-from report import conditions, parse, times, verdict
+from tables import conditions, parse, times, verdict
 from workloads import WORKLOADS
 
 

@@ -10,7 +10,7 @@ import torch
 import gpu_measure
 from daemon import start_daemon
 from gpu_measure import Arm, Steps, Training
-from report import MIB, times, verdict
+from tables import MIB, times, verdict
 
 
 def print_row(*cells: str) -> None:

@@ -16,7 +16,7 @@ import transformers
 import ema_sidecar as es
 import measure
 from daemon import Daemon, start_daemon
-from report import Row, conditions, parse, times, verdict
+from tables import Row, conditions, parse, times, verdict
 from workloads import WORKLOADS
 
 NAME = "benchmark"

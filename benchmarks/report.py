@@ -1,115 +1,128 @@
-"""Measures the sidecar beside its baselines, and prints each ratio with its target."""
+"""Measures the sidecar beside every peer and the memory's limit, and writes the benchmarks page."""
 
 import argparse
+import ctypes
+import dataclasses
+import importlib.metadata
+import json
+import logging
 import os
-import re
-from collections.abc import Iterator
+import platform
+import sys
+import time
 from pathlib import Path
-from statistics import median
-from typing import Literal
+from typing import Any
 
 import torch
 
-import measure
-from daemon import start_daemon
-from workloads import WORKLOADS, Workload
+import comparison
+import ema_sidecar as es
+import page
+import peers
+import scaling
+from measure import Training
+from tables import parse, processor
+from workloads import WORKLOADS
 
-MIB = 1 << 20
-Row = tuple[str, str, str, str, str]
-
-
-def times(seconds: list[float]) -> str:
-    low, middle, high = (value * 1e3 for value in (min(seconds), median(seconds), max(seconds)))
-    return f"{middle:.3g} ms ({low:.3g} to {high:.3g})"
-
-
-def verdict(target: str, met: bool) -> str:
-    return f"{target}: {'met' if met else 'MISSED'}"
-
-
-def rows(workload: Workload, steps: int, threads: int) -> Iterator[Row]:
-    training = measure.Training(workload)
-    in_process, copies = measure.baselines(training, steps)
-
-    with start_daemon(threads) as daemon:
-        waits = measure.trainer_waits(daemon, training, steps, lend=True)
-    ratio = median(waits) / median(in_process)
-    target = verdict(
-        f"at most 1/{1 / workload.lending_target:.0f}", ratio <= workload.lending_target
-    )
-    baseline = f"`_foreach_lerp_`, {times(in_process)}"
-    yield "trainer's wait, lending", times(waits), baseline, f"1/{1 / ratio:.1f}", target
-
-    with start_daemon(threads) as daemon:
-        waits = measure.trainer_waits(daemon, training, steps, lend=False)
-    ratio = median(waits) / median(copies)
-    target = verdict("at most 1.2", ratio <= 1.2)
-    yield (
-        "trainer's wait, copying",
-        times(waits),
-        f"a copy, {times(copies)}",
-        f"{ratio:.2f}",
-        target,
-    )
-
-    with start_daemon(threads) as daemon:
-        updates, bandwidths = measure.updates_and_bandwidths(daemon, training, steps)
-    speed = 12 * training.weights / median(updates)
-    ratio = speed / median(bandwidths)
-    ours = f"{times(updates)}, {speed / 1e9:.1f} GB/s"
-    baseline = f"memory, {median(bandwidths) / 1e9:.1f} GB/s"
-    yield "daemon's update", ours, baseline, f"{ratio:.0%}", verdict("at least 80%", ratio >= 0.8)
-
-    cases: list[tuple[Literal["shm", "stream"], int]] = [("shm", 0), ("shm", 2), ("stream", 0)]
-    for transport, readers in cases:
-        with start_daemon(threads) as daemon:
-            used, track = measure.memory(daemon, training, transport, readers)
-        ratio = used / ((2 + readers) * track)
-        yield (
-            f"daemon's memory, `{transport}`, {readers} readers",
-            f"{used / MIB:.0f} MiB",
-            f"{2 + readers} buffers, {(2 + readers) * track / MIB:.0f} MiB",
-            f"{ratio:.3f}",
-            verdict("at most 1.05", ratio <= 1.05),
-        )
-
-    with start_daemon(threads) as daemon:
-        taken, cloned = measure.snapshots(daemon, training, steps)
-    ratio = median(taken) / median(cloned)
-    yield "local snapshot", times(taken), f"a clone, {times(cloned)}", f"1/{1 / ratio:.1f}", "none"
+DOCS = Path(__file__).parent.parent / "docs"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+PACKAGES = "torch", "diffusers", "ema-pytorch", "timm", "torch-ema"
+# The batch of a whole step, and how many steps each arm takes.
+WHOLE_STEPS = {"resnet50": (8, 20), "gpt2": (128, 16)}
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
-def parse(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """Adds the flags that the reports of the CPU share, and applies the number of threads."""
-    parser.add_argument("--steps", type=int, default=15, help="timed steps for each figure")
-    parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
-    arguments = parser.parse_args()
-    if arguments.steps < 1 or arguments.threads < 1:
-        parser.error("--steps and --threads must be 1 or more")
-    torch.set_num_threads(arguments.threads)
-    return arguments
+def keep_freed_memory() -> None:
+    """Or the peers that make temporaries, and every step, would mostly time page faults."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(M_MMAP_MAX, 0)
+    mallopt(M_TRIM_THRESHOLD, -1)
 
 
-def conditions(arguments: argparse.Namespace) -> str:
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return (
-        f"{processor[1] if processor else 'Unknown CPU'}, {arguments.threads} threads, "
-        f"torch {torch.__version__}. Medians of {arguments.steps} steps, with the range."
-    )
+def whole_steps(key: str, fastest_peer: tuple[str, int], threads: int) -> dict[str, Any]:
+    batch_size, rounds = WHOLE_STEPS[key]
+    training = Training(dataclasses.replace(WORKLOADS[key], batch_size=batch_size))
+    peer = peers.PEERS[fastest_peer[0]][fastest_peer[1]]
+    figures = {"batch": batch_size}
+    spare = comparison.whole_steps(training, None, threads - 1, 1, rounds) if threads > 1 else None
+    shared = comparison.whole_steps(training, peer, threads, threads, rounds)
+    return figures | {"spare_core": spare, "no_spare_core": shared}
+
+
+def measure_all(keys: list[str], dtypes: list[str], threads: int, steps: int) -> dict[str, Any]:
+    began = time.monotonic()
+
+    def announce(what: str) -> None:
+        ctypes.CDLL(None).malloc_trim(0)
+        print(f"{time.monotonic() - began:4.0f} s  {what}", file=sys.stderr)
+
+    models: dict[str, dict[str, Any]] = {key: {} for key in keys}
+    whole = {}
+    for key in keys:
+        for dtype in dtypes:
+            announce(f"{WORKLOADS[key].name}, {dtype}")
+            training = Training(WORKLOADS[key], DTYPES[dtype])
+            models[key][dtype] = comparison.compare(training, threads, steps)
+            if (key, dtype) == ("resnet50", "fp32"):
+                announce("eight evaluators")
+                waits = comparison.beside_evaluators(training, threads, 20)
+                models[key][dtype]["beside_evaluators"] = waits
+            del training
+        if key in WHOLE_STEPS and "fp32" in dtypes:
+            announce(f"{WORKLOADS[key].name}, whole steps")
+            whole[key] = whole_steps(key, models[key]["fp32"]["fastest_peer"], threads)
+    announce("scaling, memory and the idle daemon")
+    return {
+        "models": models,
+        "whole_steps": whole,
+        "tenfold": scaling.tenfold(threads),
+        "memory": [
+            scaling.memory(threads, 160_000, "shm", 0),
+            scaling.memory(threads, 1_600_000, "shm", 0),
+            scaling.memory(threads, 160_000, "shm", 2),
+            scaling.memory(threads, 1_600_000, "stream", 0),
+        ],
+        "denormals": scaling.denormals(threads),
+        "idle": scaling.idle(threads),
+        "machine": {
+            "processor": processor(),
+            "cores": len(os.sched_getaffinity(0)),
+            "threads": threads,
+            "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+            "versions": {
+                "Linux": ".".join(platform.release().split(".")[:2]),
+                "Python": platform.python_version(),
+                "ema-sidecar": es.__version__,
+                **{name: importlib.metadata.version(name) for name in PACKAGES},
+            },
+        },
+        "steps": steps,
+        "seconds": time.monotonic() - began,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=WORKLOADS, action="append", help="default: all")
-    arguments = parse(parser)
-    with start_daemon(arguments.threads) as daemon:
-        base = daemon.memory() / MIB
-    print(f"{conditions(arguments)} The idle daemon's base is {base:.0f} MiB.")
-    for key in arguments.model or WORKLOADS:
-        print(f"\n| {WORKLOADS[key].name} | sidecar | baseline | ratio | target |")
-        print("|---|---|---|---|---|")
-        for row in rows(WORKLOADS[key], arguments.steps, arguments.threads):
-            print(f"| {' | '.join(row)} |", flush=True)
+    parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: both")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="writes the raw figures")
+    parser.add_argument("--from-json", type=Path, metavar="FILE", help="instead of measuring")
+    parser.add_argument("--print-only", action="store_true", help="so do --model and --dtype")
+    arguments = parse(parser, steps=5)
+    if arguments.json and not os.access(arguments.json.parent, os.W_OK):
+        parser.error(f"--json: {arguments.json} cannot be written")
+    logging.getLogger("ema_sidecar").setLevel(logging.ERROR)
+    keep_freed_memory()
+    if arguments.from_json:
+        figures = json.loads(arguments.from_json.read_text())
+    else:
+        keys, dtypes = arguments.model or [*WORKLOADS], arguments.dtype or [*DTYPES]
+        figures = measure_all(keys, dtypes, arguments.threads, arguments.steps)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(figures, indent=1))
+    print(page.text_of(figures))
+    if not (arguments.print_only or arguments.model or arguments.dtype):
+        page.write(figures, DOCS)
 
 
 if __name__ == "__main__":

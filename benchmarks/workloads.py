@@ -1,4 +1,4 @@
-"""Real networks with the tensor shapes of GPT-2 124M and ResNet-50, and random weights."""
+"""Real networks with random weights: GPT-2 in two sizes, ResNet-50, and one of tiny tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,29 +68,50 @@ def resnet50() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000))
 
 
+class Rows(nn.Module):
+    """A linear layer in which each row is a tensor of its own."""
+
+    def __init__(self, count: int = 20_000, size: int = 256) -> None:
+        super().__init__()
+        self.rows = nn.ParameterList(torch.randn(size) / size for _ in range(count))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return functional.linear(inputs, torch.stack(list(self.rows.parameters())))
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
     build: Callable[[], nn.Module]
-    batch: Callable[[], tuple[Tensor, Tensor]]
+    # Of so many tokens, or images.
+    batch: Callable[[int], tuple[Tensor, Tensor]]
     parameters: int
-    # The most that the trainer may wait when lending, as a share of an update in its own process.
-    lending_target: float
+    # The least batch whose step covers the daemon's update.
+    batch_size: int
+    # Of lending: how many waits to time, and the most that the median and the 99th percentile may
+    # be, as shares of the fastest peer's update.
+    waits: int
+    median_target: float
+    tail_target: float | None = None
+
+
+def tokens(count: int) -> tuple[Tensor, Tensor]:
+    return torch.randint(50257, (1, count)), torch.randint(50257, (count,))
+
+
+def images(count: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(count, 3, 128, 128), torch.randint(1000, (count,))
+
+
+def vectors(count: int) -> tuple[Tensor, Tensor]:
+    return torch.randn(count, 256), torch.randint(20_000, (count,))
 
 
 WORKLOADS = {
-    "gpt2": Workload(
-        "GPT-2 124M",
-        Gpt2,
-        lambda: (torch.randint(50257, (1, 32)), torch.randint(50257, (32,))),
-        124_439_808,
-        1 / 50,
+    "resnet50": Workload("ResNet-50", resnet50, images, 25_557_032, 2, 40, 1 / 20),
+    "gpt2": Workload("GPT-2 124M", Gpt2, tokens, 124_439_808, 8, 100, 1 / 200, 1 / 50),
+    "gpt2x4": Workload(
+        "GPT-2 499M", lambda: Gpt2(1280, 22), tokens, 498_552_320, 8, 12, 1 / 200, 1 / 50
     ),
-    "resnet50": Workload(
-        "ResNet-50",
-        resnet50,
-        lambda: (torch.randn(2, 3, 128, 128), torch.randint(1000, (2,))),
-        25_557_032,
-        1 / 10,
-    ),
+    "tiny": Workload("20,000 tensors", Rows, vectors, 5_120_000, 8, 15, 1 / 3),
 }

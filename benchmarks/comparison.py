@@ -1,0 +1,192 @@
+"""The sidecar beside the peers and the memory's limit, on one model. Figures are raw seconds."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from statistics import median
+from typing import Any
+
+import torch
+
+import peers
+from daemon import Daemon, start_daemon
+from measure import WARM_UP_STEPS, Oracle, Training, fence_timer, floats, timed, track
+
+Figures = dict[str, Any]
+
+_EVALUATOR = """
+import sys, torch, ema_sidecar as es
+torch.set_num_threads(1)
+client, total = es.Client(sys.argv[1]), 0.0
+print(flush=True)
+for snapshot in client.watch("benchmark"):
+    with snapshot:
+        total += sum(float(tensor.sum()) for tensor in snapshot.state_dict().values())
+"""
+
+
+class Bandwidth:
+    """The best of four streaming loops, over arrays far larger than any cache."""
+
+    def __init__(self) -> None:
+        self.count = 1 << 26
+        a, b, c = (torch.ones(self.count) for _ in range(3))
+        self.loops: list[tuple[int, Callable[[], object]]] = [
+            (4, a.sum),
+            (8, lambda: c.copy_(a)),
+            (12, lambda: torch.add(a, b, out=c)),
+            (12, lambda: c.lerp_(a, 0.5)),
+        ]
+
+    def __call__(self) -> float:
+        return max(size * self.count / timed(loop) for size, loop in self.loops)
+
+
+@contextlib.contextmanager
+def _stepping(
+    daemon: Daemon, training: Training, *, lend: bool
+) -> Iterator[tuple[Callable[[], float], Any]]:
+    """Yields what takes a real step and returns its wait, and the tracker. Then checks them."""
+    optimizer, oracle = training.optimizer, Oracle(training.model)
+    with (
+        track(daemon, training.model) as tracker,
+        fence_timer(optimizer, lambda: tracker.attach(optimizer) if lend else None) as fence,
+    ):
+
+        def step() -> float:
+            pushed = timed(tracker.push)
+            training.step()
+            return pushed + fence()
+
+        # The oracle sees the weights after the fence, just before the optimizer changes them. So it
+        # neither gives the daemon more time, nor brings them into the cache for the push.
+        def before_change(*_: object) -> None:
+            oracle.update()
+
+        with optimizer.register_step_pre_hook(before_change):
+            yield step, tracker
+        oracle.check(daemon, tracker)
+        if (capture := daemon.client.stats(tracker.name).capture) != ("lend" if lend else "copy"):
+            raise AssertionError(f"the capture was {capture}")
+
+
+def lending(training: Training, threads: int, count: int) -> list[float]:
+    with start_daemon(threads) as daemon, _stepping(daemon, training, lend=True) as (step, _):
+        return [step() for _ in range(WARM_UP_STEPS + count)][WARM_UP_STEPS:]
+
+
+def beside_evaluators(training: Training, threads: int, count: int) -> list[float]:
+    """The waits when lending, while eight processes read every version that they can get."""
+    with start_daemon(threads) as daemon, contextlib.ExitStack() as stack:
+        command = [sys.executable, "-c", _EVALUATOR, daemon.client.address]
+        readers = [
+            stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE)) for _ in range(8)
+        ]
+        for reader in readers:
+            stack.callback(reader.kill)
+        for reader in readers:
+            assert reader.stdout is not None
+            reader.stdout.readline()
+        with _stepping(daemon, training, lend=True) as (step, _):
+            waits = [step() for _ in range(WARM_UP_STEPS + count)]
+        if any(reader.wait() for reader in readers):
+            raise AssertionError("an evaluator failed")
+    return waits[WARM_UP_STEPS:]
+
+
+def copying(training: Training, threads: int, steps: int) -> Figures:
+    """Takes turns between a step that copies, and the two plain copies."""
+    weights = [tensor.detach() for tensor in floats(training.model).values()]
+    copies = [tensor.clone() for tensor in weights]
+    flat_from, flat_to = (torch.ones(training.weights, dtype=training.dtype) for _ in range(2))
+    waits, plain = [], []
+    with start_daemon(threads) as daemon, _stepping(daemon, training, lend=False) as (step, _):
+        for _ in range(2 + steps):
+            by_tensor = timed(lambda: torch._foreach_copy_(copies, weights))
+            plain.append(min(by_tensor, timed(lambda: flat_to.copy_(flat_from))))
+            waits.append(step())
+    return {"copying": waits[2:], "plain_copy": plain[2:]}
+
+
+def serving(training: Training, threads: int, steps: int) -> Figures:
+    """The daemon's update and a reader's calls, each in turns with its baseline."""
+    model, bandwidth = training.model, Bandwidth()
+    figures: dict[str, list[float]] = {}
+
+    def note(name: str, value: float) -> None:
+        figures.setdefault(name, []).append(value)
+
+    with start_daemon(threads) as daemon, track(daemon, model) as tracker:
+        client, name = daemon.client, tracker.name
+        for _ in range(2 + steps):
+            note("bandwidth", bandwidth())
+            tracker.push()
+            tracker.wait()
+            note("update", client.stats(name).last_update_seconds)
+        figures = {key: values[2:] for key, values in figures.items()}
+        if training.dtype != torch.float32:
+            return figures
+        clones = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+        for _ in range(min(steps, 3)):
+            note("snapshot", timed(lambda: client.snapshot(name)))
+            note("state_dict", timed(lambda: client.snapshot(name).state_dict()))
+            note("clone", timed(lambda: [t.clone() for t in model.state_dict().values()]))
+            with client.snapshot(name) as snapshot:
+                note("load_into", timed(lambda: snapshot.load_into(model)))
+            note("load_state_dict", timed(lambda: _copy_into(model, clones)))
+    return figures
+
+
+@torch.no_grad()
+def _copy_into(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:
+    for name, tensor in floats(model).items():
+        tensor.copy_(state[name])
+
+
+def compare(training: Training, threads: int, steps: int) -> Figures:
+    found = list(peers.updates(training.model, steps))
+    fastest, setting, _ = min(found, key=lambda peer: median(peer[2]))
+    return {
+        "weights": training.weights,
+        "bytes_a_weight": 8 + training.dtype.itemsize,
+        "peers": {name: seconds for name, _, seconds in found},
+        "fastest_peer": [fastest, setting],
+        "lending": lending(training, threads, training.workload.waits),
+        **copying(training, threads, steps),
+        **serving(training, threads, steps),
+    }
+
+
+def whole_steps(
+    training: Training, peer: peers.Setting | None, threads: int, daemon_threads: int, rounds: int
+) -> Figures:
+    """Takes turns between a step with the sidecar, and one with `peer` or else with no average.
+
+    A step begins with the push, and so has the daemon's whole update in it.
+    """
+    threads_before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    oracle, ours, theirs = Oracle(training.model), [], []
+    with start_daemon(daemon_threads) as daemon, track(daemon, training.model) as tracker:
+        tracker.attach(training.optimizer)
+
+        def with_sidecar() -> float:
+            oracle.update()
+            return timed(tracker.push) + timed(training.step)
+
+        for _ in range(WARM_UP_STEPS):
+            with_sidecar()
+        # Only now, since a second user of the weights' memory would keep them from being lent.
+        update = peer(training.model).update if peer else lambda: None
+        update()
+        for turn in range(2 * rounds):
+            if turn % 4 in (0, 3):
+                ours.append(with_sidecar())
+            else:
+                theirs.append(timed(update) + timed(training.step))
+        oracle.check(daemon, tracker)
+        if daemon.client.stats(tracker.name).capture != "lend":
+            raise AssertionError("the weights were not lent")
+    torch.set_num_threads(threads_before)
+    return {"sidecar": ours, "baseline": theirs}

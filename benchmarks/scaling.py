@@ -1,0 +1,109 @@
+"""How the daemon's time and memory grow, and what it costs when idle. Figures are raw."""
+
+import contextlib
+import re
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+import torch
+
+from daemon import start_daemon
+from measure import timed, track
+
+_PUSHES = 5
+_IDLE_SECONDS = 5
+# Models, the tensors of each, and the weights of a tensor. Each case has ten times one of them.
+_CASES = {
+    "weights": ((1, 160, 160_000), (1, 160, 1_600_000)),
+    "tensors": ((1, 2_000, 256), (1, 20_000, 256)),
+    "models": ((2, 160, 16_000), (20, 160, 16_000)),
+}
+
+
+def _run(threads: int, models: int, tensors: int, size: int) -> float:
+    """The seconds to register, push and apply."""
+    sources = [{f"w{i}": torch.ones(size) for i in range(tensors)} for _ in range(models)]
+    with start_daemon(threads) as daemon, contextlib.ExitStack() as stack:
+
+        def work() -> None:
+            trackers = [
+                stack.enter_context(track(daemon, source, name=str(i)))
+                for i, source in enumerate(sources)
+            ]
+            for _ in range(_PUSHES):
+                for tracker in trackers:
+                    tracker.push()
+                    tracker.wait()
+
+        seconds = timed(work)
+        if [model.applied for model in daemon.client.stats()] != [_PUSHES] * models:
+            raise AssertionError("a push was not applied")
+    return seconds
+
+
+def tenfold(threads: int) -> dict[str, list[list[float]]]:
+    """For each case, the seconds of the small runs and of the large ones."""
+    return {
+        case: [[_run(threads, *size) for _ in range(3)] for size in sizes]
+        for case, sizes in _CASES.items()
+    }
+
+
+def memory(
+    threads: int, size: int, transport: Literal["shm", "stream"], readers: int
+) -> dict[str, Any]:
+    """The daemon's memory above its idle base, and the buffers that the docs say it has."""
+    source, held = {f"w{i}": torch.ones(size) for i in range(160)}, []
+    with start_daemon(threads) as daemon:
+        base = daemon.memory()
+        with track(daemon, source, transport) as tracker:
+            for step in range(readers + 3):
+                tracker.push()
+                if step < readers:
+                    held.append(tracker.snapshot())
+            tracker.wait()
+            used = daemon.memory() - base
+    case = {"weights": 160 * size, "transport": transport, "readers": readers}
+    return case | {"used": used, "stated": (2 + readers) * 4 * 160 * size}
+
+
+def denormals(threads: int) -> list[list[float]]:
+    """The update's seconds with ordinary values, and with denormal ones."""
+    weights, seconds = torch.zeros(1 << 24), []
+    for size in 1.0, 1e-39:
+        with start_daemon(threads) as daemon, track(daemon, {"w": weights.zero_()}) as tracker:
+            updates = []
+            for step in range(2 + 2 * _PUSHES):
+                weights.fill_(size * (1 + step % 2))
+                tracker.push()
+                tracker.wait()
+                updates.append(daemon.client.stats(tracker.name).last_update_seconds)
+        seconds.append(updates[2:])
+    return seconds
+
+
+def _wake_ups(pid: int) -> dict[str, int]:
+    return {
+        path.parent.name: sum(map(int, re.findall(r"ctxt_switches:\s+(\d+)", path.read_text())))
+        for path in Path(f"/proc/{pid}/task").glob("*/status")
+    }
+
+
+def idle(threads: int) -> dict[str, Any]:
+    """With a state folder, and a model whose run is over."""
+    starts = []
+    for _ in range(5):
+        with contextlib.ExitStack() as stack:
+            starts.append(timed(lambda: stack.enter_context(start_daemon(threads))))
+    with TemporaryDirectory() as state, start_daemon(threads, Path(state)) as daemon:
+        base = daemon.memory()
+        with track(daemon, {"w": torch.ones(10)}) as tracker:
+            tracker.push()
+        time.sleep(2)
+        before = _wake_ups(daemon.pid)
+        time.sleep(_IDLE_SECONDS)
+        after = _wake_ups(daemon.pid)
+    wake_ups = sum(count - before.get(thread, 0) for thread, count in after.items())
+    return {"start": starts, "memory": base, "wake_ups": wake_ups, "seconds": _IDLE_SECONDS}

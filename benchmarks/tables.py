@@ -1,0 +1,54 @@
+"""What the reports share: their flags, and how they write a figure."""
+
+import argparse
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import median
+
+import torch
+
+MIB = 1 << 20
+Row = tuple[str, str, str, str, str]
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{float(f'{seconds * 1e3:.3g}'):g}"
+
+
+def times(seconds: Sequence[float]) -> str:
+    low, middle, high = map(milliseconds, (min(seconds), median(seconds), max(seconds)))
+    return f"{middle} ms ({low} to {high})"
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else 'MISSED'}"
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    first, *rest = (f"| {' | '.join(row)} |" for row in (head, *rows))
+    return "\n".join([first, "|---" * len(head) + "|", *rest])
+
+
+def parse(parser: argparse.ArgumentParser, steps: int = 15) -> argparse.Namespace:
+    """Adds the flags that the reports of the CPU share, and applies the number of threads."""
+    parser.add_argument("--steps", type=int, default=steps, help="timed steps for each figure")
+    parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))
+    arguments = parser.parse_args()
+    if arguments.steps < 1 or arguments.threads < 1:
+        parser.error("--steps and --threads must be 1 or more")
+    torch.set_num_threads(arguments.threads)
+    return arguments
+
+
+def processor() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else "Unknown CPU"
+
+
+def conditions(arguments: argparse.Namespace) -> str:
+    return (
+        f"{processor()}, {arguments.threads} threads, torch {torch.__version__}. "
+        f"Medians of {arguments.steps} steps, with the range."
+    )
