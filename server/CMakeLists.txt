@@ -18,7 +18,7 @@ add_library(ema_core STATIC
 target_link_libraries(ema_core PUBLIC ema_compute)
 
 add_library(ema_log STATIC log.cc)
-target_link_libraries(ema_log PUBLIC ema_common PRIVATE spdlog::spdlog)
+target_link_libraries(ema_log PUBLIC ema_common PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 
 add_library(ema_storage STATIC
   storage/checkpointer.cc storage/file_system.cc storage/manifest.cc storage/model_folder.cc
@@ -28,10 +28,14 @@ target_link_libraries(ema_storage PUBLIC ema_core PRIVATE
 
 add_library(ema_rpc STATIC
   rpc/access.cc rpc/connections.cc rpc/delta_weights.cc rpc/fd_server.cc rpc/push.cc rpc/register.cc
-  rpc/reserve.cc rpc/service.cc rpc/shared_weights.cc rpc/snapshot.cc rpc/watch.cc)
+  rpc/releases.cc rpc/reserve.cc rpc/service.cc rpc/shared_weights.cc rpc/snapshot.cc rpc/watch.cc)
 target_link_libraries(ema_rpc PUBLIC ema_storage ema_secrets PRIVATE
   ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})
 
-add_executable(emad detach.cc group.cc main.cc options.cc socket_claim.cc)
-target_compile_definitions(emad PRIVATE EMA_VERSION="${PROJECT_VERSION}")
-target_link_libraries(emad PRIVATE ema_rpc ema_log ema_proto_health CLI11::CLI11)
+add_library(ema_metrics STATIC metrics/endpoint.cc metrics/exposition.cc)
+target_link_libraries(ema_metrics PUBLIC ema_storage PRIVATE PkgConfig::PROMETHEUS)
+
+add_executable(emad
+  bindings.cc config_file.cc detach.cc group.cc main.cc options.cc settings.cc socket_claim.cc)
+target_link_libraries(emad PRIVATE
+  ema_rpc ema_metrics ema_log ema_proto_health CLI11::CLI11 PkgConfig::TOML)

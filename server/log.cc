@@ -4,6 +4,8 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
@@ -11,6 +13,8 @@
 
 namespace ema {
 namespace {
+
+LogFormat log_format = LogFormat::kText;
 
 spdlog::level::level_enum ToSpdlog(LogLevel level) {
   return static_cast<spdlog::level::level_enum>(spdlog::level::debug + static_cast<int>(level));
@@ -22,22 +26,43 @@ bool IsBare(const std::string& value) {
   });
 }
 
+std::string AsText(const LogField& field) {
+  const std::string& value = field.value;
+  return absl::StrCat(
+      " ", field.key, "=",
+      IsBare(value) ? value : absl::StrCat("\"", Printable(absl::Utf8SafeCEscape(value)), "\""));
+}
+
+std::string AsJson(const LogField& field) {
+  using Json = nlohmann::json;
+  std::string value = field.value;
+  if (!field.is_number) {
+    value = Json(value).dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  } else if (!absl::ascii_isdigit(value.back())) {
+    value = "null";  // JSON has no inf or nan.
+  }
+  return absl::StrCat(",\"", field.key, "\":", value);
+}
+
 }  // namespace
 
-void StartLog(LogLevel level) {
+void StartLog(LogLevel level, LogFormat format) {
+  log_format = format;
+  const bool json = format == LogFormat::kJson;
+  // gRPC would put lines of its own among the objects.
+  if (json) setenv("GRPC_VERBOSITY", "NONE", /*overwrite=*/0);
   spdlog::set_default_logger(spdlog::stderr_logger_mt("emad"));
-  spdlog::set_pattern("time=%Y-%m-%dT%H:%M:%S.%eZ level=%l %v", spdlog::pattern_time_type::utc);
+  spdlog::set_pattern(json ? R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l"%v})"
+                           : "time=%Y-%m-%dT%H:%M:%S.%eZ level=%l%v",
+                      spdlog::pattern_time_type::utc);
   spdlog::set_level(ToSpdlog(level));
 }
 
 void Log(LogLevel level, const char* event, std::initializer_list<LogField> fields) {
   if (!spdlog::should_log(ToSpdlog(level))) return;
-  std::string line = absl::StrCat("event=", event);
-  for (const auto& [key, value] : fields) {
-    absl::StrAppend(
-        &line, " ", key, "=",
-        IsBare(value) ? value : absl::StrCat("\"", Printable(absl::Utf8SafeCEscape(value)), "\""));
-  }
+  const auto format = log_format == LogFormat::kJson ? AsJson : AsText;
+  std::string line = format({"event", event});
+  for (const LogField& field : fields) line += format(field);
   spdlog::default_logger_raw()->log(ToSpdlog(level), spdlog::string_view_t(line));
 }
 

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
@@ -13,6 +14,7 @@
 
 #include "common/address.h"
 #include "common/byte_stream.h"
+#include "common/release.h"
 #include "common/status.h"
 #include "common/thread_pool.h"
 #include "server/compute/kernel.h"
@@ -20,6 +22,8 @@
 #include "server/detach.h"
 #include "server/group.h"
 #include "server/log.h"
+#include "server/metrics/endpoint.h"
+#include "server/metrics/exposition.h"
 #include "server/options.h"
 #include "server/rpc/fd_server.h"
 #include "server/rpc/service.h"
@@ -31,6 +35,8 @@ namespace {
 
 constexpr int kGpuFailedExit = 4;
 constexpr int kCheckpointFailedExit = 5;
+// A shorter period would have a busy daemon spin.
+constexpr double kLeastIdleSeconds = 0.1;
 
 // Each buffer is a file descriptor, and the usual soft limit is 1024.
 void RaiseFileLimit() {
@@ -60,9 +66,10 @@ sigset_t BlockStopSignals() {
 
 // Returns the reason to stop. `activity` is nothing while the daemon is in use, and otherwise a
 // number that changes with every call that is served.
-const char* AwaitStop(const sigset_t& signals, int idle_seconds,
+const char* AwaitStop(const sigset_t& signals, double idle_seconds,
                       absl::FunctionRef<std::optional<uint64_t>()> activity) {
-  const timespec period{idle_seconds, 0};
+  const auto nanoseconds = static_cast<int64_t>(std::max(idle_seconds, kLeastIdleSeconds) * 1e9);
+  const timespec period{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   while (true) {
     const std::optional<uint64_t> before = activity();
     const int signal = sigtimedwait(&signals, nullptr, idle_seconds > 0 ? &period : nullptr);
@@ -89,6 +96,9 @@ absl::StatusOr<int> Serve(const Options& options) {
   Fd parent;
   if (options.detach) {
     EMA_ASSIGN_OR_RETURN(parent, Detach(PrepareLogFile(state_dir, address)));
+  }
+  for (const std::string& name : options.unknown_variables) {
+    Log(LogLevel::kWarning, "unknown_variable", {{"name", name}});
   }
   const sigset_t signals = BlockStopSignals();
   RaiseFileLimit();
@@ -123,6 +133,11 @@ absl::StatusOr<int> Serve(const Options& options) {
   EMA_ASSIGN_OR_RETURN(GrpcServer::Running server,
                        GrpcServer::Start(address, registry, connections, checkpointer));
   EMA_RETURN_IF_ERROR(group.ShareSockets(address));
+  std::unique_ptr<MetricsEndpoint> metrics;
+  if (!options.metrics_listen.empty()) {
+    const auto text = [&] { return MetricsText(registry, checkpointer); };
+    EMA_ASSIGN_OR_RETURN(metrics, MetricsEndpoint::Start(options.metrics_listen, text));
+  }
   EMA_RETURN_IF_ERROR(checkpointer.Start(options.threads));
   server->BeginServing();
   Log(LogLevel::kInfo, "listening",
@@ -130,7 +145,8 @@ absl::StatusOr<int> Serve(const Options& options) {
        {"pid", getpid()},
        {"access", access.Summary()},
        {"max_memory", options.max_memory},
-       {"version", EMA_VERSION},
+       {"version", Release()},
+       {"metrics", metrics ? metrics->address() : "none"},
        {"device", placement->shadow().name()},
        {"kernel", KernelTarget()},
        {"threads", options.threads},
@@ -165,13 +181,14 @@ int main(int argc, char** argv) {
   ema::Options options;
   if (const std::optional<int> exit = ema::ParseOptions(argc, argv, options)) return *exit;
 
-  ema::StartLog(options.log_level);
+  ema::StartLog(options.log_level, options.log_format);
   const absl::StatusOr<int> served = ema::Serve(options);
   if (served.ok()) {
     ema::Log(ema::LogLevel::kInfo, "stopped");
     return *served;
   }
   const absl::Status& status = served.status();
-  ema::Log(ema::LogLevel::kError, "cannot_start", {{"error", status.message()}});
+  ema::Log(ema::LogLevel::kError, "cannot_start",
+           {{"error", status.message()}, {"options", options.origins}});
   return absl::IsAlreadyExists(status) ? ema::kAddressInUseExit : 1;
 }

@@ -1,12 +1,15 @@
 #include "server/options.h"
 
 #include <CLI/CLI.hpp>
+#include <iostream>
 #include <limits>
 #include <map>
+#include <utility>
 
-#include "absl/strings/numbers.h"
-#include "common/status.h"
+#include "common/release.h"
+#include "common/text.h"
 #include "common/thread_pool.h"
+#include "server/bindings.h"
 
 namespace ema {
 namespace {
@@ -15,125 +18,153 @@ namespace {
 constexpr int kMostDefaultThreads = 8;
 // The rest is for the daemon's own code and heap, and for whatever runs beside it.
 constexpr int kDefaultMemoryPercent = 80;
+constexpr int kMostCount = 1'000'000'000;
+constexpr const char* kConfigVariable = "EMA_SIDECAR_CONFIG";
 
-void AddCheckpointOptions(CLI::App& app, Options& options) {
-  constexpr int kMost = 1'000'000'000;
+constexpr const char* kFooter = R"(
+An option is a flag, a variable and a key of the --config file, and the first of these wins:
+--max-memory 8GiB, EMA_SIDECAR_MAX_MEMORY=8GiB, max_memory = "8GiB".
+A SIZE is the likes of 8GiB or 500MB, and a TIME of 30s, 5m or 1h30m.
+
+Examples:
+  emad                                         serve this user's private socket
+  emad --device cuda:1 --checkpoint-seconds 2m keep the averages on a spare GPU
+  emad --listen unix:/run/ema/emad.sock --state-dir /data/ema --group trainers
+  emad --metrics-listen 127.0.0.1:7412 --log-format json
+  emad --config emad.toml --print-config       check a file, and see what would apply)";
+
+std::vector<Setting> GeneralSettings(Options& options) {
+  return {
+      {"listen",
+       bind::AnyAddress(options.listen),
+       "unix:PATH or HOST:PORT (default: $EMA_SIDECAR_ADDRESS, or a private socket)",
+       {"EMA_SIDECAR_LISTEN", "EMA_SIDECAR_ADDRESS"}},
+      {"state-dir", bind::Path(options.state_dir, "DIR"),
+       "For checkpoints, and a detached daemon's log (default: in ~/.local/state/ema-sidecar)"},
+      {"device", bind::Text(options.device, "NAME"),
+       "Where shadows live, unless a trainer says: cpu, cuda, cuda:N or a GPU's UUID"},
+      {"threads", bind::Count(options.threads, 1, 1024), "Threads for the update"},
+      {"idle-exit", bind::Seconds(options.idle_exit_seconds),
+       "Checkpoint and exit after this long with no client; 0 is never"},
+      {"detach", bind::Switch(options.detach),
+       "Run in the background, and log to the state folder"},
+  };
+}
+
+std::vector<Setting> MonitoringSettings(Options& options) {
+  return {
+      {"log-level", bind::Choice(options.log_level, {"debug", "info", "warning", "error"}),
+       "The least level that is logged"},
+      {"log-format", bind::Choice(options.log_format, {"text", "json"}),
+       "Keys and values, or a JSON object, on each line"},
+      {"metrics-listen", bind::TcpAddress(options.metrics_listen),
+       "Serve Prometheus metrics, with the models' names, to anyone who reaches this address"},
+  };
+}
+
+std::vector<Setting> CheckpointSettings(Options& options) {
   CheckpointOptions& checkpoints = options.checkpoints;
-  app.add_option("--checkpoint-seconds", checkpoints.seconds,
-                 "Checkpoint a model that has changed this often; 0 is never")
-      ->check(CLI::Range(0.0, double{kMost}))
-      ->capture_default_str();
-  app.add_option("--checkpoint-steps", checkpoints.steps,
-                 "Checkpoint a model when it passes a multiple of this step (default: never)")
-      ->check(CLI::Range(0, kMost));
-  app.add_option("--checkpoint-keep", checkpoints.retention.checkpoints,
-                 "How many of a model's newest checkpoints stay")
-      ->check(CLI::Range(1, kMost))
-      ->capture_default_str();
-  app.add_option("--checkpoint-keep-runs", checkpoints.retention.runs,
-                 "How many of a model's earlier runs keep their last checkpoint (default: all)")
-      ->check(CLI::Range(1, kMost));
-  app.add_flag("--no-checkpoints", options.no_checkpoints,
-               "Restore and write nothing, so that the averages end with the daemon");
+  return {
+      {"checkpoint-seconds", bind::Seconds(checkpoints.seconds),
+       "Checkpoint a model that has changed this often; 0 is never"},
+      {"checkpoint-steps", bind::Count(checkpoints.steps, 0, kMostCount),
+       "Checkpoint a model when it passes a multiple of this step; 0 is never"},
+      {"checkpoint-keep", bind::Count(checkpoints.retention.checkpoints, 1, kMostCount),
+       "How many of a model's newest checkpoints stay"},
+      {"checkpoint-keep-runs", bind::CountOrAll(checkpoints.retention.runs, kMostCount),
+       "How many of a model's earlier runs keep their last checkpoint"},
+      {"no-checkpoints", bind::Switch(options.no_checkpoints),
+       "Restore and write nothing, so that the averages end with the daemon"},
+  };
 }
 
-void AddOptions(CLI::App& app, Options& options) {
-  const std::map<std::string, LogLevel> levels = {{"debug", LogLevel::kDebug},
-                                                  {"info", LogLevel::kInfo},
-                                                  {"warning", LogLevel::kWarning},
-                                                  {"error", LogLevel::kError}};
-  app.set_version_flag("--version", "emad " EMA_VERSION);
-  app.add_option("--listen", options.listen,
-                 "unix:PATH or HOST:PORT (default: $EMA_SIDECAR_ADDRESS, or a private socket)");
-  app.add_option("--state-dir", options.state_dir,
-                 "The folder for checkpoints, and for the log of a detached daemon (default: "
-                 "$EMA_SIDECAR_STATE_DIR, or one for the address in ~/.local/state/ema-sidecar)");
-  AddCheckpointOptions(app, options);
-  app.add_option("--device", options.device,
-                 "Where shadows live, unless a trainer says: cpu, cuda, cuda:N or a GPU's UUID")
-      ->capture_default_str();
-  app.add_option("--threads", options.threads, "Threads for the update")
-      ->check(CLI::Range(1, 1024))
-      ->capture_default_str();
-  app.add_option_function<std::string>(
-         "--log-level",
-         [&options, levels](const std::string& name) { options.log_level = levels.at(name); },
-         "The least level that is logged (default: info)")
-      ->check(CLI::IsMember(levels));
-  app.add_option("--idle-exit", options.idle_exit_seconds,
-                 "Checkpoint and exit after this many seconds with no client (default: never)")
-      ->check(CLI::Range(1, 1'000'000'000));
-  app.add_flag("--detach", options.detach, "Run in the background, and log to the state folder");
-}
-
-// Takes the likes of "8GiB", "1.5GB" and "4096".
-std::string AsBytes(std::string& text) {
-  const std::map<std::string, double> units = {
-      {"", 1},     {"B", 1},    {"KiB", 0x1p10}, {"MiB", 0x1p20}, {"GiB", 0x1p30}, {"TiB", 0x1p40},
-      {"kB", 1e3}, {"KB", 1e3}, {"MB", 1e6},     {"GB", 1e9},     {"TB", 1e12}};
-  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
-  const auto unit = units.find(text.substr(digits));
-  double bytes = 0;
-  if (unit != units.end() && absl::SimpleAtod(text.substr(0, digits), &bytes))
-    bytes *= unit->second;
-  if (bytes < 1 || bytes > 0x1p62) return Quoted(text) + " is not a size, such as 8GiB or 500MB";
-  text = absl::StrCat(static_cast<int64_t>(bytes));
-  return "";
-}
-
-void AddLimitOptions(CLI::App& app, Options& options) {
-  app.add_option("--max-memory", options.max_memory,
-                 "Host memory for averages and snapshots, such as 8GiB (default: 80% of the "
-                 "cgroup's or the machine's)")
-      ->transform(CLI::Validator(AsBytes, ""))
-      ->type_name("SIZE")
-      ->group("Limits");
-  const auto add = [&](Limit& limit, bool can_rise, const char* description) {
+std::vector<Setting> LimitSettings(Options& options) {
+  const auto of = [](Limit& limit, bool can_rise, const char* help) {
     const int64_t most = can_rise ? std::numeric_limits<int64_t>::max() : limit.value;
-    const auto check = [most](std::string& text) {
-      int64_t number = 0;
-      if (!absl::SimpleAtoi(text, &number) || number < 1 || number > most) {
-        return absl::StrCat(Quoted(text), " is not a number from 1 to ", most);
-      }
-      text = absl::StrCat(number);  // CLI11 would read 010 as octal.
-      return std::string();
-    };
-    app.add_option(limit.flag, limit.value, description)
-        ->transform(CLI::Validator(check, ""))
-        ->capture_default_str()
-        ->group("Limits");
+    return Setting{std::string(limit.flag).substr(2), bind::Count(limit.value, 1, most), help};
   };
   Limits& limits = options.limits;
-  add(limits.models, true, "Models");
-  add(limits.tensors, true, "A model's tensors, aliases included");
-  add(limits.tracks, false, "A model's tracks");
-  add(limits.name_bytes, false, "The length of a model's or a track's name");
-  add(limits.tensor_name_bytes, false, "The length of a tensor's name");
-  add(limits.rank, false, "A tensor's dimensions");
-  add(limits.snapshots, true, "Snapshots that readers hold");
-  add(limits.connections, true, "Readers' connections and streams");
-  add(limits.step_gap, true, "How far a push may be ahead of the one before it");
+  return {
+      {"max-memory", bind::Bytes(options.max_memory),
+       "Host memory for averages and snapshots (default: 80% of the cgroup's or the machine's)"},
+      of(limits.models, true, "Models"),
+      of(limits.tensors, true, "A model's tensors, aliases included"),
+      of(limits.tracks, false, "A model's tracks"),
+      of(limits.name_bytes, false, "The length of a model's or a track's name"),
+      of(limits.tensor_name_bytes, false, "The length of a tensor's name"),
+      of(limits.rank, false, "A tensor's dimensions"),
+      of(limits.snapshots, true, "Snapshots that readers hold"),
+      of(limits.connections, true, "Readers' connections and streams"),
+      of(limits.step_gap, true, "How far a push may be ahead of the one before it"),
+  };
 }
 
-void AddAccessOptions(CLI::App& app, Options& options) {
-  const auto add = [&](const char* flag, std::string& value, const char* description) {
-    app.add_option(flag, value, description)->group("Access");
-  };
+std::vector<Setting> AccessSettings(Options& options) {
   AccessOptions& access = options.access;
-  add("--group", options.group, "A group that may use the sockets and the state folder");
-  add("--token-file", access.token_file,
-      "A file with the token that clients need (default: $EMA_SIDECAR_TOKEN_FILE, or the token in "
-      "$EMA_SIDECAR_TOKEN)");
-  add("--read-token-file", access.read_token_file,
-      "The same for a token that can only read ($EMA_SIDECAR_READ_TOKEN_FILE, "
-      "$EMA_SIDECAR_READ_TOKEN)");
-  add("--tls-cert", access.tls_cert, "A PEM file with the daemon's certificate chain");
-  add("--tls-key", access.tls_key, "A PEM file with its key");
-  add("--tls-client-ca", access.tls_client_ca,
-      "A PEM file of authorities. Clients need a certificate from one of them");
-  app.add_flag("--insecure", access.insecure,
-               "Allow a TCP address beyond loopback, where anyone who reaches it has full access")
-      ->group("Access");
+  return {
+      {"group", bind::Text(options.group, "NAME"),
+       "A group that may use the sockets and the state folder"},
+      {.name = "token-file",
+       .binding = bind::Path(access.token_file, "FILE"),
+       .help = "Holds the token that clients need; or put the token in $EMA_SIDECAR_TOKEN",
+       .left_to = {"EMA_SIDECAR_TOKEN_FILE", "EMA_SIDECAR_TOKEN"}},
+      {.name = "read-token-file",
+       .binding = bind::Path(access.read_token_file, "FILE"),
+       .help = "The same for a token that can only read; or $EMA_SIDECAR_READ_TOKEN",
+       .left_to = {"EMA_SIDECAR_READ_TOKEN_FILE", "EMA_SIDECAR_READ_TOKEN"}},
+      // The plain names are a client's own, and a daemon may have a client's environment.
+      {"tls-cert",
+       bind::Path(access.tls_cert, "FILE"),
+       "The daemon's certificate chain, in PEM ($EMA_SIDECAR_DAEMON_TLS_CERT)",
+       {"EMA_SIDECAR_DAEMON_TLS_CERT"}},
+      {"tls-key",
+       bind::Path(access.tls_key, "FILE"),
+       "Its key ($EMA_SIDECAR_DAEMON_TLS_KEY)",
+       {"EMA_SIDECAR_DAEMON_TLS_KEY"}},
+      {"tls-client-ca", bind::Path(access.tls_client_ca, "FILE"),
+       "A PEM file of authorities. Clients need a certificate from one of them"},
+      {"insecure", bind::Switch(access.insecure),
+       "Allow a TCP address beyond loopback, where anyone who reaches it has full access"},
+  };
+}
+
+// A row in one of these tables is all that a new option needs.
+std::vector<Setting> AllSettings(Options& options) {
+  std::vector<Setting> all;
+  for (const auto& [group, settings] : {std::pair("Options", GeneralSettings(options)),
+                                        std::pair("Checkpoints", CheckpointSettings(options)),
+                                        std::pair("Monitoring", MonitoringSettings(options)),
+                                        std::pair("Limits", LimitSettings(options)),
+                                        std::pair("Access", AccessSettings(options))}) {
+    for (const Setting& setting : settings) all.emplace_back(setting).group = group;
+  }
+  return all;
+}
+
+void AddFlag(CLI::App& app, const Setting& setting, std::string& text) {
+  const std::string flag = "--" + setting.name;
+  if (setting.binding.kind == Binding::Kind::kSwitch) {
+    app.add_flag(flag, text, setting.help)->group(setting.group);
+    return;
+  }
+  app.add_option(flag, text, setting.help)
+      ->type_name(setting.binding.placeholder)
+      ->default_str(setting.binding.get())
+      ->group(setting.group);
+}
+
+absl::Status Apply(std::vector<Setting>& settings, const std::map<std::string, std::string>& flags,
+                   const std::string& file, Options& options) {
+  EMA_ASSIGN_OR_RETURN(
+      options.unknown_variables,
+      UnknownVariables(settings, {kConfigVariable, "EMA_SIDECAR_LIBCUDA", "EMA_SIDECAR_TLS_CA",
+                                  "EMA_SIDECAR_TLS_CERT", "EMA_SIDECAR_TLS_KEY"}));
+  EMA_RETURN_IF_ERROR(ApplySettings(settings, flags, file));
+  for (const Setting& setting : settings) {
+    if (setting.origin.empty()) continue;
+    absl::StrAppend(&options.origins, options.origins.empty() ? "" : ", ", setting.origin);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -141,12 +172,35 @@ void AddAccessOptions(CLI::App& app, Options& options) {
 std::optional<int> ParseOptions(int argc, char** argv, Options& options) {
   options.max_memory = MemoryOfThisProcess() / 100 * kDefaultMemoryPercent;
   options.threads = std::min(AvailableCpus(), kMostDefaultThreads);
+  std::vector<Setting> settings = AllSettings(options);
+
   CLI::App app("Keeps exponential moving averages of the weights that trainers push.", "emad");
-  AddOptions(app, options);
-  AddLimitOptions(app, options);
-  AddAccessOptions(app, options);
-  CLI11_PARSE(app, argc, argv);
-  return std::nullopt;
+  app.footer(kFooter);
+  app.set_version_flag("--version", absl::StrCat("emad ", Release()));
+  std::string file = GivenOrVariable("", kConfigVariable);
+  app.add_option("--config", file, "A TOML file of options (default: $EMA_SIDECAR_CONFIG)")
+      ->type_name("FILE");
+  bool print = false;
+  app.add_flag("--print-config", print, "Print every option and where it came from, and exit");
+  std::map<std::string, std::string> flags;
+  for (const Setting& setting : settings) AddFlag(app, setting, flags[setting.name]);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 1;
+  }
+  std::erase_if(flags, [&](const auto& flag) { return app.count("--" + flag.first) == 0; });
+
+  if (const absl::Status status = Apply(settings, flags, file, options); !status.ok()) {
+    std::cerr << "emad: " << Printable(status.message()) << '\n';
+    return 1;
+  }
+  if (!print) return std::nullopt;
+  for (const std::string& name : options.unknown_variables) {
+    std::cerr << "emad: warning: unknown variable $" << Printable(name) << '\n';
+  }
+  std::cout << SettingsText(settings);
+  return 0;
 }
 
 }  // namespace ema

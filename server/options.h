@@ -1,4 +1,4 @@
-// emad's command line.
+// emad's options, from its flags, its environment and its configuration file.
 
 #ifndef EMA_SERVER_OPTIONS_H_
 #define EMA_SERVER_OPTIONS_H_
@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "server/core/limits.h"
 #include "server/log.h"
@@ -26,8 +27,14 @@ struct Options {
   std::string device = "cpu";
   int threads = 1;
   LogLevel log_level = LogLevel::kInfo;
-  int idle_exit_seconds = 0;
+  LogFormat log_format = LogFormat::kText;
+  std::string metrics_listen;
+  double idle_exit_seconds = 0;
   bool detach = false;
+
+  // The flags, variables and lines that the rest came from, for a value that fails only in use.
+  std::string origins;
+  std::vector<std::string> unknown_variables;
 };
 
 // Returns the exit status if there is nothing to serve, as after --help or a mistake.

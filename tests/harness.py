@@ -1,6 +1,7 @@
 """Real processes for the tests: daemons, the command line, and Python scripts."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -54,7 +55,8 @@ class Daemon:
             command = [*self.command, "--listen", self.address, "--state-dir", self.state]
             command += self.flags
             self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.environment)
-        wait_until(lambda: "event=listening" in self.log or self.process.poll() is not None)
+        ready = re.compile('event=listening|"event":"listening"')
+        wait_until(lambda: ready.search(self.log) or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         if self.address.endswith(":0"):
             self.address = self.log.split("address=")[1].split()[0]
@@ -87,6 +89,11 @@ class Daemon:
             self.process.terminate()
             assert self.process.wait(60) == 0, self.log
         shutil.rmtree(self.folder)
+
+
+def emad(*flags):
+    """For a run that ends by itself."""
+    return subprocess.run([BIN / "emad", *flags], capture_output=True, text=True, timeout=60)
 
 
 def emactl(*words):

@@ -24,6 +24,7 @@ class MemoryBudget {
   ~MemoryBudget();
 
   int64_t limit() const { return bytes_.limit(); }
+  int64_t used() const { return bytes_.used(); }
 
   Claim Charge(int64_t bytes) { return bytes_.Take(bytes); }
 

@@ -19,11 +19,13 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/strip.h"
 #include "common/grpc_status.h"
+#include "common/release.h"
 #include "common/text.h"
 #include "common/wire.h"
 #include "ema/v1/service.grpc.pb.h"
 #include "server/log.h"
 #include "server/rpc/handlers.h"
+#include "server/rpc/releases.h"
 
 namespace ema {
 namespace {
@@ -37,6 +39,13 @@ constexpr std::chrono::milliseconds kStopPoll(5);
 constexpr int kKeepaliveMilliseconds = 60'000;
 constexpr int kKeepaliveTimeoutMilliseconds = 240'000;
 
+// Empty if the client has not sent it.
+absl::string_view FieldOf(const grpc::ServerContext& context, const char* name) {
+  const auto field = context.client_metadata().find(name);
+  if (field == context.client_metadata().end()) return "";
+  return {field->second.data(), field->second.size()};
+}
+
 absl::Status Authorize(const Access& access, const grpc::ServerContext& context, const char* rpc) {
   // gRPC has verified any certificate that came.
   if (access.needs_certificate() &&
@@ -45,11 +54,7 @@ absl::Status Authorize(const Access& access, const grpc::ServerContext& context,
         "the daemon needs a client certificate; set $EMA_SIDECAR_TLS_CERT and "
         "$EMA_SIDECAR_TLS_KEY");
   }
-  absl::string_view token;
-  const auto field = context.client_metadata().find(kTokenField);
-  if (field != context.client_metadata().end()) {
-    token = absl::StripPrefix({field->second.data(), field->second.size()}, kTokenPrefix);
-  }
+  const absl::string_view token = absl::StripPrefix(FieldOf(context, kTokenField), kTokenPrefix);
   EMA_ASSIGN_OR_RETURN(const Right right, access.RightOf(token));
   return CheckRight(right, RightFor(rpc), rpc);
 }
@@ -237,6 +242,7 @@ class Service final : public v1::EmaService::Service {
     const auto cancelled = [context] { return context->IsCancelled(); };
     CallContext call{registry_, connections_, cancelled};
     absl::Status status = Authorize(connections_.access(), *context, rpc);
+    if (status.ok()) releases_.Note(FieldOf(*context, kReleaseField));
     if (status.ok()) status = handler(call);
     if (status.ok()) return grpc::Status::OK;
     if (!call.model.empty()) status = AboutModel(status, call.model);
@@ -253,13 +259,15 @@ class Service final : public v1::EmaService::Service {
   Registry& registry_;
   Connections& connections_;
   Checkpointer& checkpointer_;
+  ClientReleases releases_;
   std::atomic<const char*> refusal_ = "it is restoring its checkpoints";
   std::atomic<uint64_t> begun_ = 0;
   std::atomic<uint64_t> ended_ = 0;
 };
 
 // gRPC's health service starts as SERVING, and can be changed only once the server runs. This keeps
-// calls waiting for that instant, and intercepts none.
+// calls waiting for that instant, and intercepts none. It sees every call, health checks and
+// unknown methods too, so it is also what names the daemon's release.
 class StartLine final : public grpc::experimental::ServerInterceptorFactoryInterface {
  public:
   static void AddTo(grpc::ServerBuilder& builder, std::latch& open) {
@@ -271,8 +279,9 @@ class StartLine final : public grpc::experimental::ServerInterceptorFactoryInter
   explicit StartLine(std::latch& open) : open_(open) {}
 
   grpc::experimental::Interceptor* CreateServerInterceptor(
-      grpc::experimental::ServerRpcInfo* /*call*/) override {
+      grpc::experimental::ServerRpcInfo* call) override {
     open_.wait();
+    call->server_context()->AddInitialMetadata(kReleaseField, Release());
     return nullptr;
   }
 

@@ -1,21 +1,17 @@
 """The daemon as a process: its address, its log and its end."""
 
+import json
 import shlex
 import signal
 import socket
 import stat
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import ema_sidecar as es
-from harness import BIN, wait_until
-
-
-def emad(*flags):
-    return subprocess.run([BIN / "emad", *flags], capture_output=True, text=True, timeout=60)
+from harness import emad, wait_until
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
@@ -106,6 +102,25 @@ def test_every_log_line_is_keys_and_values_whatever_the_names(new_daemon, track)
     events = ["listening", "placement", "registered", "push", "finished", "checkpoint"]
     assert sorted(line["event"] for line in lines) == sorted(events)
     assert all(line["model"] == name for line in lines[1:])
+
+
+def test_a_json_log_is_one_object_a_line_whatever_the_names(new_daemon, track):
+    daemon = new_daemon("--log-format", "json", "--log-level", "debug").start()
+    name = 'a "model"} \\ 100%v ü\u202e'
+    with track({"w": torch.ones(1)}, address=daemon.address, name=name) as tracker:
+        tracker.push()
+    daemon.process.terminate()
+    assert daemon.process.wait(60) == 0
+    events = {line["event"]: line for line in map(json.loads, daemon.log.splitlines())}
+    assert {"model": name, "step": 1, "level": "debug"}.items() <= events["push"].items()
+    assert events["listening"]["pid"] == daemon.process.pid
+    assert all(line["time"].endswith("Z") for line in events.values())
+    assert daemon.log.isascii()
+
+
+def test_a_json_log_has_none_of_grpcs_own_lines(tcp_daemon):
+    refused = emad("--log-format", "json", "--listen", tcp_daemon.address)
+    assert json.loads(refused.stderr)["event"] == "cannot_start"
 
 
 def test_with_no_checkpoints_it_exits_when_idle_but_never_while_it_holds_an_average(

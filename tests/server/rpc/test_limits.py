@@ -93,10 +93,10 @@ def test_the_default_budget_is_most_of_the_machine_at_most(daemon):
     assert 0 < int(re.search(r"max_memory=(\d+)", daemon.log)[1]) <= 0.8 * machine
 
 
-@pytest.mark.parametrize("flag", ["--max-memory=8G", "--max-models=0", "--max-tracks=65"])
+@pytest.mark.parametrize("flag", ["--max-memory=8X", "--max-models=0", "--max-tracks=65"])
 def test_a_limit_that_cannot_be_is_refused(flag):
     result = subprocess.run([BIN / "emad", flag, "--device=none"], capture_output=True, text=True)
-    assert flag.split("=")[0] in result.stderr
+    assert result.stderr.startswith(f"emad: {flag.split('=')[0]}: ")
 
 
 def test_past_the_budget_readers_are_refused_and_never_the_trainer(new_daemon, track, name):

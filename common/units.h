@@ -1,0 +1,21 @@
+// Sizes and times as people type them.
+
+#ifndef EMA_COMMON_UNITS_H_
+#define EMA_COMMON_UNITS_H_
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+
+namespace ema {
+
+// Takes the likes of "8GiB", "8G", "1.5 GB" and "4096", in any case. The result is at least 1.
+absl::StatusOr<int64_t> ParseBytes(absl::string_view text);
+
+// Takes the likes of "30s", "5m", "1h30m" and "0.5". The result is not negative, and may be "inf".
+absl::StatusOr<double> ParseSeconds(absl::string_view text);
+
+}  // namespace ema
+
+#endif  // EMA_COMMON_UNITS_H_
