@@ -4,15 +4,20 @@ add_library(ema_client STATIC
   cpp/lending.cc cpp/lent_block.cc cpp/live_tracker.cc cpp/local_link.cc cpp/patience.cc
   cpp/pull.cc cpp/reconnect.cc cpp/reserved_step.cc cpp/safetensors.cc cpp/safetensors_reader.cc
   cpp/sender.cc cpp/session.cc cpp/slot.cc cpp/snapshot.cc cpp/stats_json.cc cpp/status_wait.cc
-  cpp/summed_weights.cc cpp/tracked_model.cc cpp/tracker.cc cpp/transports.cc cpp/watcher.cc)
+  cpp/summed_weights.cc cpp/tracked_model.cc cpp/tracker.cc cpp/transports.cc cpp/watcher.cc
+  cpp/releases.cc)
 target_include_directories(ema_client PUBLIC cpp)
 target_link_libraries(ema_client PUBLIC ema_common PRIVATE
   ema_secrets ema_wire PkgConfig::GRPC PkgConfig::XXHASH nlohmann_json::nlohmann_json)
 add_library(ema_sidecar::client ALIAS ema_client)
 
-add_executable(emactl cli/main.cc cli/parse_schedule.cc cli/table.cc)
-target_compile_definitions(emactl PRIVATE EMA_VERSION="${PROJECT_VERSION}")
-target_link_libraries(emactl PRIVATE ema_client CLI11::CLI11 nlohmann_json::nlohmann_json)
+add_library(ema_cli STATIC
+  cli/diagnosis.cc cli/doctor.cc cli/parse_schedule.cc cli/probe_run.cc cli/progress_bar.cc
+  cli/rates.cc cli/table.cc cli/terminal.cc cli/top.cc cli/trial_daemon.cc)
+target_link_libraries(ema_cli PUBLIC ema_client PRIVATE nlohmann_json::nlohmann_json)
+
+add_executable(emactl cli/main.cc)
+target_link_libraries(emactl PRIVATE ema_cli CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 if(EMA_BUILD_PYTHON)
   add_subdirectory(python)

@@ -29,7 +29,8 @@ target_link_libraries(cuda_double PRIVATE Threads::Threads)
 set_target_properties(cuda_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 ema_add_test(client_test client
-  SOURCES client/cpp/safetensors_test.cc client/cpp/tracker_test.cc LIBRARIES ema_client)
+  SOURCES client/cli/rates_test.cc client/cpp/safetensors_test.cc client/cpp/tracker_test.cc
+  LIBRARIES ema_client ema_cli)
 add_dependencies(client_test emad)
 
 ema_add_test(libtorch_test libtorch

@@ -3,23 +3,42 @@
 #include <CLI/CLI.hpp>
 #include <csignal>
 #include <iostream>
+#include <limits>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/doctor.h"
 #include "client/cli/parse_schedule.h"
+#include "client/cli/progress_bar.h"
 #include "client/cli/table.h"
+#include "client/cli/top.h"
+#include "common/release.h"
 #include "common/shards.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/units.h"
 #include "ema/client.h"
 
 namespace ema {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+constexpr const char* kExamples = R"(
+Examples:
+  emactl doctor                                  what works from here, and how to fix the rest
+  emactl top                                     watch the models as they train
+  emactl --json stats unet                       one model's numbers, for a program
+  emactl pull unet -o unet.safetensors           save the average
+  emactl --address node7:7411 --timeout 2m list  ask another daemon
+
+emactl COMMAND --help gives a command's own options and examples.)";
 
 struct Options {
   ClientOptions client;
@@ -32,6 +51,8 @@ struct Options {
   std::string schedule;
   ImportOptions import;
   bool checkpoints = false;
+  TopOptions top;
+  std::vector<std::string> devices;
 };
 
 void Print(const Options& options, const Json& json, const std::string& text) {
@@ -86,7 +107,7 @@ absl::Status Pull(const Client& client, const Options& options) {
   wanted.selection.defer = true;
   if (!options.dtype.empty()) wanted.selection.dtype = DtypeFromName(options.dtype);
   EMA_ASSIGN_OR_RETURN(const Snapshot snapshot, client.GetSnapshot(options.name, wanted));
-  EMA_RETURN_IF_ERROR(snapshot.Save(options.output));
+  EMA_RETURN_IF_ERROR(snapshot.Save(options.output, options.client.on_progress));
   for (const auto& [rank, step] : snapshot.behind) {
     std::cerr << "emactl: warning: the values of rank " << rank << " are of step " << step << '\n';
   }
@@ -157,6 +178,14 @@ std::string AsDecimal(std::string& text) {
   return "";
 }
 
+std::string AsSeconds(std::string& text) {
+  const absl::StatusOr<double> seconds = ParseSeconds(text);
+  if (!seconds.ok()) return std::string(seconds.status().message());
+  if (*seconds == 0) return "it must be above 0 seconds";
+  text = absl::StrFormat("%.17g", *seconds);
+  return "";
+}
+
 using Command = absl::Status (*)(const Client&, const Options&);
 
 void AddCommands(CLI::App& app, Options& options, Command& chosen) {
@@ -204,6 +233,54 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
                    "Also remove its checkpoints, even if it was deleted before");
 }
 
+// These two make their own clients.
+void AddInspections(CLI::App& app, Options& options) {
+  CLI::App* top = app.add_subcommand("top", "Show steps per second, waits and memory, live");
+  top->add_option("--interval", options.top.interval, "The time between two reports")
+      ->transform(CLI::Validator(AsSeconds, ""))
+      ->type_name("TIME")
+      ->capture_default_str();
+  top->add_option("-n,--count", options.top.count,
+                  "Print this many reports, or with 0 no end of them (default: the live view on a "
+                  "terminal, and otherwise 1)")
+      ->transform(CLI::Validator(AsDecimal, ""))
+      ->check(CLI::Range(int64_t{0}, std::numeric_limits<int64_t>::max()).description(""));
+  app.add_subcommand("doctor", "Try each transport and device, and say how to fix what fails")
+      ->add_option("--device", options.devices,
+                   "Also try this GPU, where the daemon then keeps a context; can be repeated")
+      ->allow_extra_args(false);
+}
+
+void AddExamples(CLI::App& app) {
+  app.footer(kExamples);
+  for (const auto& [command, examples] : std::map<std::string, std::vector<std::string>>{
+           {"health", {"--timeout 2s health"}},
+           {"list", {"list", "--json list"}},
+           {"stats", {"stats", "--json stats unet"}},
+           {"pull",
+            {"pull unet -o unet.safetensors",
+             "pull unet -o decoder.safetensors --dtype bfloat16 --names 'decoder.*'"}},
+           {"import", {"import copy unet.safetensors --step 50000 --schedule 'Constant(0.9999)'"}},
+           {"checkpoint", {"checkpoint", "checkpoint unet"}},
+           {"delete", {"delete unet --checkpoints"}},
+           {"top", {"top", "--json top --interval 10s --count 0"}},
+           {"doctor", {"doctor", "doctor --device cuda:0"}}}) {
+    std::string text = "Examples:";
+    for (const std::string& words : examples) absl::StrAppend(&text, "\n  emactl ", words);
+    app.get_subcommand(command)->footer(text);
+  }
+}
+
+absl::Status Run(const CLI::App& app, Options& options, Command command) {
+  if (app.got_subcommand("top")) return Top(options.client, options.top, options.json);
+  if (app.got_subcommand("doctor")) return Doctor(options.client, options.devices, options.json);
+  ProgressBar bar;
+  options.client.on_progress = [&bar](int64_t done, int64_t total) { bar.Update(done, total); };
+  const absl::Cleanup wipe = [&bar] { bar.Wipe(); };
+  EMA_ASSIGN_OR_RETURN(const Client client, Client::Create(options.client));
+  return command(client, options);
+}
+
 }  // namespace
 }  // namespace ema
 
@@ -211,7 +288,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   CLI::App app("Talks to an emad daemon.", "emactl");
   ema::Options options;
   ema::Command command = nullptr;
-  app.set_version_flag("--version", "emactl " EMA_VERSION);
+  app.set_version_flag("--version", absl::StrCat("emactl ", ema::Release()));
   const auto set_addresses = [&](const std::vector<std::string>& all) {
     options.client.address = all.front();
     options.client.more_addresses.assign(all.begin() + 1, all.end());
@@ -221,7 +298,9 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
          "unix:PATH or HOST:PORT; repeat it for each daemon of a sharded model (default: "
          "$EMA_SIDECAR_ADDRESS, or the private socket)")
       ->allow_extra_args(false);
-  app.add_option("--timeout", options.client.timeout, "Seconds without progress before giving up")
+  app.add_option("--timeout", options.client.timeout, "Give up after this long without progress")
+      ->transform(CLI::Validator(ema::AsSeconds, ""))
+      ->type_name("TIME")
       ->capture_default_str();
   ema::Credentials& credentials = options.client.credentials;
   app.add_option("--token-file", credentials.token_file,
@@ -235,15 +314,16 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   app.add_flag("--json", options.json, "Print JSON for programs");
   app.require_subcommand(0, 1)->fallthrough();
   ema::AddCommands(app, options, command);
+  ema::AddInspections(app, options);
+  ema::AddExamples(app);
   CLI11_PARSE(app, argc, argv);
-  if (command == nullptr) {
+  if (app.get_subcommands().empty()) {
     std::cerr << app.help();
     return 2;
   }
 
   std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error like any other.
-  const absl::StatusOr<ema::Client> client = ema::Client::Create(options.client);
-  const absl::Status status = client.ok() ? command(*client, options) : client.status();
+  const absl::Status status = ema::Run(app, options, command);
   if (status.ok()) return 0;
   std::cerr << "emactl: " << ema::Printable(status.message()) << '\n';
   return 1;

@@ -20,22 +20,6 @@ size_t Width(const std::string& cell) {
   return std::count_if(cell.begin(), cell.end(), [](char c) { return (c & 0xC0) != 0x80; });
 }
 
-std::string Columns(std::vector<Row> rows) {
-  for (Row& row : rows) std::transform(row.begin(), row.end(), row.begin(), Printable);
-  std::vector<size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) {
-      absl::StrAppend(&text, row[i], std::string(widths[i] - Width(row[i]) + 2, ' '));
-    }
-    absl::StrAppend(&text, row.back(), "\n");
-  }
-  return text;
-}
-
 std::string Milliseconds(double seconds) { return absl::StrFormat("%.3f ms", seconds * 1e3); }
 
 double Mean(double total, int64_t count) {
@@ -68,6 +52,22 @@ std::string ShardsText(const ModelStats& model) {
 }
 
 }  // namespace
+
+std::string Columns(std::vector<Row> rows) {
+  for (Row& row : rows) std::transform(row.begin(), row.end(), row.begin(), Printable);
+  std::vector<size_t> widths(rows.front().size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) {
+      absl::StrAppend(&text, row[i], std::string(widths[i] - Width(row[i]) + 2, ' '));
+    }
+    absl::StrAppend(&text, row.back(), "\n");
+  }
+  return text;
+}
 
 std::string BytesText(int64_t bytes) {
   if (bytes < 1024) return StrCat(bytes, " B");

@@ -11,6 +11,9 @@
 
 namespace ema {
 
+// One line for each row, with its cells lined up and printable. All rows have as many.
+std::string Columns(std::vector<std::vector<std::string>> rows);
+
 // As in "1.5 MiB".
 std::string BytesText(int64_t bytes);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/cpp/byte_count.h"
 #include "client/cpp/pull.h"
 #include "common/byte_stream.h"
 #include "common/status.h"
@@ -53,13 +54,20 @@ absl::StatusOr<Snapshot> Assembly::Begin(std::unique_ptr<ReservedStep> step,
 absl::Status Assembly::Read(std::span<const Wanted> wanted, Sink sink) const {
   // By rank and tensor, the wanted ones that it has some of.
   std::map<size_t, std::map<size_t, std::vector<size_t>>> uses;
+  int64_t total = 0;
   for (size_t i = 0; i < wanted.size(); ++i) {
+    total += wanted[i].spec.bytes();
     for (const auto& [rank, tensor] : tensors_[wanted[i].tensor].tiles) {
       if (MayOverlap(shards_[rank][tensor], wanted[i].spec)) uses[rank][tensor].push_back(i);
     }
   }
+  ByteCount count(patience_.on_progress, total);
+  const auto counted = [&](size_t i, int64_t offset, absl::string_view bytes) {
+    count.Add(std::ssize(bytes));
+    return sink(i, offset, bytes);
+  };
   for (const auto& [rank, of_rank] : uses)
-    EMA_RETURN_IF_ERROR(ReadShard(rank, of_rank, wanted, sink));
+    EMA_RETURN_IF_ERROR(ReadShard(rank, of_rank, wanted, counted));
   return absl::OkStatus();
 }
 

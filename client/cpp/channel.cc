@@ -16,9 +16,11 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "client/cpp/releases.h"
 #include "common/fd_socket.h"
 #include "common/grpc_status.h"
 #include "common/mutex.h"
+#include "common/release.h"
 #include "common/secrets.h"
 #include "common/status.h"
 #include "common/stopwatch.h"
@@ -203,6 +205,7 @@ class GrpcCall final : public Call {
     state_->channel = std::move(channel);
     if (!owner.token().empty())
       state_->context.AddMetadata(kTokenField, kTokenPrefix + owner.token());
+    state_->context.AddMetadata(kReleaseField, Release());
     state_->stream =
         grpc::GenericStub(state_->channel).PrepareCall(&state_->context, method, &state_->queue);
     state_->stream->StartCall(this);
@@ -231,6 +234,7 @@ class GrpcCall final : public Call {
     state_->stream->Read(&state_->buffer, this);
     if (!Completed()) return false;
     owner_.NoteAnswer();
+    ReadRelease();
     if (Codec::Deserialize(&state_->buffer, &message).ok()) return true;
     Abandon(absl::InternalError("the daemon's answer cannot be parsed"));
     return false;
@@ -242,7 +246,13 @@ class GrpcCall final : public Call {
       Completed();
     }
     if (!state_) return abandoned_;
+    ReadRelease();
     absl::Status status = FromGrpc(state_->status);
+    if (absl::IsUnimplemented(status) && status.message().empty()) {
+      const std::string mismatch = ReleaseMismatch(owner_.address().text);
+      return absl::UnimplementedError(absl::StrCat("the daemon does not know this call",
+                                                   mismatch.empty() ? "" : ": ", mismatch));
+    }
     // The daemon cancels calls only when it stops.
     if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) return status;
     owner_.Forget(state_->channel);
@@ -269,6 +279,15 @@ class GrpcCall final : public Call {
   }
 
  private:
+  // Call it only after a read or the finish has completed.
+  void ReadRelease() {
+    if (std::exchange(has_release_, true)) return;
+    const auto& fields = state_->context.GetServerInitialMetadata();
+    if (const auto field = fields.find(kReleaseField); field != fields.end()) {
+      NoteRelease(owner_.address().text, {field->second.data(), field->second.size()});
+    }
+  }
+
   // Waits for the operation that was just started, and says whether it succeeded.
   bool Completed() {
     bool ok = false;
@@ -297,6 +316,7 @@ class GrpcCall final : public Call {
   std::unique_ptr<CallState> state_;  // Null once the call is abandoned.
   absl::Status abandoned_;
   bool writable_ = false;
+  bool has_release_ = false;
   Stopwatch unchecked_;
 };
 

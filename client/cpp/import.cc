@@ -4,8 +4,10 @@
 #include <cmath>
 
 #include "absl/strings/numbers.h"
+#include "client/cpp/byte_count.h"
 #include "client/cpp/safetensors_reader.h"
 #include "client/cpp/session.h"
+#include "client/cpp/status_wait.h"
 #include "common/status.h"
 #include "common/wire.h"
 #include "ema/client.h"
@@ -84,8 +86,12 @@ absl::StatusOr<Imported> Send(Channel& channel, const std::string& name, const s
   call->Write(ImportHeader(name, track, progress, std::ssize(tensors), options.replace), false);
   WriteManifest(*call, tensors);
   v1::RegisterRequest request;
+  int64_t total = 0;
+  for (const TensorSpec& tensor : tensors) total += tensor.bytes();
+  ByteCount count(patience.on_progress, total);
   // If the daemon ends the call early, its answer says why. A stream that is short changes nothing.
   EMA_RETURN_IF_ERROR(reader.Read([&](std::string& data) {
+    count.Add(std::ssize(data));
     request.mutable_data()->swap(data);
     return call->Write(request, false);
   }));
@@ -103,8 +109,7 @@ absl::StatusOr<Imported> Send(Channel& channel, const std::string& name, const s
 absl::StatusOr<Imported> Client::Import(const std::string& name, const std::string& path,
                                         const ImportOptions& options) const {
   EMA_RETURN_IF_ERROR(CheckOneDaemon("an import"));
-  absl::StatusOr<Imported> imported =
-      Send(*daemons_[0], name, path, options, {options_.timeout, options_.check_interrupt});
+  absl::StatusOr<Imported> imported = Send(*daemons_[0], name, path, options, PatienceOf(options_));
   EMA_RETURN_IF_ERROR(WithContext(imported.status(), "cannot import " + path));
   return imported;
 }

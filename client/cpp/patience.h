@@ -4,6 +4,7 @@
 #define EMA_CLIENT_CPP_PATIENCE_H_
 
 #include <chrono>
+#include <cstdint>
 #include <functional>
 
 #include "absl/functional/function_ref.h"
@@ -19,6 +20,8 @@ struct Patience {
   std::function<absl::Status()> check_interrupt;
   // Whether the daemon has shown, since the last call, that it is at work.
   std::function<bool()> made_progress;
+  // As in ClientOptions.
+  std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
 };
 
 // Calls `wait_a_slice` until it returns true. Past the timeout the error is DEADLINE_EXCEEDED.

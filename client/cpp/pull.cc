@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/cpp/byte_count.h"
 #include "client/cpp/local_link.h"
 #include "common/byte_stream.h"
 #include "common/status.h"
@@ -70,17 +71,23 @@ absl::Status MapData(const std::vector<Fd>& fds, const std::vector<Place>& place
   return absl::OkStatus();
 }
 
-absl::Status StreamData(Call& call, Snapshot& snapshot) {
+absl::Status StreamData(Call& call, const Patience& patience, Snapshot& snapshot) {
   std::vector<SnapshotTensor*> served;
   for (SnapshotTensor& tensor : snapshot.tensors) {
     if (tensor.spec.rule != Rule::kIgnore) served.push_back(&tensor);
   }
   EMA_RETURN_IF_ERROR(AllocateTensors(served));
   ByteStreamScatter scatter;
-  for (const SnapshotTensor* one : served)
+  int64_t total = 0;
+  for (const SnapshotTensor* one : served) {
     scatter.Expect(one->spec.name, one->data, one->spec.bytes());
-  v1::SnapshotResponse message;
-  while (call.Read(message)) EMA_RETURN_IF_ERROR(scatter.Read(message.data()));
+    total += one->spec.bytes();
+  }
+  ByteCount count(patience.on_progress, total);
+  for (v1::SnapshotResponse message; call.Read(message);) {
+    EMA_RETURN_IF_ERROR(scatter.Read(message.data()));
+    count.Add(std::ssize(message.data()));
+  }
   EMA_RETURN_IF_ERROR(call.Finish());
   return scatter.CheckComplete();
 }
@@ -96,7 +103,7 @@ absl::StatusOr<Snapshot> PullThrough(Channel& channel, LocalLink* link, const st
   EMA_ASSIGN_OR_RETURN(const PullCall pull, BeginPull(channel, request, patience, snapshot));
   const auto& [call, places] = pull;
   if (link == nullptr) {
-    EMA_RETURN_IF_ERROR(StreamData(*call, snapshot));
+    EMA_RETURN_IF_ERROR(StreamData(*call, patience, snapshot));
     return snapshot;
   }
   if (v1::SnapshotResponse extra; call->Read(extra)) return Malformed("it has data twice");

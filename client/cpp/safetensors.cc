@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_join.h"
 #include "client/cpp/assembly.h"
+#include "client/cpp/byte_count.h"
 #include "common/random_id.h"
 #include "common/safetensors_format.h"
 #include "common/status.h"
@@ -19,6 +20,9 @@ namespace ema {
 namespace {
 
 using safetensors::kMaxHeaderBytes;
+
+// Small enough that progress shows within one large tensor.
+constexpr int64_t kWriteBytes = int64_t{8} << 20;
 
 struct Entry {
   std::string name;
@@ -81,8 +85,20 @@ absl::Status WriteAt(const Fd& fd, int64_t offset, absl::string_view bytes,
   return absl::OkStatus();
 }
 
+absl::Status WriteTensor(const Fd& fd, int64_t offset, const SnapshotTensor& tensor,
+                         const std::string& path, ByteCount& count) {
+  const absl::string_view bytes(reinterpret_cast<const char*>(tensor.data), tensor.spec.bytes());
+  for (int64_t done = 0; done < std::ssize(bytes); done += kWriteBytes) {
+    const absl::string_view piece = bytes.substr(done, kWriteBytes);
+    EMA_RETURN_IF_ERROR(WriteAt(fd, offset + done, piece, path));
+    count.Add(std::ssize(piece));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status WriteFile(const Fd& fd, const Snapshot& snapshot, const std::string& header,
-                       const std::vector<Entry>& entries, const std::string& path) {
+                       const std::vector<Entry>& entries, const std::string& path,
+                       ByteCount& count) {
   const uint64_t length = header.size();
   EMA_RETURN_IF_ERROR(
       WriteAt(fd, 0, {reinterpret_cast<const char*>(&length), sizeof(length)}, path));
@@ -90,13 +106,11 @@ absl::Status WriteFile(const Fd& fd, const Snapshot& snapshot, const std::string
   std::vector<Assembly::Wanted> wanted;
   std::vector<int64_t> offsets = {safetensors::kLengthBytes + std::ssize(header)};
   for (const Entry& entry : entries) {
-    const auto& [spec, data, memory] = *entry.tensor;
+    const TensorSpec& spec = entry.tensor->spec;
     if (snapshot.deferred) {
       wanted.push_back({static_cast<size_t>(entry.tensor - snapshot.tensors.data()), spec});
     } else {
-      EMA_RETURN_IF_ERROR(
-          WriteAt(fd, offsets.back(),
-                  {reinterpret_cast<const char*>(data), static_cast<size_t>(spec.bytes())}, path));
+      EMA_RETURN_IF_ERROR(WriteTensor(fd, offsets.back(), *entry.tensor, path, count));
     }
     offsets.push_back(offsets.back() + spec.bytes());
   }
@@ -109,7 +123,8 @@ absl::Status WriteFile(const Fd& fd, const Snapshot& snapshot, const std::string
 
 }  // namespace
 
-absl::Status Snapshot::Save(const std::string& path) const {
+absl::Status Snapshot::Save(const std::string& path,
+                            const std::function<void(int64_t, int64_t)>& on_progress) const {
   const std::vector<Entry> entries = EntriesOf(*this);
   EMA_ASSIGN_OR_RETURN(const std::string header, HeaderOf(*this, entries));
   if (struct stat info{}; stat(path.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
@@ -119,7 +134,12 @@ absl::Status Snapshot::Save(const std::string& path) const {
   const std::string partial = folder / absl::StrCat(".ema-", absl::Hex(RandomId()), ".partial");
   const Fd fd(open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, DEFFILEMODE));
   if (!fd.valid()) return ErrnoError("cannot write " + path);
-  absl::Status status = WriteFile(fd, *this, header, entries, path);
+  // The header counts last, so that the stage lasts until the disk has caught up.
+  const int64_t header_bytes = safetensors::kLengthBytes + std::ssize(header);
+  int64_t total = header_bytes;
+  for (const Entry& entry : entries) total += entry.tensor->spec.bytes();
+  ByteCount count(deferred ? nullptr : on_progress, total);
+  absl::Status status = WriteFile(fd, *this, header, entries, path, count);
   if (status.ok() && rename(partial.c_str(), path.c_str()) != 0) {
     status = ErrnoError("cannot write " + path);
   }
@@ -130,6 +150,7 @@ absl::Status Snapshot::Save(const std::string& path) const {
   // Some file systems cannot sync a folder. The file is whole either way.
   const Fd folder_fd(open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   if (folder_fd.valid()) fsync(folder_fd.get());
+  count.Add(header_bytes);
   return absl::OkStatus();
 }
 

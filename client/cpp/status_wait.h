@@ -11,7 +11,7 @@
 namespace ema {
 
 inline Patience PatienceOf(const ClientOptions& options) {
-  return {options.timeout, options.check_interrupt};
+  return {options.timeout, options.check_interrupt, nullptr, options.on_progress};
 }
 
 absl::Status CheckTimeout(double seconds);

@@ -7,7 +7,6 @@ find_package(nanobind CONFIG REQUIRED PATHS ${NANOBIND_DIR}/cmake NO_DEFAULT_PAT
 
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS
   binding/boundary.cc binding/census.cc binding/client.cc binding/schedules.cc binding/tracker.cc)
-target_compile_definitions(_native PRIVATE EMA_VERSION="${PROJECT_VERSION}")
 # The one header that is taken from the torch wheel. It is plain C, and includes no other of torch's.
 configure_file(${TORCH_DIR}/include/ATen/dlpack.h dlpack/dlpack.h COPYONLY)
 target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/dlpack)

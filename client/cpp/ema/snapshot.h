@@ -4,6 +4,8 @@
 #define EMA_CLIENT_CPP_EMA_SNAPSHOT_H_
 
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -42,8 +44,10 @@ struct Snapshot {
   // tensor becomes just that part, and no more of it is fetched than need be.
   absl::StatusOr<Snapshot> Fetch(const Manifest& targets = {}) const;
 
-  // Writes a safetensors file, whole or not at all. Deferred data goes straight to the file.
-  absl::Status Save(const std::string& path) const;
+  // Writes a safetensors file, whole or not at all. Deferred data goes straight to the file, and
+  // is reported to the client's on_progress. The writing of any other is reported to this one.
+  absl::Status Save(const std::string& path,
+                    const std::function<void(int64_t, int64_t)>& on_progress = nullptr) const;
 
   std::string model;
   std::string track;

@@ -5,6 +5,7 @@
 #include <array>
 #include <exception>
 
+#include "common/release.h"
 #include "common/text.h"
 
 namespace ema::python {
@@ -68,7 +69,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);
   ema::python::main_thread =
       nb::cast<pthread_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
-  module.attr("version") = EMA_VERSION;
+  module.attr("version") = ema::Release();
   ema::python::BindMemory(module);
   ema::python::BindSchedules(module);
   ema::python::BindClient(module);

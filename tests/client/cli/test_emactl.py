@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 
 import pytest
 import safetensors.torch
@@ -111,3 +113,17 @@ def test_a_command_that_is_unknown_or_missing_fails(words, said):
     result = emactl(*words)
     assert result.returncode != 0
     assert said in result.stderr
+
+
+def test_every_command_has_examples_that_it_accepts(new_daemon):
+    text = emactl("--help").stdout
+    commands = re.findall(r"^  ([a-z]+)  ", text.split("Subcommands:")[1], re.MULTILINE)
+    assert {"pull", "top", "doctor"} <= set(commands)
+    absent = new_daemon().address
+    for command in commands:
+        examples = re.findall(r"^  emactl (.+)", emactl(command, "--help").stdout, re.MULTILINE)
+        assert examples, command
+        for words in map(shlex.split, examples):
+            assert command in words
+            # A mistake in the words has another status.
+            assert emactl("--address", absent, *words).returncode == 1, words

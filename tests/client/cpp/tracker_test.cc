@@ -239,6 +239,28 @@ TEST_F(CppClient, ATrackerGoesOnFromAnImportedFile) {
   EXPECT_TRUE(warnings_.empty());
 }
 
+TEST_F(CppClient, CountsEachStageOfATransferFromZeroToItsTotal) {
+  std::vector<std::pair<int64_t, int64_t>> calls;
+  const auto note = [&](int64_t done, int64_t total) { calls.emplace_back(done, total); };
+  const auto expect_stage = [&](int64_t total) {
+    ASSERT_GT(calls.size(), 2U);
+    EXPECT_EQ(calls.front(), std::pair(int64_t{0}, total));
+    EXPECT_EQ(calls.back(), std::pair(total, total));
+    EXPECT_TRUE(std::ranges::is_sorted(calls));
+    calls.clear();
+  };
+  const Client client = Client::Create({.address = address_, .on_progress = note}).value();
+  const std::string file = folder_ + "/w.safetensors";
+  Train(*Tracker::Create(source_, Options()).value(), 1);
+
+  const Snapshot streamed = client.GetSnapshot("model", {.step = 1}).value();
+  expect_stage(kElements * sizeof(float));
+  ASSERT_TRUE(IsOk(streamed.Save(file, note)));
+  expect_stage(std::filesystem::file_size(file));
+  ASSERT_TRUE(IsOk(client.Import("copy", file, {.schedule = {Constant{0.5}}})));
+  expect_stage(kElements * sizeof(float));
+}
+
 TEST_F(CppClient, CastsSavesAndDeletes) {
   source_->Fill(1e6);
   ASSERT_TRUE(IsOk(Tracker::Create(source_, Options())));

@@ -1,0 +1,153 @@
+#include "client/cli/top.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "client/cli/rates.h"
+#include "client/cli/table.h"
+#include "client/cli/terminal.h"
+#include "client/cpp/patience.h"
+#include "common/status.h"
+#include "common/stopwatch.h"
+#include "common/text.h"
+
+namespace ema {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Check = std::function<absl::Status()>;
+
+// The live view would sooner say that the daemon is hung than show old numbers.
+constexpr double kLiveTimeoutSeconds = 3;
+
+struct Report {
+  std::vector<ModelStats> models;
+  std::vector<Rates> rates;
+};
+
+class Sampler {
+ public:
+  explicit Sampler(Client client) : client_(std::move(client)) {}
+
+  absl::StatusOr<Report> Next() {
+    absl::StatusOr<std::vector<ModelStats>> models = client_.Stats();
+    if (!models.ok()) {
+      meter_ = {};
+      return models.status();
+    }
+    return Report{*models, meter_.Measure(*models, time_.Seconds())};
+  }
+
+ private:
+  Client client_;
+  RateMeter meter_;
+  Stopwatch time_;
+};
+
+std::string Cell(std::optional<double> value, double scale, int decimals, const char* unit) {
+  return value ? absl::StrFormat("%.*f%s", decimals, *value * scale, unit) : "-";
+}
+
+std::string TextOf(const Report& report) {
+  if (report.models.empty()) return "no models\n";
+  std::vector<std::vector<std::string>> rows = {
+      {"MODEL", "STATE", "STEP", "STEPS/S", "WAIT", "MEMORY", "DECAY", "DISTANCE", "TRACK"}};
+  for (size_t i = 0; i < report.models.size(); ++i) {
+    const ModelStats& model = report.models[i];
+    const Rates& rates = report.rates[i];
+    std::vector<std::string> row = {model.name,
+                                    RunStateName(model.state),
+                                    absl::StrCat(model.step),
+                                    Cell(rates.steps_per_second, 1, 2, ""),
+                                    Cell(rates.wait_fraction, 100, 1, "%"),
+                                    BytesText(model.bytes_held)};
+    for (const TrackStats& track : model.tracks) {
+      rows.push_back(std::exchange(row, std::vector<std::string>(row.size())));
+      rows.back().insert(rows.back().end(), {absl::StrFormat("%.8g", track.decay),
+                                             absl::StrFormat("%.3g", track.distance), track.name});
+    }
+  }
+  return Columns(rows);
+}
+
+std::string JsonOf(const Report& report) {
+  const auto number = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
+  Json models = Json::parse(StatsJson(report.models));
+  for (size_t i = 0; i < report.rates.size(); ++i) {
+    models[i]["steps_per_second"] = number(report.rates[i].steps_per_second);
+    models[i]["wait_fraction"] = number(report.rates[i].wait_fraction);
+    models[i]["wait_seconds_per_step"] = number(report.rates[i].wait_seconds_per_step);
+  }
+  return models.dump(-1, ' ', /*ensure_ascii=*/true) + "\n";
+}
+
+absl::Status Pause(double seconds, const Check& check) {
+  for (const Stopwatch time; time.Seconds() < seconds;) {
+    EMA_RETURN_IF_ERROR(check());
+    std::this_thread::sleep_for(std::min<std::chrono::duration<double>>(
+        kWaitSlice, std::chrono::duration<double>(seconds - time.Seconds())));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShowLive(ClientOptions options, double interval) {
+  std::optional<Screen> screen;
+  options.timeout = std::min(options.timeout, kLiveTimeoutSeconds);
+  options.check_interrupt = [&] { return screen ? screen->Attend() : CheckStop(); };
+  EMA_ASSIGN_OR_RETURN(const Client client, Client::Create(options));
+  Sampler sampler(client);
+  while (true) {
+    const absl::StatusOr<Report> report = sampler.Next();
+    if (!report.ok() && !absl::IsUnavailable(report.status())) return report.status();
+    if (!screen) screen.emplace();  // Only now, so that a warning about the release stays in sight.
+    screen->Show(absl::StrCat(
+        Printable(client.address()), ", every ", interval, " s; q quits\n\n",
+        report.ok()
+            ? TextOf(*report)
+            : "waiting for the daemon\n" +
+                  absl::StrReplaceAll(Printable(report.status().message()), {{"; ", "\n"}})));
+    EMA_RETURN_IF_ERROR(Pause(interval, options.check_interrupt));
+  }
+}
+
+absl::Status PrintReports(ClientOptions options, double interval, int64_t count, bool json) {
+  options.check_interrupt = CheckStop;
+  EMA_ASSIGN_OR_RETURN(const Client client, Client::Create(options));
+  Sampler sampler(client);
+  EMA_RETURN_IF_ERROR(sampler.Next().status());  // A rate takes two samples.
+  bool away = false;
+  for (int64_t done = 1;; ++done) {
+    EMA_RETURN_IF_ERROR(Pause(interval, CheckStop));
+    const absl::StatusOr<Report> report = sampler.Next();
+    if (report.ok()) {
+      std::cout << (json ? JsonOf(*report) : (done > 1 ? "\n" : "") + TextOf(*report));
+      if (!std::cout.flush()) return ErrnoError("cannot write the report");
+    }
+    if (done == count || !(report.ok() || absl::IsUnavailable(report.status()))) {
+      return report.status();
+    }
+    if (!std::exchange(away, !report.ok()) && away) {
+      std::cerr << "emactl: warning: " << Printable(report.status().message()) << '\n';
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status Top(ClientOptions client, const TopOptions& options, bool json) {
+  CatchStopSignals();
+  const bool live = !json && !options.count && IsTerminal(STDOUT_FILENO);
+  const absl::Status status =
+      live ? ShowLive(std::move(client), options.interval)
+           : PrintReports(std::move(client), options.interval, options.count.value_or(1), json);
+  return absl::IsCancelled(status) ? absl::OkStatus() : status;
+}
+
+}  // namespace ema
