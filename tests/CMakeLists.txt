@@ -15,7 +15,7 @@ ema_add_test(core_test core
     common/cgroup_test.cc
     common/byte_stream_test.cc common/commit_word_test.cc common/cuda/driver_test.cc
     common/delta_test.cc common/shards_test.cc common/strided_test.cc
-    common/thread_pool_test.cc server/compute/cuda/kernel_test.cc
+    common/thread_pool_test.cc common/units_test.cc server/compute/cuda/kernel_test.cc
     server/compute/host_buffer_test.cc server/compute/kernel_test.cc
     server/core/decay_test.cc server/core/registry_test.cc server/core/shadow_gate_test.cc
     server/storage/archive_folder_test.cc server/storage/model_folder_test.cc
@@ -30,7 +30,8 @@ target_link_libraries(cuda_double PRIVATE Threads::Threads)
 set_target_properties(cuda_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 ema_add_test(client_test client
-  SOURCES client/cpp/safetensors_test.cc client/cpp/tracker_test.cc LIBRARIES ema_client)
+  SOURCES client/cli/rates_test.cc client/cpp/safetensors_test.cc client/cpp/tracker_test.cc
+  LIBRARIES ema_client ema_cli)
 add_dependencies(client_test emad)
 
 ema_add_test(libtorch_test libtorch

@@ -1,25 +1,47 @@
 // emactl: asks a daemon about its models, and pulls and imports their averages.
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
 #include <csignal>
+#include <filesystem>
 #include <iostream>
+#include <limits>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/doctor.h"
 #include "client/cli/parse_schedule.h"
+#include "client/cli/progress_bar.h"
 #include "client/cli/table.h"
+#include "client/cli/top.h"
+#include "common/release.h"
 #include "common/shards.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/units.h"
 #include "ema/client.h"
 
 namespace ema {
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+constexpr const char* kExamples = R"(
+Examples:
+  emactl doctor                                  what works from here, and how to fix the rest
+  emactl top                                     watch the models as they train
+  emactl --json stats unet                       one model's numbers, for a program
+  emactl pull unet -o unet.safetensors           save the average
+  emactl --address node7:7411 --timeout 2m list  ask another daemon
+
+emactl COMMAND --help gives a command's own options and examples.)";
 
 struct Options {
   ClientOptions client;
@@ -32,6 +54,8 @@ struct Options {
   std::string schedule;
   ImportOptions import;
   bool checkpoints = false;
+  TopOptions top;
+  std::vector<std::string> devices;
 };
 
 void Print(const Options& options, const Json& json, const std::string& text) {
@@ -42,6 +66,12 @@ void Print(const Options& options, const Json& json, const std::string& text) {
   const char* separator = "";
   for (const absl::string_view line : absl::StrSplit(text, '\n')) {
     std::cout << std::exchange(separator, "\n") << Printable(line);
+  }
+}
+
+void Warn(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings) {
+    std::cerr << "emactl: warning: " << Printable(warning) << '\n';
   }
 }
 
@@ -86,18 +116,26 @@ absl::Status Pull(const Client& client, const Options& options) {
   wanted.selection.defer = true;
   if (!options.dtype.empty()) wanted.selection.dtype = DtypeFromName(options.dtype);
   EMA_ASSIGN_OR_RETURN(const Snapshot snapshot, client.GetSnapshot(options.name, wanted));
-  EMA_RETURN_IF_ERROR(snapshot.Save(options.output));
+  EMA_RETURN_IF_ERROR(snapshot.Save(options.output, options.client.on_progress));
   for (const auto& [rank, step] : snapshot.behind) {
     std::cerr << "emactl: warning: the values of rank " << rank << " are of step " << step << '\n';
   }
-  Print(options,
-        {{"name", snapshot.model},
-         {"track", snapshot.track},
-         {"step", snapshot.step()},
-         {"run_id", snapshot.run_id},
-         {"file", options.output}},
-        absl::StrCat("wrote step ", snapshot.step(), " of ", snapshot.model, ", track ",
-                     snapshot.track, ", to ", options.output, "\n"));
+  Json json = {{"name", snapshot.model},
+               {"track", snapshot.track},
+               {"step", snapshot.step()},
+               {"run_id", snapshot.run_id},
+               {"file", options.output}};
+  std::string what = "track " + snapshot.track;
+  if (const std::optional<Synthesis>& synthesis = snapshot.synthesis) {
+    Warn(synthesis->warnings);
+    json["sigma_rel"] = synthesis->sigma_rel;
+    json["profile_error"] = synthesis->profile_error;
+    what = absl::StrFormat("sigma_rel %s (profile error %.2f%%)", snapshot.track,
+                           100 * synthesis->profile_error);
+  }
+  Print(options, json,
+        absl::StrCat("wrote step ", snapshot.step(), " of ", snapshot.model, ", ", what, ", to ",
+                     options.output, "\n"));
   return absl::OkStatus();
 }
 
@@ -105,9 +143,7 @@ absl::Status Import(const Client& client, const Options& options) {
   ImportOptions wanted = options.import;
   EMA_ASSIGN_OR_RETURN(wanted.schedule, ParseSchedule(options.schedule));
   EMA_ASSIGN_OR_RETURN(const Imported imported, client.Import(options.name, options.input, wanted));
-  for (const std::string& warning : imported.warnings) {
-    std::cerr << "emactl: warning: " << Printable(warning) << '\n';
-  }
+  Warn(imported.warnings);
   Print(options,
         {{"name", options.name},
          {"track", imported.track},
@@ -157,6 +193,22 @@ std::string AsDecimal(std::string& text) {
   return "";
 }
 
+std::string AsSeconds(std::string& text) {
+  const absl::StatusOr<double> seconds = ParseSeconds(text);
+  if (!seconds.ok()) return std::string(seconds.status().message());
+  if (*seconds == 0) return "it must be above 0 seconds";
+  text = absl::StrFormat("%.17g", *seconds);
+  return "";
+}
+
+// The one that was installed with this emactl, or else that in $PATH.
+std::string DaemonProgram() {
+  std::error_code ignored;
+  const std::string beside =
+      std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("emad");
+  return access(beside.c_str(), X_OK) == 0 ? beside : "emad";
+}
+
 using Command = absl::Status (*)(const Client&, const Options&);
 
 void AddCommands(CLI::App& app, Options& options, Command& chosen) {
@@ -179,7 +231,11 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
   pull->add_option("--names", options.snapshot.selection.names,
                    "Only tensors that match; can be repeated")
       ->allow_extra_args(false);
-  pull->add_option("--step", options.snapshot.step, "Wait for just this step")->transform(decimal);
+  pull->add_option("--sigma-rel", options.snapshot.sigma_rel,
+                   "Synthesise an average of this width from the archive, instead of a track");
+  pull->add_option("--step", options.snapshot.step,
+                   "Wait for just this step; with --sigma-rel, take this archived one")
+      ->transform(decimal);
   pull->add_flag("--mixed-steps", options.snapshot.mixed_steps,
                  "Take each shard at whatever step it has, as after the death of a rank");
   CLI::App* import = add("import", "Serve a safetensors file as a model's average", Import);
@@ -204,6 +260,59 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
                    "Also remove its checkpoints, even if it was deleted before");
 }
 
+// These two make their own clients.
+void AddInspections(CLI::App& app, Options& options) {
+  CLI::App* top = app.add_subcommand("top", "Show steps per second, waits and memory, live");
+  top->add_option("--interval", options.top.interval, "The time between two reports")
+      ->transform(CLI::Validator(AsSeconds, ""))
+      ->type_name("TIME")
+      ->capture_default_str();
+  top->add_option("-n,--count", options.top.count,
+                  "Print this many reports, or with 0 no end of them (default: the live view on a "
+                  "terminal, and otherwise 1)")
+      ->transform(CLI::Validator(AsDecimal, ""))
+      ->check(CLI::Range(int64_t{0}, std::numeric_limits<int64_t>::max()).description(""));
+  app.add_subcommand("doctor", "Try each transport and device, and say how to fix what fails")
+      ->add_option("--device", options.devices,
+                   "Also try this GPU, where the daemon then keeps a context; can be repeated")
+      ->allow_extra_args(false);
+}
+
+void AddExamples(CLI::App& app) {
+  app.footer(kExamples);
+  for (const auto& [command, examples] : std::map<std::string, std::vector<std::string>>{
+           {"health", {"--timeout 2s health"}},
+           {"list", {"list", "--json list"}},
+           {"stats", {"stats", "--json stats unet"}},
+           {"pull",
+            {"pull unet -o unet.safetensors",
+             "--state-dir /data/ema pull unet -o unet.safetensors --sigma-rel 0.15 --step 80000",
+             "pull unet -o decoder.safetensors --dtype bfloat16 --names 'decoder.*'"}},
+           {"import", {"import copy unet.safetensors --step 50000 --schedule 'Constant(0.9999)'"}},
+           {"checkpoint", {"checkpoint", "checkpoint unet"}},
+           {"delete", {"delete unet --checkpoints"}},
+           {"top", {"top", "--json top --interval 10s --count 0"}},
+           {"doctor", {"doctor", "doctor --device cuda:0"}}}) {
+    std::string text = "Examples:";
+    for (const std::string& words : examples) absl::StrAppend(&text, "\n  emactl ", words);
+    app.get_subcommand(command)->footer(text);
+  }
+}
+
+absl::Status Run(const CLI::App& app, Options& options, Command command) {
+  options.client.daemon_program = DaemonProgram();
+  if (command == nullptr && !options.client.state_dirs.empty()) {
+    return InvalidError("top and doctor are about a running daemon, and take no --state-dir");
+  }
+  if (app.got_subcommand("top")) return Top(options.client, options.top, options.json);
+  if (app.got_subcommand("doctor")) return Doctor(options.client, options.devices, options.json);
+  ProgressBar bar;
+  options.client.on_progress = [&bar](int64_t done, int64_t total) { bar.Update(done, total); };
+  const absl::Cleanup wipe = [&bar] { bar.Wipe(); };
+  EMA_ASSIGN_OR_RETURN(const Client client, Client::Create(options.client));
+  return command(client, options);
+}
+
 }  // namespace
 }  // namespace ema
 
@@ -211,7 +320,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   CLI::App app("Talks to an emad daemon.", "emactl");
   ema::Options options;
   ema::Command command = nullptr;
-  app.set_version_flag("--version", "emactl " EMA_VERSION);
+  app.set_version_flag("--version", absl::StrCat("emactl ", ema::Release()));
   const auto set_addresses = [&](const std::vector<std::string>& all) {
     options.client.address = all.front();
     options.client.more_addresses.assign(all.begin() + 1, all.end());
@@ -221,7 +330,13 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
          "unix:PATH or HOST:PORT; repeat it for each daemon of a sharded model (default: "
          "$EMA_SIDECAR_ADDRESS, or the private socket)")
       ->allow_extra_args(false);
-  app.add_option("--timeout", options.client.timeout, "Seconds without progress before giving up")
+  app.add_option("--state-dir", options.client.state_dirs,
+                 "Read this state folder instead, with no daemon at hand; can be repeated")
+      ->type_name("DIR")
+      ->allow_extra_args(false);
+  app.add_option("--timeout", options.client.timeout, "Give up after this long without progress")
+      ->transform(CLI::Validator(ema::AsSeconds, ""))
+      ->type_name("TIME")
       ->capture_default_str();
   ema::Credentials& credentials = options.client.credentials;
   app.add_option("--token-file", credentials.token_file,
@@ -235,15 +350,16 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   app.add_flag("--json", options.json, "Print JSON for programs");
   app.require_subcommand(0, 1)->fallthrough();
   ema::AddCommands(app, options, command);
+  ema::AddInspections(app, options);
+  ema::AddExamples(app);
   CLI11_PARSE(app, argc, argv);
-  if (command == nullptr) {
+  if (app.get_subcommands().empty()) {
     std::cerr << app.help();
     return 2;
   }
 
   std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error like any other.
-  const absl::StatusOr<ema::Client> client = ema::Client::Create(options.client);
-  const absl::Status status = client.ok() ? command(*client, options) : client.status();
+  const absl::Status status = ema::Run(app, options, command);
   if (status.ok()) return 0;
   std::cerr << "emactl: " << ema::Printable(status.message()) << '\n';
   return 1;

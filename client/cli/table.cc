@@ -20,22 +20,6 @@ size_t Width(const std::string& cell) {
   return std::count_if(cell.begin(), cell.end(), [](char c) { return (c & 0xC0) != 0x80; });
 }
 
-std::string Columns(std::vector<Row> rows) {
-  for (Row& row : rows) std::transform(row.begin(), row.end(), row.begin(), Printable);
-  std::vector<size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) {
-      absl::StrAppend(&text, row[i], std::string(widths[i] - Width(row[i]) + 2, ' '));
-    }
-    absl::StrAppend(&text, row.back(), "\n");
-  }
-  return text;
-}
-
 std::string Milliseconds(double seconds) { return absl::StrFormat("%.3f ms", seconds * 1e3); }
 
 double Mean(double total, int64_t count) {
@@ -53,6 +37,14 @@ std::string CheckpointsText(const ModelStats& model) {
   return model.checkpoint_error.empty() ? text : StrCat(text, ": ", model.checkpoint_error);
 }
 
+std::string ArchiveText(const ModelStats& model) {
+  const std::vector<int64_t>& steps = model.archived_steps;
+  std::string text = StrCat(steps.size(), steps.size() == 1 ? " entry, " : " entries, ");
+  if (!steps.empty()) absl::StrAppend(&text, "steps ", steps.front(), " to ", steps.back(), ", ");
+  absl::StrAppend(&text, BytesText(model.archive_bytes), ", ", model.archive_missed, " missed");
+  return model.archive_error.empty() ? text : StrCat(text, ": ", model.archive_error);
+}
+
 std::string ShardsText(const ModelStats& model) {
   if (model.shards.empty()) return "";
   std::vector<Row> rows = {{"RANK", "STATE", "STEP", "REJECTED", "MEMORY", "DAEMON"}};
@@ -68,6 +60,22 @@ std::string ShardsText(const ModelStats& model) {
 }
 
 }  // namespace
+
+std::string Columns(std::vector<Row> rows) {
+  for (Row& row : rows) std::transform(row.begin(), row.end(), row.begin(), Printable);
+  std::vector<size_t> widths(rows.front().size());
+  for (const Row& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], Width(row[i]));
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) {
+      absl::StrAppend(&text, row[i], std::string(widths[i] - Width(row[i]) + 2, ' '));
+    }
+    absl::StrAppend(&text, row.back(), "\n");
+  }
+  return text;
+}
 
 std::string BytesText(int64_t bytes) {
   if (bytes < 1024) return StrCat(bytes, " B");
@@ -92,7 +100,7 @@ std::string ListText(const std::vector<ModelStats>& models) {
 
 std::string StatsText(const ModelStats& model) {
   const int64_t sent = model.applied + model.rejected + model.revoked;
-  const std::vector<Row> summary = {
+  std::vector<Row> summary = {
       {"model", model.name},
       {"run", StrCat(model.run_id, ", ", RunStateName(model.state), ", at step ", model.step)},
       {"pushes", StrCat(model.applied, " applied, ", model.repeated, " repeated, ", model.skipped,
@@ -111,6 +119,9 @@ std::string StatsText(const ModelStats& model) {
                                : "")},
       {"shadow", StrCat(model.tensors, model.tensors == 1 ? " tensor, " : " tensors, ",
                         DtypeName(model.shadow_dtype), " on ", model.device)}};
+  if (!model.archived_steps.empty() || model.archive_missed > 0) {
+    summary.push_back({"archive", ArchiveText(model)});
+  }
   std::vector<Row> tracks = {{"TRACK", "STEP", "DECAY", "HALF-LIFE", "APPLIED", "SKIPPED",
                               "DISTANCE", "SIZE", "SCHEDULE"}};
   for (const TrackStats& track : model.tracks) {

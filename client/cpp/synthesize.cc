@@ -74,11 +74,12 @@ Synthesis Summary(const Answers& answers, int index) {
 
 absl::StatusOr<Snapshot> TakeResult(const std::shared_ptr<const ReservedStep>& results,
                                     const std::string& name, const Selection& selection,
-                                    const Patience& patience) {
+                                    Patience patience) {
   const Pins& pins = results->pins();
   if (pins.size() == 1) {
     return Pull(*pins[0].daemon, name, selection, patience, /*tracker_id=*/0, pins[0].id);
   }
+  if (selection.defer) patience.on_progress = nullptr;  // The snapshot may outlive it.
   EMA_ASSIGN_OR_RETURN(Snapshot snapshot, Assembly::Begin(results, name, selection, patience));
   if (selection.defer) return snapshot;
   return snapshot.Fetch();

@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 
 import pytest
 import safetensors.torch
@@ -6,6 +8,7 @@ import torch
 
 import ema_sidecar as es
 from harness import emactl
+from post_hoc import Walk
 from training import Training, assert_same_bits
 
 
@@ -111,3 +114,36 @@ def test_a_command_that_is_unknown_or_missing_fails(words, said):
     result = emactl(*words)
     assert result.returncode != 0
     assert said in result.stderr
+
+
+def test_every_command_has_examples_that_it_accepts(new_daemon):
+    text = emactl("--help").stdout
+    commands = re.findall(r"^  ([a-z]+)  ", text.split("Subcommands:")[1], re.MULTILINE)
+    assert {"pull", "top", "doctor"} <= set(commands)
+    absent = new_daemon().address
+    for command in commands:
+        examples = re.findall(r"^  emactl (.+)", emactl(command, "--help").stdout, re.MULTILINE)
+        assert examples, command
+        for words in map(shlex.split, examples):
+            assert command in words
+            # A mistake in the words has another status.
+            assert emactl("--address", absent, *words).returncode == 1, words
+
+
+def test_pull_synthesises_also_from_a_state_folder(archiving, track, name, tmp_path):
+    walk, file = Walk(), tmp_path / "file"
+    with track(walk.tensors, es.PostHoc(archive_every=2)) as tracker:
+        walk.run(tracker, 41)
+    expected = archiving.client.snapshot(name, sigma_rel=0.15, step=40).state_dict()
+    for where in [], ["--state-dir", archiving.state]:
+        result = emactl(*where, "pull", name, "--sigma-rel", 0.15, "--step", 40, "-o", file)
+        assert (result.returncode, result.stderr) == (0, "")
+        assert f"wrote step 40 of {name}, sigma_rel 0.15 (profile error " in result.stdout
+        assert torch.equal(safetensors.torch.load_file(file)["w"], expected["w"])
+        assert "20 entries, steps 2 to 40" in emactl(*where, "stats", name).stdout
+    sparse = emactl("--json", "pull", name, "--sigma-rel", 0.25, "--step", 4, "-o", file)
+    assert "warning: the archive is too sparse" in sparse.stderr
+    assert json.loads(sparse.stdout)["profile_error"] > 0.05
+    missing = emactl("pull", name, "--sigma-rel", 0.15, "--step", 3, "-o", file)
+    assert missing.returncode == 1
+    assert "2 to 40 every 2" in missing.stderr
