@@ -1,7 +1,3 @@
-if(NOT Python_Development.Module_FOUND)
-  message(FATAL_ERROR "The Python package needs Python's headers (python3-dev). To build without "
-                      "it, pass -DEMA_BUILD_PYTHON=OFF")
-endif()
 ema_find_wheel(nanobind NANOBIND_DIR)
 find_package(nanobind CONFIG REQUIRED PATHS ${NANOBIND_DIR}/cmake NO_DEFAULT_PATH)
 

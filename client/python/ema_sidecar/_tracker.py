@@ -7,7 +7,6 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import torch
@@ -19,6 +18,7 @@ from ema_sidecar import (
     _fence,
     _native,
     _open_trackers,
+    _programs,
     _ranks,
     _shards,
     _state,
@@ -121,7 +121,7 @@ class Tracker:
             choice("if_exists", if_exists, "error", "resume", "replace")
         ]
         options.threads = torch.get_num_threads()
-        options.daemon_program = str(Path(__file__).parent / "bin" / "emad")
+        options.daemon_program = _programs.daemon()
         guards = [] if optimizer is None else _fence.guards(optimizer)
 
         client = Client(address, timeout, credentials=credentials)

@@ -1,0 +1,55 @@
+# What a wheel holds, or else what `cmake --install` writes: the programs and the C++ package.
+
+if(SKBUILD)
+  set_target_properties(emad PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+  install(TARGETS emad emactl DESTINATION ema_sidecar/bin)
+  install(TARGETS _native DESTINATION ema_sidecar)
+  install(PROGRAMS client/python/emad-with-torch DESTINATION ema_sidecar/bin)
+  install(FILES client/python/_ema_sidecar_launch.py DESTINATION .)
+  return()
+endif()
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+set(headers ${CMAKE_INSTALL_INCLUDEDIR}/ema_sidecar)
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/ema_sidecar)
+
+set_target_properties(emad PROPERTIES INSTALL_RPATH ${TORCH_DIR}/lib)
+install(TARGETS emad emactl)
+
+# Exports ema_NAME as ema_sidecar::NAME, and likewise each library of ours that it links.
+function(ema_export target)
+  get_target_property(exported ${target} EXPORT_NAME)
+  if(exported)
+    return()
+  endif()
+  string(REGEX REPLACE "^ema_" "" name ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  foreach(property INTERFACE_INCLUDE_DIRECTORIES INTERFACE_SYSTEM_INCLUDE_DIRECTORIES)
+    get_target_property(folders ${target} ${property})
+    if(folders)
+      list(TRANSFORM folders REPLACE ".+" "$<BUILD_INTERFACE:\\0>")
+      set_property(TARGET ${target} PROPERTY ${property} ${folders})
+    endif()
+  endforeach()
+  install(TARGETS ${target} EXPORT ema_sidecar INCLUDES DESTINATION ${headers})
+
+  get_target_property(libraries ${target} LINK_LIBRARIES)
+  list(FILTER libraries INCLUDE REGEX "^ema_")
+  foreach(library ${libraries})
+    ema_export(${library})
+  endforeach()
+endfunction()
+ema_export(ema_client)
+
+install(DIRECTORY client/cpp/ema common DESTINATION ${headers} FILES_MATCHING PATTERN "*.h"
+        PATTERN cuda EXCLUDE PATTERN grpc_status.h EXCLUDE PATTERN wire.h EXCLUDE)
+install(DIRECTORY proto/ema DESTINATION ${CMAKE_INSTALL_DATADIR}/ema_sidecar/proto)
+install(FILES LICENSE TYPE DOC)
+
+install(EXPORT ema_sidecar NAMESPACE ema_sidecar:: FILE ema_sidecar-targets.cmake
+        DESTINATION ${package})
+configure_file(cmake/ema_sidecar-config.cmake.in package/ema_sidecar-config.cmake @ONLY)
+write_basic_package_version_file(package/ema_sidecar-config-version.cmake
+                                 COMPATIBILITY SameMinorVersion)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/package/ DESTINATION ${package})

@@ -1,0 +1,126 @@
+"""Makes a wheel self-contained: bundles the libraries of a conda prefix, with their licences.
+
+auditwheel does the like, but never bundles libstdc++, and conda-forge's libraries need a newer one
+than old systems have. Each copy gets a name of its own, so it never stands in for the system's.
+"""
+
+import argparse
+import hashlib
+import importlib.metadata
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+# These come from the system, and from the installed torch.
+EXTERNAL = re.compile(r"(ld-linux-x86-64|lib(c|m|dl|rt|pthread|gcc_s|c10|torch_cpu))\.so")
+# The newest libgcc_s that manylinux_2_28 promises.
+NEWEST_GCC = "7.0.0"
+# Their code is compiled into ours.
+CONDA_HEADERS = ("cli11", "nlohmann_json", "tomlplusplus")
+PIP_HEADERS = ("nanobind", "torch")
+
+
+def output_of(*command: object) -> str:
+    return subprocess.check_output([str(word) for word in command], text=True)
+
+
+def bundle(root: Path, prefix: Path) -> tuple[list[Path], list[Path]]:
+    """Returns each ELF file that is then in the wheel, and the libraries that were copied."""
+    folder = root / "ema_sidecar.libs"
+    folder.mkdir()
+    files = [p for p in root.rglob("*") if p.is_file() and p.read_bytes().startswith(b"\x7fELF")]
+    copies: dict[Path, Path] = {}
+    for file in files:  # The list grows.
+        for needed in output_of("patchelf", "--print-needed", file).split():
+            if EXTERNAL.match(needed):
+                continue
+            source = (prefix / "lib" / needed).resolve()
+            if not source.is_file():
+                sys.exit(f"{file.name} needs {needed}, which is not in {prefix / 'lib'}")
+            if source not in copies:
+                digest = hashlib.sha256(source.read_bytes()).hexdigest()[:8]
+                copy = copies[source] = folder / needed.replace(".so", f"-{digest}.so", 1)
+                output_of("x86_64-conda-linux-gnu-strip", "--strip-unneeded", "-o", copy, source)
+                output_of("patchelf", "--set-soname", copy.name, copy)
+                files.append(copy)
+            output_of("patchelf", "--replace-needed", needed, copies[source].name, file)
+        kept = output_of("patchelf", "--print-rpath", file).strip().split(":")
+        paths = [f"$ORIGIN/{os.path.relpath(folder, file.parent)}"]
+        paths += [path for path in kept if path.startswith("$ORIGIN/../../torch")]
+        output_of("patchelf", "--set-rpath", ":".join(paths), file)
+    return files, list(copies)
+
+
+def check_versions(file: Path, glibc: str) -> None:
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in version.split(".")]
+
+    headers = output_of("x86_64-conda-linux-gnu-objdump", "--private-headers", file)
+    references = headers.partition("Version References")[2]
+    for library, version in re.findall(r" (GLIBC|GCC)_([0-9.]+)$", references, re.MULTILINE):
+        newest = glibc if library == "GLIBC" else NEWEST_GCC
+        if numbers(version) > numbers(newest):
+            sys.exit(f"{file.name} needs {library}_{version}, which is newer than {newest}")
+
+
+def add_licences(folder: Path, prefix: Path, libraries: list[Path]) -> None:
+    lines = ["This wheel holds code from these packages. Their licences are in this folder.", ""]
+    for record in sorted((prefix / "conda-meta").glob("*.json")):
+        package = json.loads(record.read_text())
+        name, files = package["name"], [prefix / file for file in package["files"]]
+        if name not in CONDA_HEADERS and not set(files) & set(libraries):
+            continue
+        texts = [*Path(package["extracted_package_dir"], "info", "licenses").rglob("*")]
+        texts += [file for file in files if file.is_relative_to(prefix / "share" / "licenses")]
+        copy_texts(texts, folder / name)
+        lines.append(f"{name} {package['version']} (conda-forge): {package['license']}")
+    for name in PIP_HEADERS:
+        wheel = importlib.metadata.distribution(name)
+        licences = [file for file in wheel.files or () if file.name == "LICENSE"]
+        copy_texts([Path(file.locate()) for file in licences], folder / name)
+        lines.append(f"{name} {wheel.version} (PyPI)")
+    (folder / "README").write_text("\n".join(lines) + "\n")
+
+
+def copy_texts(texts: list[Path], folder: Path) -> None:
+    texts = [text for text in texts if text.is_file()]
+    if not texts:
+        sys.exit(f"found no licence text for {folder.name}")
+    folder.mkdir(parents=True)
+    for text in texts:
+        with (folder / text.name).open("ab") as copy, text.open("rb") as source:
+            shutil.copyfileobj(source, copy)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("wheel", type=Path)
+    parser.add_argument("--prefix", type=Path, required=True, help="what it was built against")
+    parser.add_argument("--glibc", required=True, help="the oldest to run on, such as 2.28")
+    parser.add_argument("--output", type=Path, required=True, help="a folder")
+    arguments = parser.parse_args()
+    prefix = arguments.prefix.resolve()
+
+    tool = [sys.executable, "-m", "wheel"]
+    with tempfile.TemporaryDirectory() as scratch:
+        output_of(*tool, "unpack", "--dest", scratch, arguments.wheel)
+        [root] = Path(scratch).iterdir()
+        [metadata] = root.glob("*.dist-info")
+        files, libraries = bundle(root, prefix)
+        for file in files:
+            check_versions(file, arguments.glibc)
+        add_licences(metadata / "licenses" / "bundled", prefix, libraries)
+        platform = f"-manylinux_{arguments.glibc.replace('.', '_')}_"
+        description = metadata / "WHEEL"
+        description.write_text(description.read_text().replace("-linux_", platform))
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        print(output_of(*tool, "pack", "--dest-dir", arguments.output, root), end="")
+
+
+if __name__ == "__main__":
+    main()
