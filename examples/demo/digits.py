@@ -16,11 +16,11 @@ class Split:
     labels: torch.Tensor
 
 
-def load() -> tuple[Split, Split]:
+def load(device: str = "cpu") -> tuple[Split, Split]:
     """Returns the training and the held-out part of scikit-learn's 1,797 handwritten digits."""
     digits = load_digits()
-    images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
-    labels = torch.tensor(digits.target)
+    images = torch.tensor(digits.images, dtype=torch.float32, device=device).unsqueeze(1) / 16
+    labels = torch.tensor(digits.target, device=device)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     held_out, train = order[:HELD_OUT], order[HELD_OUT:]
     return Split(images[train], labels[train]), Split(images[held_out], labels[held_out])

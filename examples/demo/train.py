@@ -22,11 +22,11 @@ def floats(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in state.items() if tensor.is_floating_point()}
 
 
-def train(steps: int, score_every: int) -> dict[str, Any]:
+def train(steps: int, score_every: int, device: str) -> dict[str, Any]:
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    data, held_out = digits.load()
-    model = digits.network()
+    data, held_out = digits.load(device)
+    model = digits.network().to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, fused=True)
     weights = floats(model)
     in_process = [tensor.detach().clone() for tensor in weights.values()]
@@ -69,7 +69,9 @@ def train(steps: int, score_every: int) -> dict[str, Any]:
         averages = tracker.snapshot().state_dict()
 
     stats = es.Client().stats(digits.MODEL_NAME)
-    differences = (averages[name] - exact for name, exact in zip(weights, reference, strict=True))
+    differences = (
+        averages[name] - exact.cpu() for name, exact in zip(weights, reference, strict=True)
+    )
     return {
         "scores": scores,
         "weights": sum(tensor.numel() for tensor in weights.values()),
@@ -85,11 +87,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--every", type=int, default=50, help="steps between two scores")
+    parser.add_argument("--device", default="cpu", help="where to train, such as cuda")
     parser.add_argument("--results", type=Path, help="a JSON file to write")
     arguments = parser.parse_args()
-    results = train(arguments.steps, arguments.every)
+    results = train(arguments.steps, arguments.every, arguments.device)
     if arguments.results:
         arguments.results.write_text(json.dumps(results))
+    else:
+        print(
+            f"The daemon applied {results['applied']} steps ({results['capture']}). The largest "
+            f"difference from a float64 reference: {results['largest_difference']:.2e}"
+        )
 
 
 if __name__ == "__main__":
