@@ -1,0 +1,85 @@
+"""The commands for SLURM and Apptainer, with the README's example as train.py."""
+
+import os
+import shutil
+
+import pytest
+
+import pages
+
+README = pages.python("README.md")[0].code
+# One node, which is a container with no network. It has no cgroups to give.
+SLURM_CONF = """
+ClusterName=test
+SlurmctldHost=localhost
+SlurmUser=root
+StateSaveLocation=/var/lib/slurm/slurmctld
+SlurmdSpoolDir=/var/lib/slurm/slurmd
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+ReturnToService=2
+NodeName=localhost NodeAddr=127.0.0.1 State=UNKNOWN
+PartitionName=all Nodes=localhost Default=YES
+"""
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "train.py").write_text(README)
+    os.chown(tmp_path, 1000, 1000)
+    return tmp_path
+
+
+@pytest.fixture
+def sbatch(podman, image, folder):
+    """Gives a function that runs a batch script as user 1000, and returns its output."""
+    install = "apt-get update && apt-get install -y --no-install-recommends slurm-wlm munge"
+    cluster = podman.extend(image, "slurm", install)
+    (folder / "slurm.conf").write_text(SLURM_CONF)
+    commands = """
+        unset EMA_SIDECAR_ADDRESS EMA_SIDECAR_STATE_DIR
+        cp slurm.conf /etc/slurm/
+        echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
+        service munge start; slurmctld; slurmd
+        HOME=/job setpriv --reuid=1000 --regid=1000 --clear-groups \
+            timeout 300 sbatch --wait --output=output job.sh || { cat output; exit 1; }
+    """
+
+    def run(script):
+        (folder / "job.sh").write_text(script)
+        flags = "--init", "--hostname=localhost", f"--volume={folder}:/job", "--workdir=/job"
+        podman.run(*flags, cluster, "sh", "-ec", commands, input="")
+        return (folder / "output").read_text()
+
+    return run
+
+
+def test_under_slurm_a_script_starts_a_daemon_for_its_job(sbatch, folder):
+    assert "100" in sbatch("#!/bin/sh\nsrun python train.py\n").splitlines()
+    assert [*folder.glob(".local/state/ema-sidecar/**/emad.log")]
+
+
+def test_under_slurm_a_daemon_in_the_batch_script_outlasts_the_step(sbatch, folder):
+    assert "100" in sbatch(pages.code("docs/deployment.md", "#SBATCH")).splitlines()
+    assert (folder / "net.safetensors").exists()
+    assert [*folder.glob("ema-state/1/**/*.safetensors")]
+
+
+def test_apptainer_converts_the_image_and_runs_two_containers(podman, image, folder):
+    convert = pages.code("docs/deployment.md", "apptainer build").replace(
+        "docker save", "podman save"
+    )
+    # Compressing torch would take a quarter of an hour.
+    convert = convert.replace(" build ", " build --mksquashfs-args='-noD -noF' ")
+    try:
+        podman.host("sh", "-ec", convert, cwd=folder)
+        commands = pages.code("docs/deployment.md", "apptainer exec")
+        variables = os.environ | {"USER": f"check-{os.getpid()}"}
+        output = podman.host("bash", "-ec", commands, cwd=folder, env=variables)
+    finally:
+        shutil.rmtree(f"/tmp/ema-check-{os.getpid()}", ignore_errors=True)
+        for large in folder.glob("ema-sidecar.*"):
+            large.unlink()
+    assert "100" in output.splitlines()
+    assert [*folder.glob("ema-state/**/*.safetensors")]
