@@ -17,6 +17,9 @@
 namespace ema {
 namespace {
 
+// F_SEAL_FUTURE_WRITE, from Linux 5.1, which older C libraries do not name.
+constexpr int kSealFutureWrite = 0x10;
+
 // A `length` of 0 has no end.
 struct flock LockOn(int16_t type, int64_t start, int64_t length) {
   struct flock lock{};
@@ -91,7 +94,7 @@ absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes, Memory
   EMA_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd, mapped, Mapping::Access::kWrite));
   // A reader could open its descriptor again for writing, through /proc. The seal leaves the
   // mapping above as the only way to write.
-  const bool write_sealed = fcntl(fd.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE | F_SEAL_SEAL) == 0;
+  const bool write_sealed = fcntl(fd.get(), F_ADD_SEALS, kSealFutureWrite | F_SEAL_SEAL) == 0;
   return std::make_unique<HostBuffer>(budget, std::move(fd), std::move(mapping), bytes,
                                       write_sealed);
 }

@@ -1,6 +1,7 @@
 #include "server/storage/checkpointer.h"
 
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -199,7 +200,7 @@ absl::StatusOr<Checkpoint> Checkpointer::WriteGently(ModelFolder& folder,
   if (at_rest_) return folder.Write(std::move(manifest), version, /*cancel=*/false);
   absl::StatusOr<Checkpoint> written;
   std::thread([&] {
-    const auto self = static_cast<id_t>(gettid());
+    const auto self = static_cast<id_t>(syscall(SYS_gettid));  // glibc 2.28 has no gettid().
     setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + kWriterNiceness);
     written = folder.Write(std::move(manifest), version, interrupted_);
   }).join();
