@@ -18,6 +18,8 @@ from harness import BIN, ROOT, wait_until
 NOT_RUN = [
     ("README.md", "scripts/demo", "CI is scripts/test, and tests/examples runs the demo's program"),
     ("docs/deployment.md", "kubectl apply", "it needs a cluster"),
+    ("docs/deployment.md", "apptainer build", "it needs a machine where Apptainer runs"),
+    ("docs/deployment.md", "apptainer exec", "likewise"),
     ("docs/development.md", "gpu-bundle/run", "it runs these tests"),
 ]
 

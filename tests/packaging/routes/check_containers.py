@@ -1,5 +1,6 @@
 """The files in docker/. Compose itself runs the services, with Podman in the place of Docker."""
 
+import functools
 import json
 import os
 import shlex
@@ -70,8 +71,8 @@ def test_the_cuda_image_has_the_kernels_and_says_that_there_is_no_driver(podman,
 
 
 @pytest.fixture
-def compose(podman, image):
-    """Gives a function that runs Compose."""
+def compose(podman, image, tmp_path):
+    """Gives a function that runs Compose on a project with these services."""
     socket = "/run/ema-sidecar-packaging/api.sock"
     variables = os.environ | {"DOCKER_HOST": f"unix://{socket}"}
     service = subprocess.Popen(["podman", "system", "service", "--time=0", f"unix://{socket}"])
@@ -83,15 +84,19 @@ def compose(podman, image):
             for container in podman("ps", "--quiet", "--filter=name=emad").split():
                 subprocess.run(["podman", "healthcheck", "run", container], capture_output=True)
 
-    def run(*words, **options):
-        return podman.host("docker-compose", *words, env=variables, cwd=ROOT, **options)
+    def project(flags, services):
+        # Podman's default limits are higher than some machines allow.
+        limits = {name: {"ulimits": {"nofile": 4096, "nproc": 4096}} for name in services}
+        (tmp_path / "limits.json").write_text(json.dumps({"services": limits}))
+        command = "docker-compose", *flags, f"--file={tmp_path}/limits.json"
+        return functools.partial(podman.host, *command, env=variables, cwd=ROOT)
 
     timer = threading.Thread(target=check_health)
     timer.start()
     try:
         ping = ["podman", f"--url=unix://{socket}", "version"]
         podman.wait_until(lambda: subprocess.run(ping, capture_output=True).returncode == 0)
-        yield run
+        yield project
     finally:
         done.set()
         timer.join()
@@ -108,6 +113,8 @@ def test_compose_runs_the_demo_and_keeps_its_average_across_a_crash_and_a_stop(
     podman("tag", image, *names.values())
     emad, trainer, evaluator = (f"{name}-1" for name in names.values())
 
+    demo = compose(DEMO, names)
+
     def stats():
         command = ["podman", "exec", emad, "emactl", "--json", "stats"]
         result = subprocess.run(command, capture_output=True)
@@ -115,8 +122,8 @@ def test_compose_runs_the_demo_and_keeps_its_average_across_a_crash_and_a_stop(
 
     runs = set()
     for _ in range(2):  # The second finds the run of the first in the state volume.
-        compose(*DEMO, "up", "--detach", *AS_BUILT)
-        assert podman("wait", trainer, evaluator).split() == ["0", "0"], compose(*DEMO, "logs")
+        demo("up", "--detach", *AS_BUILT)
+        assert podman("wait", trainer, evaluator).split() == ["0", "0"], demo("logs")
         print(podman("logs", "--tail=1", trainer), podman("logs", "--tail=1", evaluator))
         assert "applied 1000 steps (shm, lend)" in podman("logs", trainer)
         scores = podman("logs", evaluator).splitlines()
@@ -135,9 +142,9 @@ def test_compose_runs_the_demo_and_keeps_its_average_across_a_crash_and_a_stop(
         restored = podman.wait_until(stats)
         assert (restored["run_id"], restored["step"]) == (run, 1000)
 
-        compose(*DEMO, "stop")
+        demo("stop")
         assert podman.inspect(emad)["State"]["ExitCode"] == 0
-        compose(*DEMO, "down")
+        demo("down")
     assert len(runs) == 2
 
 
@@ -163,7 +170,8 @@ def test_the_lines_for_ones_own_compose_file(compose, tmp_path, user, with_group
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.yaml").write_text(text)
         flags.append(f"--file={tmp_path}/{number}.yaml")
-    output = compose(*flags, "up", *AS_BUILT, "--exit-code-from=trainer", status=int(not gets_in))
+    own = compose(flags, ["emad", "trainer"])
+    output = own("up", *AS_BUILT, "--exit-code-from=trainer", status=int(not gets_in))
     print(output[-1500:])
     assert ("shm lend" if gets_in else "ermission denied") in output
 

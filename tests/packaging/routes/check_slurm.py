@@ -1,7 +1,6 @@
-"""The commands for SLURM and Apptainer, with the README's example as train.py."""
+"""The commands for SLURM, with the README's example as train.py."""
 
 import os
-import shutil
 
 import pytest
 
@@ -34,11 +33,14 @@ def folder(tmp_path):
 @pytest.fixture
 def sbatch(podman, image, folder):
     """Gives a function that runs a batch script as user 1000, and returns its output."""
-    install = "apt-get update && apt-get install -y --no-install-recommends slurm-wlm munge"
+    install = (
+        "apt-get update && apt-get install -y --no-install-recommends iproute2 slurm-wlm munge"
+    )
     cluster = podman.extend(image, "slurm", install)
     (folder / "slurm.conf").write_text(SLURM_CONF)
     commands = """
         unset EMA_SIDECAR_ADDRESS EMA_SIDECAR_STATE_DIR
+        ip address add 127.0.0.2/8 dev lo  # With only 127.0.0.1, SLURM resolves no name.
         cp slurm.conf /etc/slurm/
         echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
         service munge start; slurmctld; slurmd
@@ -48,7 +50,8 @@ def sbatch(podman, image, folder):
 
     def run(script):
         (folder / "job.sh").write_text(script)
-        flags = "--init", "--hostname=localhost", f"--volume={folder}:/job", "--workdir=/job"
+        flags = "--init", "--cap-add=NET_ADMIN", "--hostname=localhost"
+        flags += f"--volume={folder}:/job", "--workdir=/job"
         podman.run(*flags, cluster, "sh", "-ec", commands, input="")
         return (folder / "output").read_text()
 
@@ -64,22 +67,3 @@ def test_under_slurm_a_daemon_in_the_batch_script_outlasts_the_step(sbatch, fold
     assert "100" in sbatch(pages.code("docs/deployment.md", "#SBATCH")).splitlines()
     assert (folder / "net.safetensors").exists()
     assert [*folder.glob("ema-state/1/**/*.safetensors")]
-
-
-def test_apptainer_converts_the_image_and_runs_two_containers(podman, image, folder):
-    convert = pages.code("docs/deployment.md", "apptainer build").replace(
-        "docker save", "podman save"
-    )
-    # Compressing torch would take a quarter of an hour.
-    convert = convert.replace(" build ", " build --mksquashfs-args='-noD -noF' ")
-    try:
-        podman.host("sh", "-ec", convert, cwd=folder)
-        commands = pages.code("docs/deployment.md", "apptainer exec")
-        variables = os.environ | {"USER": f"check-{os.getpid()}"}
-        output = podman.host("bash", "-ec", commands, cwd=folder, env=variables)
-    finally:
-        shutil.rmtree(f"/tmp/ema-check-{os.getpid()}", ignore_errors=True)
-        for large in folder.glob("ema-sidecar.*"):
-            large.unlink()
-    assert "100" in output.splitlines()
-    assert [*folder.glob("ema-state/**/*.safetensors")]
