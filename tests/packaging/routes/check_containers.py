@@ -1,5 +1,6 @@
 """The files in docker/. Compose itself runs the services, with Podman in the place of Docker."""
 
+import contextlib
 import functools
 import json
 import os
@@ -89,21 +90,22 @@ def compose(podman, image, tmp_path):
         limits = {name: {"ulimits": {"nofile": 4096, "nproc": 4096}} for name in services}
         (tmp_path / "limits.json").write_text(json.dumps({"services": limits}))
         command = "docker-compose", *flags, f"--file={tmp_path}/limits.json"
-        return functools.partial(podman.host, *command, env=variables, cwd=ROOT)
+        run = functools.partial(podman.host, *command, env=variables, cwd=ROOT)
+        projects.callback(run, "down", "--volumes", "--timeout=0")
+        return run
 
     timer = threading.Thread(target=check_health)
     timer.start()
     try:
         ping = ["podman", f"--url=unix://{socket}", "version"]
         podman.wait_until(lambda: subprocess.run(ping, capture_output=True).returncode == 0)
-        yield project
+        with contextlib.ExitStack() as projects:
+            yield project
     finally:
         done.set()
         timer.join()
         service.terminate()
         service.wait()
-        podman("rm", "--all", "--force", "--time=0")
-        podman("volume", "rm", "--all")
 
 
 def test_compose_runs_the_demo_and_keeps_its_average_across_a_crash_and_a_stop(
@@ -176,7 +178,9 @@ def test_the_lines_for_ones_own_compose_file(compose, tmp_path, user, with_group
     assert ("shm lend" if gets_in else "ermission denied") in output
 
 
-def test_the_jobs_containers_run_with_its_commands_users_mounts_and_probe(podman, image, tmp_path):
+def test_the_jobs_containers_run_with_its_commands_users_mounts_and_probe(
+    podman, image, tmp_path, request
+):
     _, job = yaml.safe_load_all(KUBERNETES.read_text())
     pod = job["spec"]["template"]["spec"]
     [sidecar], [trainer], who = pod["initContainers"], pod["containers"], pod["securityContext"]
@@ -205,6 +209,7 @@ def test_the_jobs_containers_run_with_its_commands_users_mounts_and_probe(podman
 
     def start():
         name = podman("run", "--detach", "--network=none", *words_of(sidecar)).split()[-1]
+        request.addfinalizer(lambda: podman("rm", "--force", "--time=0", name))
         probe = ["podman", "exec", name, *sidecar["startupProbe"]["exec"]["command"]]
         podman.wait_until(lambda: subprocess.run(probe, capture_output=True).returncode == 0, 60)
         return name

@@ -86,7 +86,6 @@ def podman():
             patch.setenv(variable, str(WORK / variable.lower()))
         patch.setenv("DISABLE_HC_SYSTEMD", "true")
         yield Podman()
-        output_of("podman", "rm", "--all", "--force", "--time=0")
 
 
 @pytest.fixture(scope="session")
