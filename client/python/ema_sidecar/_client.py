@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
-from ema_sidecar import _arguments, _native
+from ema_sidecar import _arguments, _native, _programs
 from ema_sidecar._credentials import Credentials, native_credentials
 from ema_sidecar._errors import AverageWarning, InvalidArgument, Unavailable
 from ema_sidecar._progress import progress_bar
@@ -19,8 +19,6 @@ from ema_sidecar._stats import ModelStats, parse_stats
 
 if TYPE_CHECKING:
     from types import EllipsisType
-
-DAEMON_PROGRAM = str(Path(__file__).parent / "bin" / "emad")
 
 _When = tuple[int | None, float, int | None, bool]
 
@@ -60,7 +58,7 @@ class Client:
             native_credentials(credentials),
             others,
             self._state_dirs,
-            DAEMON_PROGRAM,
+            _programs.daemon(),
         )
 
     @property

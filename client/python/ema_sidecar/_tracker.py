@@ -18,11 +18,12 @@ from ema_sidecar import (
     _fence,
     _native,
     _open_trackers,
+    _programs,
     _ranks,
     _shards,
     _state,
 )
-from ema_sidecar._client import DAEMON_PROGRAM, Client
+from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials, native_credentials
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error
 from ema_sidecar._following import Following, Leading, furthest_step
@@ -121,7 +122,7 @@ class Tracker:
             choice("if_exists", if_exists, "error", "resume", "replace")
         ]
         options.threads = torch.get_num_threads()
-        options.daemon_program = DAEMON_PROGRAM
+        options.daemon_program = _programs.daemon()
         guards = [] if optimizer is None else _fence.guards(optimizer)
 
         client = Client(address, timeout, credentials=credentials)
