@@ -12,12 +12,12 @@ target_link_libraries(ema_client PUBLIC ema_common PRIVATE
 add_library(ema_sidecar::client ALIAS ema_client)
 
 add_library(ema_cli STATIC
-  cli/diagnosis.cc cli/doctor.cc cli/parse_schedule.cc cli/probe_run.cc cli/progress_bar.cc
-  cli/rates.cc cli/table.cc cli/terminal.cc cli/top.cc)
+  cli/commands.cc cli/diagnosis.cc cli/doctor.cc cli/parse_schedule.cc cli/probe_run.cc
+  cli/progress_bar.cc cli/rates.cc cli/table.cc cli/terminal.cc cli/top.cc)
 target_link_libraries(ema_cli PUBLIC ema_client PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(emactl cli/main.cc)
-target_link_libraries(emactl PRIVATE ema_cli CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(emactl PRIVATE ema_cli CLI11::CLI11)
 
 if(EMA_BUILD_PYTHON)
   add_subdirectory(python)

@@ -1,4 +1,4 @@
-// emactl: asks a daemon about its models, and pulls and imports their averages.
+// emactl: its commands, flags and help.
 
 #include <unistd.h>
 
@@ -8,30 +8,23 @@
 #include <iostream>
 #include <limits>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <string>
-#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_split.h"
+#include "client/cli/commands.h"
 #include "client/cli/doctor.h"
-#include "client/cli/parse_schedule.h"
 #include "client/cli/progress_bar.h"
-#include "client/cli/table.h"
 #include "client/cli/top.h"
 #include "common/release.h"
-#include "common/shards.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/units.h"
 #include "ema/client.h"
 
-namespace ema {
+namespace ema::cli {
 namespace {
-
-using Json = nlohmann::ordered_json;
 
 constexpr const char* kExamples = R"(
 Examples:
@@ -42,148 +35,6 @@ Examples:
   emactl --address node7:7411 --timeout 2m list  ask another daemon
 
 emactl COMMAND --help gives a command's own options and examples.)";
-
-struct Options {
-  ClientOptions client;
-  bool json = false;
-  std::string name;
-  std::string output;
-  std::string dtype;
-  SnapshotOptions snapshot;
-  std::string input;
-  std::string schedule;
-  ImportOptions import;
-  bool checkpoints = false;
-  TopOptions top;
-  std::vector<std::string> devices;
-};
-
-void Print(const Options& options, const Json& json, const std::string& text) {
-  if (options.json) {
-    std::cout << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
-    return;
-  }
-  const char* separator = "";
-  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
-    std::cout << std::exchange(separator, "\n") << Printable(line);
-  }
-}
-
-void Warn(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) {
-    std::cerr << "emactl: warning: " << Printable(warning) << '\n';
-  }
-}
-
-absl::Status Health(const Client& client, const Options& options) {
-  absl::Status status = client.Health();
-  const std::string word = status.ok() ? "SERVING" : "NOT_SERVING";
-  Print(options, {{"status", word}, {"address", client.address()}}, word + "\n");
-  return status;
-}
-
-absl::Status List(const Client& client, const Options& options) {
-  EMA_ASSIGN_OR_RETURN(const std::vector<ModelStats> models, client.Stats());
-  Json rows = Json::array();
-  for (const ModelStats& model : models) {
-    Json tracks = Json::array();
-    for (const TrackStats& track : model.tracks) tracks.push_back(track.name);
-    rows.push_back({{"name", model.name},
-                    {"state", RunStateName(model.state)},
-                    {"step", model.step},
-                    {"bytes_held", model.bytes_held},
-                    {"tracks", tracks}});
-  }
-  Print(options, rows, ListText(models));
-  return absl::OkStatus();
-}
-
-absl::Status Stats(const Client& client, const Options& options) {
-  if (!options.name.empty()) {
-    EMA_ASSIGN_OR_RETURN(const ModelStats model, client.Stats(options.name));
-    Print(options, Json::parse(StatsJson({model})).front(), StatsText(model));
-    return absl::OkStatus();
-  }
-  EMA_ASSIGN_OR_RETURN(const std::vector<ModelStats> models, client.Stats());
-  std::string text = models.empty() ? "no models\n" : "";
-  for (const ModelStats& model : models) text += (text.empty() ? "" : "\n") + StatsText(model);
-  Print(options, Json::parse(StatsJson(models)), text);
-  return absl::OkStatus();
-}
-
-absl::Status Pull(const Client& client, const Options& options) {
-  SnapshotOptions wanted = options.snapshot;
-  wanted.selection.defer = true;
-  if (!options.dtype.empty()) wanted.selection.dtype = DtypeFromName(options.dtype);
-  EMA_ASSIGN_OR_RETURN(const Snapshot snapshot, client.GetSnapshot(options.name, wanted));
-  EMA_RETURN_IF_ERROR(snapshot.Save(options.output, options.client.on_progress));
-  for (const auto& [rank, step] : snapshot.behind) {
-    std::cerr << "emactl: warning: the values of rank " << rank << " are of step " << step << '\n';
-  }
-  Json json = {{"name", snapshot.model},
-               {"track", snapshot.track},
-               {"step", snapshot.step()},
-               {"run_id", snapshot.run_id},
-               {"file", options.output}};
-  std::string what = "track " + snapshot.track;
-  if (const std::optional<Synthesis>& synthesis = snapshot.synthesis) {
-    Warn(synthesis->warnings);
-    json["sigma_rel"] = synthesis->sigma_rel;
-    json["profile_error"] = synthesis->profile_error;
-    what = absl::StrFormat("sigma_rel %s (profile error %.2f%%)", snapshot.track,
-                           100 * synthesis->profile_error);
-  }
-  Print(options, json,
-        absl::StrCat("wrote step ", snapshot.step(), " of ", snapshot.model, ", ", what, ", to ",
-                     options.output, "\n"));
-  return absl::OkStatus();
-}
-
-absl::Status Import(const Client& client, const Options& options) {
-  ImportOptions wanted = options.import;
-  EMA_ASSIGN_OR_RETURN(wanted.schedule, ParseSchedule(options.schedule));
-  EMA_ASSIGN_OR_RETURN(const Imported imported, client.Import(options.name, options.input, wanted));
-  Warn(imported.warnings);
-  Print(options,
-        {{"name", options.name},
-         {"track", imported.track},
-         {"step", imported.step},
-         {"run_id", imported.run_id},
-         {"tensors", imported.tensors},
-         {"file", options.input}},
-        absl::StrCat("imported ", options.input, " as step ", imported.step, " of ", options.name,
-                     ", track ", imported.track, "\n"));
-  return absl::OkStatus();
-}
-
-absl::Status Checkpoint(const Client& client, const Options& options) {
-  std::vector<Durable> models;
-  if (options.name.empty()) {
-    EMA_ASSIGN_OR_RETURN(models, client.Checkpoint());
-  } else {
-    EMA_ASSIGN_OR_RETURN(models.emplace_back(), client.Checkpoint(options.name));
-  }
-  Json rows = Json::array();
-  std::string text = models.empty() ? "no models\n" : "";
-  for (const auto& [name, step, bytes] : models) {
-    rows.push_back({{"name", name}, {"step", step}, {"bytes", bytes}});
-    absl::StrAppend(&text, "step ", step, " of ", name, " is durable (", BytesText(bytes), ")\n");
-  }
-  Print(options, options.name.empty() ? rows : rows.front(), text);
-  return absl::OkStatus();
-}
-
-absl::Status Delete(const Client& client, const Options& options) {
-  const absl::StatusOr<ModelStats> model = client.Stats(options.name);
-  if (absl::IsUnavailable(model.status())) return model.status();
-  EMA_RETURN_IF_ERROR(client.Delete(options.name, options.checkpoints));
-  if (model.ok() && !model->missing_ranks.empty()) {
-    std::cerr << "emactl: warning: not at these addresses, and so not deleted: "
-              << RanksText(model->missing_ranks) << '\n';
-  }
-  Print(options, {{"deleted", options.name}}, absl::StrCat("deleted ", options.name, "\n"));
-  return absl::OkStatus();
-}
 
 // Left to itself, CLI11 would read 01000 as octal, and clamp a number that is too large.
 std::string AsDecimal(std::string& text) {
@@ -208,8 +59,6 @@ std::string DaemonProgram() {
       std::filesystem::read_symlink("/proc/self/exe", ignored).replace_filename("emad");
   return access(beside.c_str(), X_OK) == 0 ? beside : "emad";
 }
-
-using Command = absl::Status (*)(const Client&, const Options&);
 
 void AddCommands(CLI::App& app, Options& options, Command& chosen) {
   const auto add = [&](const char* name, const char* description, Command command) {
@@ -314,12 +163,12 @@ absl::Status Run(const CLI::App& app, Options& options, Command command) {
 }
 
 }  // namespace
-}  // namespace ema
+}  // namespace ema::cli
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_PARSE catches them.
   CLI::App app("Talks to an emad daemon.", "emactl");
-  ema::Options options;
-  ema::Command command = nullptr;
+  ema::cli::Options options;
+  ema::cli::Command command = nullptr;
   app.set_version_flag("--version", absl::StrCat("emactl ", ema::Release()));
   const auto set_addresses = [&](const std::vector<std::string>& all) {
     options.client.address = all.front();
@@ -335,7 +184,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
       ->type_name("DIR")
       ->allow_extra_args(false);
   app.add_option("--timeout", options.client.timeout, "Give up after this long without progress")
-      ->transform(CLI::Validator(ema::AsSeconds, ""))
+      ->transform(CLI::Validator(ema::cli::AsSeconds, ""))
       ->type_name("TIME")
       ->capture_default_str();
   ema::Credentials& credentials = options.client.credentials;
@@ -349,9 +198,9 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   app.add_option("--tls-key", credentials.tls_key, "Its key (default: $EMA_SIDECAR_TLS_KEY)");
   app.add_flag("--json", options.json, "Print JSON for programs");
   app.require_subcommand(0, 1)->fallthrough();
-  ema::AddCommands(app, options, command);
-  ema::AddInspections(app, options);
-  ema::AddExamples(app);
+  ema::cli::AddCommands(app, options, command);
+  ema::cli::AddInspections(app, options);
+  ema::cli::AddExamples(app);
   CLI11_PARSE(app, argc, argv);
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
@@ -359,7 +208,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   }
 
   std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error like any other.
-  const absl::Status status = ema::Run(app, options, command);
+  const absl::Status status = ema::cli::Run(app, options, command);
   if (status.ok()) return 0;
   std::cerr << "emactl: " << ema::Printable(status.message()) << '\n';
   return 1;

@@ -112,8 +112,7 @@ absl::Status GpuCopier::CopyNow(int ordinal, std::byte* host, const std::byte* f
   EMA_ASSIGN_OR_RETURN(const Lane* lane, LaneOf(ordinal));
   EMA_ASSIGN_OR_RETURN(cuda::Stream current, model_.CurrentStream(ordinal));
   EMA_RETURN_IF_ERROR(lane->gpu.Copy(cuda::Direction::kToHost, host, from, bytes, current));
-  EMA_RETURN_IF_ERROR(lane->gpu.Record(lane->reached, current));
-  return lane->gpu.Wait(lane->reached);
+  return lane->gpu.Finish(current, lane->reached);
 }
 
 }  // namespace ema

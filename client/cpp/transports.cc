@@ -114,8 +114,7 @@ absl::Status Transports::ProbeGpu(int ordinal, const std::string& shadow_device,
   EMA_RETURN_IF_ERROR(gpu.Copy(cuda::Direction::kToGpu, memory.get(),
                                reinterpret_cast<const std::byte*>(&written), sizeof(written),
                                stream.get()));
-  EMA_RETURN_IF_ERROR(gpu.Record(event, stream.get()));
-  EMA_RETURN_IF_ERROR(gpu.Wait(event));
+  EMA_RETURN_IF_ERROR(gpu.Finish(stream.get(), event));
   EMA_ASSIGN_OR_RETURN(auto region,
                        SharedRegion::Export(gpu, {memory.get(), cuda::kBlockBytes}, memory));
   return link_->ProbeGpu(std::move(region), written, shadow_device, patience);

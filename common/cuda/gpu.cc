@@ -204,6 +204,11 @@ absl::Status Gpu::Wait(const Handle& event) const {
   return Try("finish its work", &Driver::cuEventSynchronize, event.get());
 }
 
+absl::Status Gpu::Finish(Stream stream, const Handle& event) const {
+  EMA_RETURN_IF_ERROR(Record(event, stream));
+  return Wait(event);
+}
+
 absl::StatusOr<void*> Gpu::LoadModule(const void* image) const {
   void* module = nullptr;
   EMA_RETURN_IF_ERROR(Try("load the kernels", &Driver::cuModuleLoadData, &module, image));

@@ -85,6 +85,8 @@ class Gpu {
   absl::StatusOr<bool> IsDone(const Handle& event) const;
   // The calling thread sleeps until then.
   absl::Status Wait(const Handle& event) const;
+  // The same, for all that is on `stream` now. It records `event`.
+  absl::Status Finish(Stream stream, const Handle& event) const;
 
   // Both last as long as the context.
   absl::StatusOr<void*> LoadModule(const void* image) const;

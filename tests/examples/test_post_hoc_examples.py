@@ -7,6 +7,7 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import pages
 from harness import ROOT
 
 
@@ -23,11 +24,15 @@ def test_the_diffusion_example_sweeps_and_plots(tmp_path):
 def test_the_evaluator_logs_every_track_through_a_restart(new_daemon, tmp_path, monkeypatch):
     daemon = new_daemon().start()
     monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
-    command = [sys.executable, ROOT / "examples/tensorboard_evaluator.py", "--every=50"]
+    lines = pages.code("docs/post-hoc.md", "tensorboard --logdir runs").splitlines()
+    evaluate, train = (
+        [sys.executable, ROOT / script, "--every=50", role]
+        for _, script, role, *_ in map(str.split, lines[:2])
+    )
     options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
     with (
-        subprocess.Popen([*command, "evaluate"], **options) as evaluator,
-        subprocess.Popen([*command, "train", "--steps=3000"], **options) as trainer,
+        subprocess.Popen(evaluate, **options) as evaluator,
+        subprocess.Popen([*train, "--steps=3000"], **options) as trainer,
     ):
         try:
             assert "track classic" in evaluator.stdout.readline()

@@ -6,14 +6,20 @@ import atexit
 import logging
 import os
 import threading
-from typing import TYPE_CHECKING
+from typing import Protocol
+
+import torch
 
 from ema_sidecar._errors import Error
 
-if TYPE_CHECKING:
-    import torch
 
-    from ema_sidecar._tracker import Tracker
+class Tracker(Protocol):
+    def close(self) -> None: ...
+    def wait(self) -> None: ...
+    def _end_loan_of(self, tensors: list[torch.Tensor]) -> None: ...
+    def _prepare_for_exit(self) -> None: ...
+    def _disown(self) -> None: ...
+
 
 # By address and model name. A tracker stays open until it is closed, referenced or not, so that
 # the end of a run never depends on the garbage collector.

@@ -87,8 +87,7 @@ absl::Status GpuDevice::Fail(const absl::Status& cause) const {
 absl::Status GpuDevice::Diagnose(const absl::Status& status) const {
   if (status.ok()) return status;
   const absl::StatusOr<cuda::Handle> event = gpu_.NewEvent();
-  absl::Status health = event.ok() ? gpu_.Record(*event, nullptr) : event.status();
-  if (health.ok()) health = gpu_.Wait(*event);
+  const absl::Status health = event.ok() ? gpu_.Finish(nullptr, *event) : event.status();
   return absl::IsInternal(health) ? Fail(health) : status;
 }
 

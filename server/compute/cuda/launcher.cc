@@ -54,10 +54,7 @@ absl::Status Launcher::ToHost(std::byte* host, const std::byte* from, int64_t by
   return gpu_.Copy(cuda::Direction::kToHost, host, from, bytes, stream_.get());
 }
 
-absl::Status Launcher::Wait() const {
-  EMA_RETURN_IF_ERROR(gpu_.Record(done_, stream_.get()));
-  return gpu_.Wait(done_);
-}
+absl::Status Launcher::Wait() const { return gpu_.Finish(stream_.get(), done_); }
 
 absl::StatusOr<Launcher::Outcome> Launcher::Run(std::initializer_list<void*> kernels,
                                                 const WorkTable& table,

@@ -189,6 +189,20 @@ TEST_P(Kernel, CopiesExactlyAtDecayZeroWhereABlendWouldRound) {
   EXPECT_EQ(to[0], weights[0]);
 }
 
+#ifdef __x86_64__
+TEST_P(Kernel, BlendsDenormalsAsZeroButCopiesThemAndLeavesTheThreadsModeAlone) {
+  const Values tiny(Dtype::kFloat32, 1);
+  const Values to(Dtype::kFloat32, 1);
+  tiny.SetRaw(0, 0x1p-130F);
+  RunKernel({tiny.At(0), Dtype::kFloat32, tiny.At(0), to.At(0), Dtype::kFloat32, 1, 0.5});
+  EXPECT_EQ(to[0], 0);
+  const volatile float half = 0.5F;
+  EXPECT_EQ(static_cast<double>(0x1p-130F * half), 0x1p-131);
+  RunKernel({tiny.At(0), Dtype::kFloat32, tiny.At(0), to.At(0), Dtype::kFloat32, 1, 1});
+  EXPECT_EQ(to[0], 0x1p-130);
+}
+#endif
+
 TEST_P(Kernel, GivesTheSameBitsWhereverARangeIsCut) {
   constexpr int64_t kCount = 100;
   constexpr Dtype kType = Dtype::kFloat32;
