@@ -8,6 +8,9 @@
 namespace ema {
 namespace {
 
+constexpr int64_t kLine = 64;
+constexpr int64_t kAhead = 2048;
+
 struct Axis {
   int64_t extent;
   int64_t step;  // In bytes.
@@ -33,8 +36,6 @@ absl::InlinedVector<Axis, 8> MergedAxes(const StridedView& view) {
 // Hardware prefetchers stop at the end of each 4 KiB page. For memory that is not in the cache,
 // fetching across that on both sides takes a quarter less time than memcpy on a Skylake server.
 void CopyBytes(const std::byte* in, int64_t bytes, std::byte* out) {
-  constexpr int64_t kLine = 64;
-  constexpr int64_t kAhead = 2048;
   int64_t done = 0;
   for (; done + kAhead < bytes; done += kLine) {
     __builtin_prefetch(in + done + kAhead, /*rw=*/0);
@@ -99,6 +100,13 @@ std::optional<int64_t> StridedExtent(const StridedView& view) {
   int64_t bytes = 0;
   if (__builtin_mul_overflow(elements, view.element_size, &bytes)) return std::nullopt;
   return bytes;
+}
+
+void PrefetchForGather(const StridedView& view, int64_t first, int64_t count) {
+  if (!view.strides.empty()) return;
+  const int64_t start = first * view.element_size;
+  const int64_t end = start + std::min(count * view.element_size, kAhead);
+  for (int64_t at = start; at < end; at += kLine) __builtin_prefetch(view.data + at);
 }
 
 void Gather(const StridedView& view, int64_t first, int64_t count, std::byte* out) {

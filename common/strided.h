@@ -28,6 +28,9 @@ std::optional<int64_t> StridedExtent(const StridedView& view);
 // Writes `count` elements to `out`, starting with element `first` of the row-major order.
 void Gather(const StridedView& view, int64_t first, int64_t count, std::byte* out);
 
+// Begins to fetch what such a call would read first, and would otherwise wait for.
+void PrefetchForGather(const StridedView& view, int64_t first, int64_t count);
+
 }  // namespace ema
 
 #endif  // EMA_COMMON_STRIDED_H_

@@ -29,7 +29,8 @@ bool SameBytes(const StridedView& view, const Slice& slice, const std::byte* sta
 CapturePlan::CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size_t)> route_of)
     : rule_changes(model.rule_changes()),
       slot_offsets(model.manifest().size()),
-      chunks(kChunkElements) {
+      chunks(kChunkElements),
+      views_(model.manifest().size()) {
   for (size_t i = 0; i < model.manifest().size(); ++i) {
     const TensorSpec& tensor = model.manifest()[i];
     if (!IsPushed(tensor.rule)) continue;
@@ -41,6 +42,7 @@ CapturePlan::CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size
         (route.kind == Route::Kind::kCopyToHost && weight.gpu == kOnHost)) {
       place.offset = slot_offsets[i] = Reserve(slot_size.host_bytes, tensor.bytes());
       staged.push_back(i);
+      views_[i] = model.View(i);
       chunks.Add(i, tensor.elements());
       continue;
     }
@@ -78,10 +80,17 @@ void CapturePlan::AddGpuCopy(const TrackedModel& model, size_t tensor, Route::Ki
   gpu_copies.emplace(tensor, GpuCopy{weight.gpu, kind, weight.data, bytes, place.offset});
 }
 
-void CapturePlan::Stage(const TrackedModel& model, const Slot& slot, ThreadPool& pool) const {
+void CapturePlan::Stage(const Slot& slot, ThreadPool& pool) const {
+  constexpr size_t kSlicesAhead = 2;
   pool.ParallelFor(chunks.size(), [&](size_t chunk) {
-    for (const Slice& slice : chunks[chunk]) {
-      const StridedView view = model.View(slice.tensor);
+    const std::span<const Slice> slices = chunks[chunk];
+    for (size_t i = 0; i < slices.size(); ++i) {
+      if (i + kSlicesAhead < slices.size()) {
+        const Slice& later = slices[i + kSlicesAhead];
+        PrefetchForGather(views_[later.tensor], later.first, later.count);
+      }
+      const Slice& slice = slices[i];
+      const StridedView& view = views_[slice.tensor];
       Gather(view, slice.first, slice.count,
              slot.mapping.data() + slot_offsets[slice.tensor] + slice.first * view.element_size);
     }

@@ -63,8 +63,8 @@ struct CapturePlan {
 
   CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size_t)> route_of);
 
-  // Copies the host's tensors that are not lent. The model is of this plan's generation.
-  void Stage(const TrackedModel& model, const Slot& slot, ThreadPool& pool) const;
+  // Copies the host's tensors that are not lent. The model is still of this plan's generation.
+  void Stage(const Slot& slot, ThreadPool& pool) const;
 
   // The tensors of a push in order. One that is not on the host has no data.
   std::vector<StreamedTensor> Data(const Slot& slot) const;
@@ -91,6 +91,8 @@ struct CapturePlan {
 
  private:
   void AddGpuCopy(const TrackedModel& model, size_t tensor, Route::Kind kind, Place& place);
+
+  std::vector<StridedView> views_;  // As slot_offsets. The model's own take two cache misses each.
 };
 
 }  // namespace ema

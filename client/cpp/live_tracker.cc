@@ -303,7 +303,7 @@ absl::Status LiveTracker::Capture(PushJob job) {
     EMA_ASSIGN_OR_RETURN(held, model_.Hold(plan.lent));
   }
   EMA_RETURN_IF_ERROR(copier_.Start(plan, *job.slot));
-  plan.Stage(model_, *job.slot, pool_);
+  plan.Stage(*job.slot, pool_);
   EMA_RETURN_IF_ERROR(lending_.Begin(job.slot));
   if (lends) loan_.emplace(Loan{job.slot, job.plan, word, job.step, std::move(held)});
   const Transports& transports = sender_->session().transports();

@@ -5,9 +5,27 @@
 #include <nanobind/stl/vector.h>
 
 #include <bit>
+#include <unordered_map>
+
+#include "client/python/binding/tuples.h"
 
 namespace ema::python {
 namespace {
+
+// How many items ahead of a walk its memory is fetched.
+constexpr size_t kAhead = 8;
+
+void PrefetchLines(const void* start, uintptr_t lines) {
+  for (uintptr_t line = 0; start != nullptr && line < lines; ++line) {
+    __builtin_prefetch(ToPointer(reinterpret_cast<uintptr_t>(start) + 64 * line));
+  }
+  asm volatile("");  // Or GCC finds that a call has no effect, and drops it.
+}
+
+void PrefetchMembers(PyObject* container) {
+  if (!PyDict_Check(container) || PyDict_GET_SIZE(container) == 0) return;
+  PrefetchLines(reinterpret_cast<PyDictObject*>(container)->ma_keys, 3);
+}
 
 int64_t Number(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
 
@@ -32,7 +50,25 @@ nb::object OrNull(PyObject* result) {
   return nb::steal(result);
 }
 
+const void* NativeObjectOf(const nb::object& wrapper) {
+  if (!wrapper.is_valid()) return nullptr;
+  const nb::object address = OrNull(PyObject_GetAttrString(wrapper.ptr(), "_cdata"));
+  uintptr_t number = 0;
+  return address.is_valid() && nb::try_cast(address, number) ? ToPointer(number) : nullptr;
+}
+
 }  // namespace
+
+Census::Hints Census::Hints::Of(nb::handle tensor) {
+  return {tensor.ptr(), NativeObjectOf(nb::borrow(tensor)),
+          NativeObjectOf(OrNull(PyObject_CallMethod(tensor.ptr(), "untyped_storage", nullptr)))};
+}
+
+void Census::Hints::Prefetch() const {
+  PrefetchLines(object, 1);
+  PrefetchLines(impl, 4);
+  PrefetchLines(storage, 2);
+}
 
 Census::Census(nb::handle scan)
     : tensor_type_(nb::module_::import_("torch").attr("Tensor")),
@@ -44,6 +80,13 @@ Census::Census(nb::handle scan)
       frozen_(nb::cast<std::vector<nb::object>>(scan.attr("frozen"))),
       places_(nb::cast<Pairs>(scan.attr("places"))) {
   dlpack_ = DlpackOf(tensor_type_);
+  std::unordered_map<const void*, Hints> by_object;
+  for (const nb::object& tensor : tensors_) {
+    by_object[tensor.ptr()] = tensor_hints_.emplace_back(Hints::Of(tensor));
+  }
+  for (const auto& [container, key] : places_) {
+    place_hints_.push_back(by_object[OrNull(PyObject_GetItem(container.ptr(), key.ptr())).ptr()]);
+  }
   comparable_ = nb::cast<bool>(scan.attr("repeatable")) && Take(record_, &members_);
 }
 
@@ -58,7 +101,10 @@ bool Census::Take(std::vector<int64_t>& record, std::vector<nb::object>* members
     record.push_back(Number(value));
     if (members != nullptr) members->insert(members->end(), {nb::borrow(key), nb::borrow(value)});
   };
-  for (const nb::object& container : containers_) {
+  for (size_t i = 0; i < containers_.size(); ++i) {
+    if (i + 4 * kAhead < containers_.size()) PrefetchLines(containers_[i + 4 * kAhead].ptr(), 2);
+    if (i + 2 * kAhead < containers_.size()) PrefetchMembers(containers_[i + 2 * kAhead].ptr());
+    const nb::object& container = containers_[i];
     const nb::object dict =
         PyDict_Check(container.ptr())
             ? container
@@ -73,9 +119,10 @@ bool Census::Take(std::vector<int64_t>& record, std::vector<nb::object>* members
   for (const nb::object& tensor : frozen_) {
     record.push_back(Number(nb::getattr(tensor, requires_grad_).ptr()));
   }
-  for (const nb::object& tensor : tensors_) {
+  for (size_t i = 0; i < tensors_.size(); ++i) {
+    if (i + kAhead < tensors_.size()) tensor_hints_[i + kAhead].Prefetch();
     DLTensor view;
-    if (dlpack_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) != 0) {
+    if (dlpack_->dltensor_from_py_object_no_sync(tensors_[i].ptr(), &view) != 0) {
       PyErr_Clear();  // DLPack has no name for a few dtypes.
       return false;
     }
@@ -85,6 +132,23 @@ bool Census::Take(std::vector<int64_t>& record, std::vector<nb::object>* members
     record.insert(record.end(), view.strides, view.strides + view.ndim);
   }
   return true;
+}
+
+std::vector<Stamp> Census::Stamps(const std::vector<size_t>& indices) const {
+  std::vector<Stamp> stamps(indices.size());
+  for (size_t i = 0; i < indices.size(); ++i) {
+    if (i + kAhead < indices.size()) {
+      const auto& [container, key] = places_[indices[i + kAhead]];
+      PrefetchLines(container.ptr(), 2);
+      PrefetchLines(key.ptr(), 1);
+      place_hints_[indices[i + kAhead]].Prefetch();
+    }
+    if (i + kAhead / 2 < indices.size()) {
+      PrefetchMembers(places_[indices[i + kAhead / 2]].first.ptr());
+    }
+    stamps[i] = StampOf(indices[i]);
+  }
+  return stamps;
 }
 
 Stamp Census::StampOf(size_t index) const {

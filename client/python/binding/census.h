@@ -26,11 +26,24 @@ class Census {
   // frozen parameter has thawed.
   bool IsCurrent();
 
-  // Of the tensor that now stands in the place of the scan's `index`th weight.
-  Stamp StampOf(size_t index) const;
+  // Of the tensors that now stand in the places of these of the scan's weights.
+  std::vector<Stamp> Stamps(const std::vector<size_t>& indices) const;
 
  private:
   using Pairs = std::vector<std::pair<nb::object, nb::object>>;
+
+  // Where a tensor's objects were at the scan. Each is found only through the one before, so to
+  // fetch them early takes their addresses. They are never read, and may be stale or null.
+  struct Hints {
+    const void* object = nullptr;
+    const void* impl = nullptr;
+    const void* storage = nullptr;
+
+    static Hints Of(nb::handle tensor);
+    void Prefetch() const;
+  };
+
+  Stamp StampOf(size_t index) const;
 
   // Writes all of that down as numbers. False if something cannot be read this way.
   bool Take(std::vector<int64_t>& record, std::vector<nb::object>* members) const;
@@ -44,6 +57,8 @@ class Census {
   std::vector<nb::object> tensors_;
   std::vector<nb::object> frozen_;
   Pairs places_;
+  std::vector<Hints> tensor_hints_;
+  std::vector<Hints> place_hints_;
   std::vector<nb::object> members_;  // Held so that no other object can take one's address.
   std::vector<int64_t> record_;
   std::vector<int64_t> scratch_;

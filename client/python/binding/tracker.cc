@@ -49,9 +49,7 @@ class PythonSource final : public WeightSource {
   absl::StatusOr<std::vector<Stamp>> Stamps(const std::vector<size_t>& indices) override {
     std::vector<Stamp> stamps(indices.size());
     EMA_RETURN_IF_ERROR(InPython([&] {
-      for (size_t i = 0; census_ && i < indices.size(); ++i) {
-        stamps[i] = census_->StampOf(indices[i]);
-      }
+      if (census_) stamps = census_->Stamps(indices);
     }));
     return stamps;
   }
