@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 # These come from the system, and from the installed torch.
-EXTERNAL = re.compile(r"(ld-linux-x86-64|lib(c|m|dl|rt|pthread|gcc_s|c10|torch_cpu))\.so")
+EXTERNAL = re.compile(r"(ld-linux-x86-64|lib(c|m|dl|rt|pthread|c10|torch_cpu))\.so")
 # The newest libgcc_s that manylinux_2_28 promises.
 NEWEST_GCC = "7.0.0"
 # Their code is compiled into ours.
@@ -29,6 +29,26 @@ def output_of(*command: object) -> str:
     return subprocess.check_output([str(word) for word in command], text=True)
 
 
+def needs_newer(file: Path, library: str, newest: str) -> str | None:
+    """Returns a version of `library`'s symbols that `file` asks for, if one is after `newest`."""
+
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in version.split(".")]
+
+    headers = output_of("x86_64-conda-linux-gnu-objdump", "--private-headers", file)
+    references = headers.partition("Version References")[2]
+    versions = re.findall(rf" {library}_([0-9.]+)$", references, re.MULTILINE)
+    return next((version for version in versions if numbers(version) > numbers(newest)), None)
+
+
+def is_external(needed: str, file: Path) -> bool:
+    # Highway wants float16 conversions that an old libgcc_s lacks. Its copy comes later in the
+    # search order than the system's, so a process still has one unwinder.
+    if needed.startswith("libgcc_s."):
+        return not needs_newer(file, "GCC", NEWEST_GCC)
+    return bool(EXTERNAL.match(needed))
+
+
 def bundle(root: Path, prefix: Path) -> tuple[list[Path], list[Path]]:
     """Returns each ELF file that is then in the wheel, and the libraries that were copied."""
     folder = root / "ema_sidecar.libs"
@@ -37,7 +57,7 @@ def bundle(root: Path, prefix: Path) -> tuple[list[Path], list[Path]]:
     copies: dict[Path, Path] = {}
     for file in files:  # The list grows.
         for needed in output_of("patchelf", "--print-needed", file).split():
-            if EXTERNAL.match(needed):
+            if is_external(needed, file):
                 continue
             source = (prefix / "lib" / needed).resolve()
             if not source.is_file():
@@ -54,18 +74,6 @@ def bundle(root: Path, prefix: Path) -> tuple[list[Path], list[Path]]:
         paths += [path for path in kept if path.startswith("$ORIGIN/../../torch")]
         output_of("patchelf", "--set-rpath", ":".join(paths), file)
     return files, list(copies)
-
-
-def check_versions(file: Path, glibc: str) -> None:
-    def numbers(version: str) -> list[int]:
-        return [int(part) for part in version.split(".")]
-
-    headers = output_of("x86_64-conda-linux-gnu-objdump", "--private-headers", file)
-    references = headers.partition("Version References")[2]
-    for library, version in re.findall(r" (GLIBC|GCC)_([0-9.]+)$", references, re.MULTILINE):
-        newest = glibc if library == "GLIBC" else NEWEST_GCC
-        if numbers(version) > numbers(newest):
-            sys.exit(f"{file.name} needs {library}_{version}, which is newer than {newest}")
 
 
 def add_licences(folder: Path, prefix: Path, libraries: list[Path]) -> None:
@@ -113,7 +121,8 @@ def main() -> None:
         [metadata] = root.glob("*.dist-info")
         files, libraries = bundle(root, prefix)
         for file in files:
-            check_versions(file, arguments.glibc)
+            if version := needs_newer(file, "GLIBC", arguments.glibc):
+                sys.exit(f"{file.name} needs glibc {version}, which is after {arguments.glibc}")
         add_licences(metadata / "licenses" / "bundled", prefix, libraries)
         platform = f"-manylinux_{arguments.glibc.replace('.', '_')}_"
         description = metadata / "WHEEL"
