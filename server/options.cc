@@ -27,11 +27,11 @@ An option is a flag, a variable and a key of the --config file, and the first of
 A SIZE is the likes of 8GiB or 500MB, and a TIME of 30s, 5m or 1h30m.
 
 Examples:
-  emad                                         serve this user's private socket
-  emad --device cuda:1 --checkpoint-seconds 2m keep the averages on a spare GPU
+  emad                                           serve this user's private socket
+  emad --device cuda:1 --checkpoint-seconds 2m   keep the averages on a spare GPU
   emad --listen unix:/run/ema/emad.sock --state-dir /data/ema --group trainers
   emad --metrics-listen 127.0.0.1:7412 --log-format json
-  emad --config emad.toml --print-config       check a file, and see what would apply)";
+  emad --config emad.toml --print-config         check a file, and see what would apply)";
 
 std::vector<Setting> GeneralSettings(Options& options) {
   return {
@@ -109,11 +109,11 @@ std::vector<Setting> AccessSettings(Options& options) {
       {.name = "token-file",
        .binding = bind::Path(access.token_file, "FILE"),
        .help = "Holds the token that clients need; or put the token in $EMA_SIDECAR_TOKEN",
-       .left_to = {"EMA_SIDECAR_TOKEN_FILE", "EMA_SIDECAR_TOKEN"}},
+       .left_to = {"EMA_SIDECAR_TOKEN"}},
       {.name = "read-token-file",
        .binding = bind::Path(access.read_token_file, "FILE"),
        .help = "The same for a token that can only read; or $EMA_SIDECAR_READ_TOKEN",
-       .left_to = {"EMA_SIDECAR_READ_TOKEN_FILE", "EMA_SIDECAR_READ_TOKEN"}},
+       .left_to = {"EMA_SIDECAR_READ_TOKEN"}},
       // The plain names are a client's own, and a daemon may have a client's environment.
       {"tls-cert",
        bind::Path(access.tls_cert, "FILE"),

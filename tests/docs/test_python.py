@@ -136,7 +136,7 @@ class Reader:
                 return self.layer(batch).square().mean()
 
             def train_dataloader(self):
-                return list(batches)
+                return torch.utils.data.DataLoader(batches, batch_size=None)
 
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), lr=0.1)

@@ -18,7 +18,7 @@ import torch
 
 import ema_sidecar as es
 from harness import ROOT, Daemon, emad, wait_until
-from shards import SHAPES, Shard
+from shards import start_shards
 
 MONITORING = ROOT / "monitoring"
 PAGE = (ROOT / "docs/monitoring.md").read_text()
@@ -96,6 +96,7 @@ def test_the_metrics_are_the_stats_and_go_with_their_model(own, track, name):
 
 def test_promtool_accepts_them_whatever_the_names_and_the_docs_list_them(own, track):
     track({"w": torch.ones(1)}, {'"\\': es.Constant(1.0)}, address=own.address, name='"a"} \\ ü')
+    track({"w": torch.ones(1)}, es.PostHoc(), address=own.address)
     text = get(own.metrics)
     assert r'ema_track_decay{model="\"a\"} \\ ü",track="\"\\"}' in text
     promtool("check", "metrics", text=text)
@@ -103,8 +104,8 @@ def test_promtool_accepts_them_whatever_the_names_and_the_docs_list_them(own, tr
 
 
 def test_each_shard_is_a_series_of_its_model(own, name):
-    options = {"name": name, "schedule": es.Uniform(), "address": own.address}
-    with Shard(0, 2, "job", SHAPES, **options), Shard(1, 2, "job", SHAPES, **options) as second:
+    first, second = start_shards(name, [own.address] * 2)
+    with first, second:
         second.take()
         found = values(get(own.metrics))
     assert [found[f'ema_model_step{{model="{name}",shard="{r}/2"}}'] for r in (0, 1)] == [0, 1]

@@ -117,7 +117,8 @@ def test_every_rpc_needs_a_token_and_only_readers_take_the_read_only_one(guarded
         return names
 
     assert allowed(None) == allowed(WRONG) == allowed(FULL[:-1]) == set()
-    assert allowed(READ) == {"Attach", "List", "Reserve", "Snapshot", "Stats", "Watch"}
+    readers = {"Attach", "List", "Reserve", "Snapshot", "Stats", "Synthesize", "Watch"}
+    assert allowed(READ) == readers
     assert allowed(FULL) >= allowed(READ) | {"Register", "Push", "Finish", "Delete"}
     reflect = channel.stream_stream(
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
