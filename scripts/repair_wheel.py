@@ -1,7 +1,8 @@
 """Makes a wheel self-contained: bundles the libraries of a conda prefix, with their licences.
 
 auditwheel does the like, but never bundles libstdc++, and conda-forge's libraries need a newer one
-than old systems have. Each copy gets a name of its own, so it never stands in for the system's.
+than old systems have. Each copy gets a name of its own, so it never stands in for the system's, and
+so do the symbols of libstdc++.
 """
 
 import argparse
@@ -76,6 +77,20 @@ def bundle(root: Path, prefix: Path) -> tuple[list[Path], list[Path]]:
     return files, list(copies)
 
 
+def rename_cxx_symbols(files: list[Path], names: Path) -> None:
+    """Keeps our libstdc++ apart from the system's, which torch and grpcio load.
+
+    The loader would mix the two, which share even their locales' tables, and a stream would crash.
+    """
+    [library] = (file for file in files if file.name.startswith("libstdc++"))
+    options = "--dynamic", "--defined-only", "--without-symbol-versions"
+    rows = map(str.split, output_of("x86_64-conda-linux-gnu-nm", *options, library).splitlines())
+    symbols = sorted({symbol for _, kind, symbol in rows if kind != "A"})  # "A" is a version.
+    names.write_text("".join(f"{symbol} {symbol}.ema\n" for symbol in symbols))
+    for file in files:
+        output_of("patchelf", "--rename-dynamic-symbols", names, file)
+
+
 def add_licences(folder: Path, prefix: Path, libraries: list[Path]) -> None:
     lines = ["This wheel holds code from these packages. Their licences are in this folder.", ""]
     for record in sorted((prefix / "conda-meta").glob("*.json")):
@@ -120,6 +135,7 @@ def main() -> None:
         [root] = Path(scratch).iterdir()
         [metadata] = root.glob("*.dist-info")
         files, libraries = bundle(root, prefix)
+        rename_cxx_symbols(files, Path(scratch, "names"))
         for file in files:
             if version := needs_newer(file, "GLIBC", arguments.glibc):
                 sys.exit(f"{file.name} needs glibc {version}, which is after {arguments.glibc}")
