@@ -2,7 +2,7 @@
 
 auditwheel does the like, but never bundles libstdc++, and conda-forge's libraries need a newer one
 than old systems have. Each copy gets a name of its own, so it never stands in for the system's, and
-so do the symbols of libstdc++.
+so does each C++ symbol.
 """
 
 import argparse
@@ -78,15 +78,18 @@ def bundle(root: Path, prefix: Path) -> tuple[list[Path], list[Path]]:
 
 
 def rename_cxx_symbols(files: list[Path], names: Path) -> None:
-    """Keeps our libstdc++ apart from the system's, which torch and grpcio load.
+    """Keeps our C++ apart from that of torch and grpcio, which use the system's libstdc++.
 
-    The loader would mix the two, which share even their locales' tables, and a stream would crash.
+    The loader would mix the two runtimes: through their locales' tables, and through any template
+    that both sides instantiate, such as `std::call_once`. Either crashes.
     """
-    [library] = (file for file in files if file.name.startswith("libstdc++"))
-    options = "--dynamic", "--defined-only", "--without-symbol-versions"
-    rows = map(str.split, output_of("x86_64-conda-linux-gnu-nm", *options, library).splitlines())
-    symbols = sorted({symbol for _, kind, symbol in rows if kind != "A"})  # "A" is a version.
-    names.write_text("".join(f"{symbol} {symbol}.ema\n" for symbol in symbols))
+    symbols: set[str] = set()
+    for file in files:
+        options = "--dynamic", "--defined-only", "--without-symbol-versions", "--just-symbols"
+        starts = ("_Z", "__") if file.name.startswith("libstdc++") else ("_Z",)
+        defined = output_of("x86_64-conda-linux-gnu-nm", *options, file).split()
+        symbols.update(symbol for symbol in defined if symbol.startswith(starts))
+    names.write_text("".join(f"{symbol} {symbol}.ema\n" for symbol in sorted(symbols)))
     for file in files:
         output_of("patchelf", "--rename-dynamic-symbols", names, file)
 

@@ -79,8 +79,7 @@ std::unique_ptr<ReservedStep> ReservedStep::Of(std::vector<Pin> pins) {
 
 ReservedStep::~ReservedStep() {
   if (CheckNotForked().ok()) return;
-  for (Pin& pin : pins_) [[maybe_unused]]
-    const Call* parents = pin.call.release();
+  for (Pin& pin : pins_) [[maybe_unused]] const Call* parents = pin.call.release();
 }
 
 absl::StatusOr<ReservedStep::Outcome> ReservedStep::Try(const Family& family,
@@ -144,8 +143,10 @@ absl::StatusOr<std::unique_ptr<ReservedStep>> ReservedStep::Make(Daemons daemons
     const bool is_the_one = !wish.step || self->pins_.front().step == *wish.step;
     if (outcome == Outcome::kPinned && is_the_one) return self;
     if (wish.step && outcome != Outcome::kStalled) {
-      return AboutModel(StepError("step ", *wish.step, " has passed, and no reader holds it"),
-                        name);
+      return AboutModel(
+          StepError("step ", *wish.step,
+                    " has passed, and no reader holds it; an archived step takes a sigma_rel"),
+          name);
     }
     lead = outcome == Outcome::kMissed ? 2 * std::min<int64_t>(lead, 1 << 20) + 1 : 0;
   }

@@ -1,6 +1,7 @@
 #include "server/storage/archiver.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "common/shards.h"
@@ -27,6 +28,19 @@ int64_t BytesIn(const std::optional<SavedRun>& run) {
 int64_t BudgetOf(const Registration& run) {
   const int64_t budget = run.tracks.front().schedule.archive->budget_bytes;
   return budget > 0 ? std::max<int64_t>(budget / ShardName::Parse(run.name).count, 1) : 0;
+}
+
+// A run that has loaded a state can be asked for a step of the run that it left, until its first
+// push removes those entries.
+const Lineage& LineageUpTo(std::optional<int64_t> step, const SavedRun& present,
+                           const ArchiveEntries& entries) {
+  const Lineage& own = present.registration.saved->lineage;
+  if (!step || *step <= present.mark.last_step) return own;
+  for (const auto& entry : std::views::reverse(entries)) {
+    const Lineage& other = entry->run().saved->lineage;
+    if (entry->step() == *step && own.IsRelatedTo(other)) return other;
+  }
+  return own;
 }
 
 void LogRemoved(const char* event, const std::string& name, const absl::StatusOr<int>& removed) {
@@ -234,9 +248,9 @@ absl::StatusOr<Synthesized> Archiver::Synthesize(const SavedRun& present,
       EMA_RETURN_IF_ERROR(LoadFolder(*slot));
       Publish(*slot);
       for (std::string& text : std::exchange(slot->damage, {})) damage.push_back(std::move(text));
+      const ArchiveEntries& all = slot->folder->entries();
       absl::StatusOr<Synthesis> planned = Synthesis::Plan(
-          present, ArchiveFolder::Of(slot->folder->entries(), present.registration.saved->lineage),
-          request);
+          present, ArchiveFolder::Of(all, LineageUpTo(request.step, present, all)), request);
       if (!planned.ok()) {
         return damage.empty() ? planned.status() : WithContext(planned.status(), damage.back());
       }

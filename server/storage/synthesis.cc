@@ -50,7 +50,7 @@ Synthesized::Average Judge(double sigma_rel, double error, size_t entries) {
   return {error,
           {absl::StrFormat("the archive is too sparse for sigma_rel %s: from %d earlier entries, "
                            "its profile is off by %.0f%%. Ask for a width nearer to the tracks', "
-                           "or next time lower archive_every or raise archive_budget",
+                           "or next time keep more, with a lower archive_every and no tight budget",
                            NumberText(sigma_rel), entries, 100 * error)}};
 }
 

@@ -56,6 +56,8 @@ def numbers(argument: str, values: Any) -> list[float]:
 
 def size(argument: str, value: Any) -> int:
     """A number of bytes above 0, also with a unit."""
+    if isinstance(value, float) and value.is_integer():  # Such as 50e9.
+        value = int(value)
     try:
         count = _native.parse_bytes(value) if isinstance(value, str) else integer(argument, value)
     except InvalidArgument as error:

@@ -13,6 +13,8 @@ _DELAY_SECONDS = 0.5
 @contextlib.contextmanager
 def progress_bar(title: str, shown: bool | None) -> Iterator[Callable[[int, int], None]]:
     """Yields what to tell the bytes done and due. None shows it on a terminal or in a notebook."""
+    if callable(shown):
+        raise TypeError("progress is True, False or None, and not a function")
     delay = 0 if shown else _DELAY_SECONDS
     if shown is None:
         shown = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

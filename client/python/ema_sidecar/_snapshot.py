@@ -11,7 +11,7 @@ import torch
 
 from ema_sidecar import _entries, _native, _open_trackers, _shards
 from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, Mismatch
-from ema_sidecar._values import overflows
+from ema_sidecar._values import holds, overflows
 
 
 class Snapshot:
@@ -152,6 +152,10 @@ def prepare_load(
         if problem := _entries.why_unreadable(entry.tensor):
             raise InvalidArgument(f"{subject} cannot be loaded into: {problem}")
         value = _to_tensor(served[index])
+        # A tracker would take any write to a frozen tensor for a change.
+        watched = _open_trackers.by_name and served[index][3] == _native.Rule.once
+        if watched and holds(entry.tensor, value):
+            continue
         if overflows(value, entry.tensor.dtype):
             raise InvalidArgument(f"{subject}: a value overflows {entry.tensor.dtype}")
         values.append((entry, value))

@@ -12,12 +12,13 @@ from typing import Any, SupportsFloat, TypeVar
 
 import torch
 
-from ema_sidecar import _arguments, _entries, _open_trackers, _shards
+from ema_sidecar import _arguments, _entries, _native, _open_trackers, _shards
 from ema_sidecar._client import Client
 from ema_sidecar._errors import InvalidArgument
 from ema_sidecar._schedules import PowerFunction
 from ema_sidecar._snapshot import Snapshot
 from ema_sidecar._stats import ModelStats
+from ema_sidecar._values import holds
 
 Model = TypeVar("Model", bound=_entries.Source)
 
@@ -26,6 +27,7 @@ _WIDTHS = (0.01, 0.02, 0.03, 0.05, 0.075, 0.10, 0.125, 0.15, 0.20, 0.25)
 _PASS_BYTES = 4 << 30
 _PASS_WIDTHS = 64
 _BAR_COLUMNS = 30
+_DOUBTFUL_ERROR = 0.05  # Above which the daemon warns.
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,9 @@ class Sweep:
         figure = _new_figure()
         axes = figure.subplots()
         axes.plot([p.sigma_rel for p in self.points], [p.score for p in self.points], "o-")
+        if doubtful := [p for p in self.points if p.profile_error > _DOUBTFUL_ERROR]:
+            places = [p.sigma_rel for p in doubtful], [p.score for p in doubtful]
+            axes.plot(*places, "rx", markersize=10, zorder=3, label="the archive is too sparse")
         if best := self.best:
             mark = f"best: {best.score:.4g} at {best.sigma_rel:g}"
             axes.plot(best.sigma_rel, best.score, "*", markersize=15, label=mark)
@@ -197,6 +202,11 @@ def _restoring(model: _entries.Source) -> Iterator[None]:
         yield
     finally:
         # By name, since scoring may have moved the model or replaced a buffer.
-        entries = [entry for entry in _shards.local_entries(model) if entry.name in saved]
+        entries = [
+            entry
+            for entry in _shards.local_entries(model)
+            if entry.name in saved
+            and not (entry.role == _native.Role.frozen and holds(entry.tensor, saved[entry.name]))
+        ]
         _open_trackers.end_loans([entry.tensor for entry in entries])
         _entries.write(model, [(entry, saved[entry.name]) for entry in entries])

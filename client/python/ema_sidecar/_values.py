@@ -37,6 +37,17 @@ def overflows(value: torch.Tensor, dtype: torch.dtype) -> bool:
     return bool((value.to(dtype).isinf() & value.isfinite()).any())
 
 
+def holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    """Whether a tensor has just the bytes of a value of its shape."""
+    if tensor.dtype != value.dtype:
+        return False
+    ours, theirs = (
+        t.detach().resolve_conj().contiguous().as_strided((t.numel(),), (1,)).view(torch.uint8)
+        for t in (tensor, value)
+    )
+    return torch.equal(ours.to(theirs.device), theirs)
+
+
 def sample(tensor: torch.Tensor, size: int = SAMPLE_SIZE) -> torch.Tensor:
     """A copy of up to `size` elements from all over a tensor."""
     tensor = tensor.detach()

@@ -103,6 +103,7 @@ def test_the_readmes_example_runs_and_starts_the_daemon(shell):
     output = shell("python; emactl pull net -o net.safetensors; emactl stats", input=README)
     assert "100" in output.splitlines()
     assert "lend" in output
+    assert output.count("started emad") == 1  # A tracker would also get past a daemon that crashes.
 
 
 def test_the_system_is_old_and_the_user_is_not_root(shell):
@@ -135,6 +136,8 @@ def test_the_daemon_finds_a_torch_in_another_site_folder(shell):
 
 
 def test_the_extension_imports_in_every_order(shell):
-    orders = list(itertools.permutations(["extension", "grpc", "tensorboard", "torch"]))
+    # tensorboard brings only Protobuf, so it goes first or last.
+    orders = [*itertools.permutations(["extension", "grpc", "torch"])]
+    orders = [(*order, "tensorboard") for order in orders] + [("tensorboard", *orders[0])]
     output = shell("\n".join(f"python checks/import_in_order.py {' '.join(o)}" for o in orders))
-    assert output.count("all work\n") == len(orders)
+    assert (output.count("all work\n"), output.count("started emad")) == (len(orders), 1)

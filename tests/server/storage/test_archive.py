@@ -87,9 +87,11 @@ def test_a_rewind_drops_the_entries_ahead_at_its_first_push(own, track, name, tm
     tracker = track(walk.tensors, EXACT, if_exists="replace")
     tracker.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
     assert own.client.stats(name).archived_steps == [10, 20]
-    assert len(entries(own)) == 6
+    walk.check(own.client.snapshot(name, sigma_rel=0.15, step=60), [10, 20, 30, 40, 50, 60])
     walk.rewind(25)
     walk.run(tracker, 20)
+    with pytest.raises(es.StepError, match="archived ones are: 10 to 40 every 10"):
+        own.client.snapshot(name, sigma_rel=0.15, step=60)
     walk.check(own.client.snapshot(name, sigma_rel=0.15), [10, 20, 30, 40, 45])
     assert steps_on_disk(own) == ["10", "20", "30", "40"]
 

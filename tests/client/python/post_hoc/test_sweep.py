@@ -83,3 +83,25 @@ def test_a_bad_argument_fails_before_any_scoring(bad, name, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     with pytest.raises(es.InvalidArgument, match=next(iter(bad)).rstrip("s")):
         es.sweep({"w": torch.zeros(1)}, pytest.fail, name, **{"at_once": 1, **bad})
+
+
+def test_a_live_tracker_takes_no_load_of_its_own_frozen_values_for_a_write(archiving, track, name):
+    model = torch.nn.Linear(2, 2)
+    model.bias.requires_grad_(False)
+    frozen = model.bias.clone()
+    tracker = track(model, es.PostHoc(archive_budget=50e9))
+    tracker.push()
+    tracker.wait()
+    version = model.bias._version
+    es.sweep(model, lambda _: 0, name, [0.1], quiet=True)
+    tracker.snapshot("0.1").load_into(model)
+    assert model.bias._version == version
+    tracker.close()  # It would warn.
+
+    es.sweep(model, lambda m: m.bias.add_(1).sum(), name, [0.1], quiet=True)
+    assert torch.equal(model.bias, frozen)
+
+
+def test_progress_is_not_a_function(tracker, archiving, name):
+    with pytest.raises(TypeError, match="progress is True"):
+        archiving.client.synthesize(name, [0.1], progress=print)
