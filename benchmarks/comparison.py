@@ -43,6 +43,10 @@ class Bandwidth:
         return max(size * self.count / timed(loop) for size, loop in self.loops)
 
 
+def _buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: t.clone() for name, t in model.named_buffers() if t.is_floating_point()}
+
+
 @contextlib.contextmanager
 def _stepping(
     daemon: Daemon, training: Training, *, lend: bool
@@ -62,12 +66,16 @@ def _stepping(
         # The oracle sees the weights after the fence, just before the optimizer changes them. So it
         # neither gives the daemon more time, nor brings them into the cache for the push.
         def before_change(*_: object) -> None:
-            oracle.update()
+            oracle.update(pushed_buffers)
+            pushed_buffers.update(_buffers(training.model))
+
+        pushed_buffers = _buffers(training.model)  # The forward pass changes them.
 
         with optimizer.register_step_pre_hook(before_change):
             yield step, tracker
         oracle.check(daemon, tracker)
-        if (capture := daemon.client.stats(tracker.name).capture) != ("lend" if lend else "copy"):
+        expected = "lend" if lend and training.workload.can_be_lent else "copy"
+        if (capture := daemon.client.stats(tracker.name).capture) != expected:
             raise AssertionError(f"the capture was {capture}")
 
 

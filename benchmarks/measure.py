@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal
 
 import torch
@@ -67,9 +67,10 @@ class Oracle:
         self.largest = self.average.abs()
         self.steps = 0
 
-    def update(self) -> None:
+    def update(self, earlier: Mapping[str, Tensor] | None = None) -> None:
+        """`earlier` has the pushed values of the tensors that have changed since."""
         self.steps += 1
-        self.average.lerp_(sample(self.weights.values()), 1 - DECAY)
+        self.average.lerp_(sample({**self.weights, **(earlier or {})}.values()), 1 - DECAY)
         self.largest = self.largest.maximum(self.average.abs())
 
     def check(self, daemon: Daemon, tracker: es.Tracker) -> None:

@@ -93,6 +93,7 @@ class Workload:
     waits: int
     median_target: float
     tail_target: float | None = None
+    can_be_lent: bool = True  # Small tensors are always copied.
 
 
 def tokens(count: int) -> tuple[Tensor, Tensor]:
@@ -113,5 +114,5 @@ WORKLOADS = {
     "gpt2x4": Workload(
         "GPT-2 499M", lambda: Gpt2(1280, 22), tokens, 498_545_920, 8, 12, 1 / 200, 1 / 50
     ),
-    "tiny": Workload("20,000 tensors", Rows, vectors, 5_120_000, 8, 15, 1 / 3),
+    "tiny": Workload("20,000 tensors", Rows, vectors, 5_120_000, 8, 15, 1 / 3, can_be_lent=False),
 }
