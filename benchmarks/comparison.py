@@ -1,14 +1,17 @@
 """The sidecar beside the peers and the memory's limit, on one model. Figures are raw seconds."""
 
 import contextlib
+import mmap
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
 
+import ema_sidecar as es
 import peers
 from daemon import Daemon, start_daemon
 from measure import WARM_UP_STEPS, Oracle, Training, fence_timer, floats, timed, track
@@ -26,12 +29,19 @@ for snapshot in client.watch("benchmark"):
 """
 
 
+def _in_huge_pages(count: int) -> torch.Tensor:
+    memory = mmap.mmap(-1, 4 * count, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel may have none.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.float32).fill_(1)
+
+
 class Bandwidth:
     """The best of four streaming loops, over arrays far larger than any cache."""
 
     def __init__(self) -> None:
         self.count = 1 << 26
-        a, b, c = (torch.ones(self.count) for _ in range(3))
+        a, b, c = (_in_huge_pages(self.count) for _ in range(3))
         self.loops: list[tuple[int, Callable[[], object]]] = [
             (4, a.sum),
             (8, lambda: c.copy_(a)),
@@ -103,47 +113,67 @@ def beside_evaluators(training: Training, threads: int, count: int) -> list[floa
     return waits[WARM_UP_STEPS:]
 
 
-def copying(training: Training, threads: int, steps: int) -> Figures:
-    """Takes turns between a step that copies, and the two plain copies."""
+def _in_turns(rounds: int, **measures: Callable[[], float]) -> Figures:
+    """So that a slow spell of the machine hits all alike. The first two rounds are left out."""
+    found = [{name: measure() for name, measure in measures.items()} for _ in range(2 + rounds)]
+    return {name: [one[name] for one in found[2:]] for name in measures}
+
+
+def copying(training: Training, peer: peers.Setting, threads: int, steps: int) -> Figures:
+    """The wait when copying, the faster of two plain copies, and the peer's update."""
     weights = [tensor.detach() for tensor in floats(training.model).values()]
-    copies = [tensor.clone() for tensor in weights]
     flat_from, flat_to = (torch.ones(training.weights, dtype=training.dtype) for _ in range(2))
-    waits, plain = [], []
+    parts = flat_to.split([tensor.numel() for tensor in weights])
+    copies = [part.view_as(tensor) for part, tensor in zip(parts, weights, strict=True)]
+    update = peer(training.model).update
+
+    def plain_copy() -> float:
+        by_tensor = timed(lambda: torch._foreach_copy_(copies, weights))
+        return min(by_tensor, timed(lambda: flat_to.copy_(flat_from)))
+
     with start_daemon(threads) as daemon, _stepping(daemon, training, lend=False) as (step, _):
-        for _ in range(2 + steps):
-            by_tensor = timed(lambda: torch._foreach_copy_(copies, weights))
-            plain.append(min(by_tensor, timed(lambda: flat_to.copy_(flat_from))))
-            waits.append(step())
-    return {"copying": waits[2:], "plain_copy": plain[2:]}
+        return _in_turns(
+            steps, plain_copy=plain_copy, peer_beside_copying=lambda: timed(update), copying=step
+        )
 
 
-def serving(training: Training, threads: int, steps: int) -> Figures:
-    """The daemon's update and a reader's calls, each in turns with its baseline."""
-    model, bandwidth = training.model, Bandwidth()
-    figures: dict[str, list[float]] = {}
+def serving(training: Training, peer: peers.Setting, threads: int, steps: int) -> Figures:
+    """The daemon's update and a reader's calls, each with its baselines."""
+    peer_update = peer(training.model).update
+    with start_daemon(threads) as daemon, track(daemon, training.model) as tracker:
 
-    def note(name: str, value: float) -> None:
-        figures.setdefault(name, []).append(value)
-
-    with start_daemon(threads) as daemon, track(daemon, model) as tracker:
-        client, name = daemon.client, tracker.name
-        for _ in range(2 + steps):
-            note("bandwidth", bandwidth())
+        def update() -> float:
             tracker.push()
             tracker.wait()
-            note("update", client.stats(name).last_update_seconds)
-        figures = {key: values[2:] for key, values in figures.items()}
-        if training.dtype != torch.float32:
-            return figures
-        clones = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-        for _ in range(min(steps, 3)):
-            note("snapshot", timed(lambda: client.snapshot(name)))
-            note("state_dict", timed(lambda: client.snapshot(name).state_dict()))
-            note("clone", timed(lambda: [t.clone() for t in model.state_dict().values()]))
-            with client.snapshot(name) as snapshot:
-                note("load_into", timed(lambda: snapshot.load_into(model)))
-            note("load_state_dict", timed(lambda: _copy_into(model, clones)))
+            return daemon.client.stats(tracker.name).last_update_seconds
+
+        figures = _in_turns(
+            2 * steps,
+            bandwidth=Bandwidth(),
+            update=update,
+            peer_beside_update=lambda: timed(peer_update),
+        )
+        del peer_update
+        if training.dtype == torch.float32:
+            figures |= _reading(training.model, partial(daemon.client.snapshot, tracker.name))
     return figures
+
+
+def _reading(model: torch.nn.Module, take: Callable[[], es.Snapshot]) -> Figures:
+    clones = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+
+    def load_into() -> float:
+        with take() as snapshot:
+            return timed(lambda: snapshot.load_into(model))
+
+    return _in_turns(
+        3,
+        snapshot=lambda: timed(take),
+        state_dict=lambda: timed(lambda: take().state_dict()),
+        clone=lambda: timed(lambda: [tensor.clone() for tensor in model.state_dict().values()]),
+        load_into=load_into,
+        load_state_dict=lambda: timed(lambda: _copy_into(model, clones)),
+    )
 
 
 @torch.no_grad()
@@ -155,14 +185,15 @@ def _copy_into(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:
 def compare(training: Training, threads: int, steps: int) -> Figures:
     found = list(peers.updates(training.model, steps))
     fastest, setting, _ = min(found, key=lambda peer: median(peer[2]))
+    peer = peers.PEERS[fastest][setting]
     return {
         "weights": training.weights,
         "bytes_a_weight": 8 + training.dtype.itemsize,
         "peers": {name: seconds for name, _, seconds in found},
         "fastest_peer": [fastest, setting],
         "lending": lending(training, threads, training.workload.waits),
-        **copying(training, threads, steps),
-        **serving(training, threads, steps),
+        **copying(training, peer, threads, steps),
+        **serving(training, peer, threads, steps),
     }
 
 

@@ -18,6 +18,7 @@ Cells = Iterator[Sequence[str]]
 BEGIN = "<!-- scripts/benchmark writes from here -->"
 END = "<!-- to here -->"
 CHART = "images/waits.png"
+_WORKING_MIB = 32  # As docs/concepts.md states.
 
 
 def _cases(figures: Figures) -> Iterator[tuple[str, Workload, Figures]]:
@@ -105,7 +106,7 @@ def _lending(figures: Figures) -> Cells:
 def _copying(figures: Figures) -> Cells:
     for label, _, case in _cases(figures):
         wait = median(case["copying"])
-        plain, peer = wait / median(case["plain_copy"]), wait / _fastest(case)
+        plain, peer = (wait / median(case[key]) for key in ("plain_copy", "peer_beside_copying"))
         yield (
             label,
             times(case["copying"]),
@@ -119,13 +120,14 @@ def _updates(figures: Figures) -> Cells:
     for label, _, case in _cases(figures):
         update, limit = median(case["update"]), median(case["bandwidth"])
         share = case["weights"] * case["bytes_a_weight"] / update / limit
+        peer = update / median(case["peer_beside_update"])
         diffusers = min(median(v) for name, v in case["peers"].items() if "diffusers" in name)
         yield (
             label,
             times(case["update"]),
             _judged(f"{share:.0%} of {limit / 1e9:.0f} GB/s", share >= 0.9),
             _judged(f"{diffusers / update:.1f}", diffusers >= 2 * update),
-            _judged(f"{update / _fastest(case):.2f}", update <= 1.15 * _fastest(case)),
+            _judged(f"{peer:.2f}", peer <= 1.15),
         )
 
 
@@ -155,13 +157,13 @@ def _others(figures: Figures) -> Cells:
         target = verdict(f"{ratio:.1f} times, at most 11", ratio <= 11)
         yield f"ten times the {what}", times(large), times(small), target
     for case in figures["memory"]:
-        ratio = case["used"] / case["stated"]
+        more = (case["used"] - case["stated"]) / MIB
         yield (
             f"memory: {case['weights'] / 1e6:.0f}M weights, `{case['transport']}`, "
             f"{case['readers']} readers",
             f"{case['used'] / MIB:.0f} MiB",
             f"as stated, {case['stated'] / MIB:.0f} MiB",
-            verdict(f"{ratio:.2f} times, at most 1.05", ratio <= 1.05),
+            verdict(f"{more:.0f} MiB more, at most {_WORKING_MIB}", more <= _WORKING_MIB),
         )
     ordinary, denormal = figures["denormals"]
     ratio = median(denormal) / median(ordinary)
@@ -170,8 +172,9 @@ def _others(figures: Figures) -> Cells:
     idle = figures["idle"]
     yield "start-up", times(idle["start"]), "", "none"
     yield "idle: memory", f"{idle['memory'] / MIB:.0f} MiB", "", "none"
-    target = verdict("no polling", idle["wake_ups"] == 0)
-    yield f"idle: wake-ups in {idle['seconds']} s", str(idle["wake_ups"]), "", target
+    woken = ", ".join(f"`{thread}` {count}" for thread, count in idle["wake_ups"].items())
+    target = verdict("no polling", not woken)
+    yield f"idle: wake-ups in {idle['seconds']} s, by thread", woken or "none", "", target
 
 
 def text_of(figures: Figures) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from collections import Counter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -45,10 +46,11 @@ def _run(threads: int, models: int, tensors: int, size: int) -> float:
 
 def tenfold(threads: int) -> dict[str, list[list[float]]]:
     """For each case, the seconds of the small runs and of the large ones."""
-    return {
-        case: [[_run(threads, *size) for _ in range(3)] for size in sizes]
-        for case, sizes in _CASES.items()
-    }
+    found = {}
+    for case, sizes in _CASES.items():
+        turns = [[_run(threads, *size) for size in sizes] for _ in range(3)]
+        found[case] = [list(runs) for runs in zip(*turns, strict=True)]
+    return found
 
 
 def memory(
@@ -71,24 +73,26 @@ def memory(
 
 def denormals(threads: int) -> list[list[float]]:
     """The update's seconds with ordinary values, and with denormal ones."""
-    weights, seconds = torch.zeros(1 << 24), []
-    for size in 1.0, 1e-39:
-        with start_daemon(threads) as daemon, track(daemon, {"w": weights.zero_()}) as tracker:
-            updates = []
-            for step in range(2 + 2 * _PUSHES):
+    sizes, weights = (1.0, 1e-39), torch.zeros(1 << 25)
+    seconds: list[list[float]] = [[], []]
+    with start_daemon(threads) as daemon, contextlib.ExitStack() as stack:
+        trackers = [stack.enter_context(track(daemon, {"w": weights}, name=n)) for n in "ab"]
+        for step in range(2 + 3 * _PUSHES):
+            for size, tracker, updates in zip(sizes, trackers, seconds, strict=True):
                 weights.fill_(size * (1 + step % 2))
                 tracker.push()
                 tracker.wait()
                 updates.append(daemon.client.stats(tracker.name).last_update_seconds)
-        seconds.append(updates[2:])
-    return seconds
+    return [updates[2:] for updates in seconds]
 
 
-def _wake_ups(pid: int) -> dict[str, int]:
-    return {
-        path.parent.name: sum(map(int, re.findall(r"ctxt_switches:\s+(\d+)", path.read_text())))
-        for path in Path(f"/proc/{pid}/task").glob("*/status")
-    }
+def _wake_ups(pid: int) -> Counter[str]:
+    """By the name of the thread."""
+    counts: Counter[str] = Counter()
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        switches = re.findall(r"ctxt_switches:\s+(\d+)", (task / "status").read_text())
+        counts[(task / "comm").read_text().strip()] += sum(map(int, switches))
+    return counts
 
 
 def idle(threads: int) -> dict[str, Any]:
@@ -104,6 +108,5 @@ def idle(threads: int) -> dict[str, Any]:
         time.sleep(2)
         before = _wake_ups(daemon.pid)
         time.sleep(_IDLE_SECONDS)
-        after = _wake_ups(daemon.pid)
-    wake_ups = sum(count - before.get(thread, 0) for thread, count in after.items())
+        wake_ups = _wake_ups(daemon.pid) - before
     return {"start": starts, "memory": base, "wake_ups": wake_ups, "seconds": _IDLE_SECONDS}

@@ -15,7 +15,8 @@ ema_add_test(core_test core
     common/cgroup_test.cc
     common/byte_stream_test.cc common/commit_word_test.cc common/cuda/driver_test.cc
     common/delta_test.cc common/shards_test.cc common/strided_test.cc
-    common/thread_pool_test.cc common/units_test.cc server/compute/cuda/kernel_test.cc
+    common/thread_pool_test.cc common/uncached_copy_test.cc common/units_test.cc
+    server/compute/cuda/kernel_test.cc
     server/compute/host_buffer_test.cc server/compute/kernel_test.cc
     server/core/decay_test.cc server/core/registry_test.cc server/core/shadow_gate_test.cc
     server/storage/archive_folder_test.cc server/storage/model_folder_test.cc

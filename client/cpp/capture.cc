@@ -4,6 +4,8 @@
 #include <atomic>
 #include <cstring>
 
+#include "common/uncached_copy.h"
+
 namespace ema {
 namespace {
 
@@ -82,6 +84,7 @@ void CapturePlan::AddGpuCopy(const TrackedModel& model, size_t tensor, Route::Ki
 
 void CapturePlan::Stage(const Slot& slot, ThreadPool& pool) const {
   constexpr size_t kSlicesAhead = 2;
+  const bool uncached = UncachedCopyIsFaster();
   pool.ParallelFor(chunks.size(), [&](size_t chunk) {
     const std::span<const Slice> slices = chunks[chunk];
     for (size_t i = 0; i < slices.size(); ++i) {
@@ -91,9 +94,15 @@ void CapturePlan::Stage(const Slot& slot, ThreadPool& pool) const {
       }
       const Slice& slice = slices[i];
       const StridedView& view = views_[slice.tensor];
-      Gather(view, slice.first, slice.count,
-             slot.mapping.data() + slot_offsets[slice.tensor] + slice.first * view.element_size);
+      const int64_t offset = slice.first * view.element_size;
+      std::byte* out = slot.mapping.data() + slot_offsets[slice.tensor] + offset;
+      if (uncached && view.strides.empty() && slice.count > 0) {
+        CopyUncached(view.data + offset, slice.count * view.element_size, out);
+      } else {
+        Gather(view, slice.first, slice.count, out);
+      }
     }
+    FinishUncachedCopies();
   });
 }
 

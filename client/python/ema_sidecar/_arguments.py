@@ -1,5 +1,6 @@
 """Turns what users pass into what the extension takes, with errors that name the argument."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -92,6 +93,7 @@ def globs(argument: str, value: str | Iterable[str]) -> list[str]:
     return [value] if isinstance(value, str) else [text(argument, glob) for glob in value]
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

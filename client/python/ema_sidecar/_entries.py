@@ -55,7 +55,8 @@ class Entry:
 
 def spec_of(name: str, tensor: torch.Tensor, part: _native.Part | None = None) -> _native.Spec:
     shape = () if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
-    return name, dtype_name(tensor.dtype), tensor.dtype.itemsize, shape, part
+    dtype = tensor.dtype
+    return name, dtype_name(dtype), dtype.itemsize, shape, part
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

@@ -106,7 +106,8 @@ def _to_tensor(served: _native.Served) -> torch.Tensor:
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     # Each tensor gets a storage of its own, so that saving one does not save them all.
-    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
+    flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset)
+    return flat if len(shape) == 1 else flat.view(shape)
 
 
 def tensors_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
