@@ -198,7 +198,13 @@ def compare(training: Training, threads: int, steps: int) -> Figures:
 
 
 def whole_steps(
-    training: Training, peer: peers.Setting | None, threads: int, daemon_threads: int, rounds: int
+    training: Training,
+    peer: peers.Setting | None,
+    threads: int,
+    daemon_threads: int,
+    *,
+    batch_size: int,
+    rounds: int,
 ) -> Figures:
     """Takes turns between a step with the sidecar, and one with `peer` or else with no average.
 
@@ -214,8 +220,11 @@ def whole_steps(
             oracle.update()
             return timed(tracker.push) + timed(training.step)
 
+        training.batch_size = training.workload.batch_size
         for _ in range(WARM_UP_STEPS):
             with_sidecar()
+        training.batch_size = batch_size
+        with_sidecar()
         # Only now, since a second user of the weights' memory would keep them from being lent.
         update = peer(training.model).update if peer else lambda: None
         update()

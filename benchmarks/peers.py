@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 
 import ema_pytorch
 import torch
@@ -119,8 +121,8 @@ PEERS: dict[str, list[Setting]] = {
 }
 
 
-def _time(setting: Setting, model: nn.Module, steps: int) -> list[float]:
-    """Empty if this setting cannot keep an fp32 shadow of these weights."""
+def _time(setting: Setting, model: nn.Module, steps: int, to_beat: float) -> list[float]:
+    """Empty if this setting cannot keep an fp32 shadow of these weights, or is clearly slower."""
     average = setting(model)
     for tensor in average.shadow[::7]:
         tensor.detach().zero_()  # Or it would equal the weights, whatever the update did.
@@ -136,17 +138,19 @@ def _time(setting: Setting, model: nn.Module, steps: int) -> list[float]:
     torch.testing.assert_close(
         sample(average.shadow), before.lerp(weights, 1 - DECAY), rtol=1e-2, atol=1e-7
     )
-    return [timed(average.update) for _ in range(steps)]
+    seconds = [timed(average.update) for _ in range(min(steps, 2))]
+    if min(seconds) > 1.3 * to_beat:
+        return []
+    return seconds + [timed(average.update) for _ in range(steps - 2)]
 
 
 def updates(model: nn.Module, steps: int) -> Iterator[tuple[str, int, list[float]]]:
     """Yields each peer that can, the number of its fastest setting, and that one's seconds."""
     for name, settings in PEERS.items():
-        found = {}
+        best, to_beat = None, math.inf
         for number, setting in enumerate(settings):
-            if seconds := _time(setting, model, steps):
-                found[number] = sorted(seconds)
+            if (seconds := _time(setting, model, steps, to_beat)) and median(seconds) < to_beat:
+                best, to_beat = (name, number, seconds), median(seconds)
             gc.collect()
-        if found:
-            best = min(found, key=lambda number: found[number][steps // 2])
-            yield name, best, found[best]
+        if best:
+            yield best

@@ -2,7 +2,6 @@
 
 import argparse
 import ctypes
-import dataclasses
 import importlib.metadata
 import json
 import logging
@@ -10,6 +9,7 @@ import os
 import platform
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,12 +41,11 @@ def keep_freed_memory() -> None:
 
 def whole_steps(key: str, fastest_peer: tuple[str, int], threads: int) -> dict[str, Any]:
     batch_size, rounds = WHOLE_STEPS[key]
-    training = Training(dataclasses.replace(WORKLOADS[key], batch_size=batch_size))
+    training = Training(WORKLOADS[key])
+    run = partial(comparison.whole_steps, training, batch_size=batch_size, rounds=rounds)
     peer = peers.PEERS[fastest_peer[0]][fastest_peer[1]]
-    figures = {"batch": batch_size}
-    spare = comparison.whole_steps(training, None, threads - 1, 1, rounds) if threads > 1 else None
-    shared = comparison.whole_steps(training, peer, threads, threads, rounds)
-    return figures | {"spare_core": spare, "no_spare_core": shared}
+    spare = run(None, threads - 1, 1) if threads > 1 else None
+    return {"batch": batch_size, "spare_core": spare, "no_spare_core": run(peer, threads, threads)}
 
 
 def measure_all(keys: list[str], dtypes: list[str], threads: int, steps: int) -> dict[str, Any]:

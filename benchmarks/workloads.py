@@ -112,7 +112,7 @@ WORKLOADS = {
     "resnet50": Workload("ResNet-50", resnet50, images, 25_557_032, 2, 40, 1 / 20),
     "gpt2": Workload("GPT-2 124M", Gpt2, tokens, 124_439_808, 8, 100, 1 / 200, 1 / 50),
     "gpt2x4": Workload(
-        "GPT-2 499M", lambda: Gpt2(1280, 22), tokens, 498_545_920, 8, 12, 1 / 200, 1 / 50
+        "GPT-2 499M", lambda: Gpt2(1280, 22), tokens, 498_545_920, 8, 8, 1 / 200, 1 / 50
     ),
-    "tiny": Workload("20,000 tensors", Rows, vectors, 5_120_000, 8, 15, 1 / 3, can_be_lent=False),
+    "tiny": Workload("20,000 tensors", Rows, vectors, 5_120_000, 8, 10, 1 / 3, can_be_lent=False),
 }
