@@ -139,7 +139,6 @@ def copying(training: Training, peer: peers.Setting, threads: int, steps: int) -
 
 def serving(training: Training, peer: peers.Setting, threads: int, steps: int) -> Figures:
     """The daemon's update and a reader's calls, each with its baselines."""
-    peer_update = peer(training.model).update
     with start_daemon(threads) as daemon, track(daemon, training.model) as tracker:
 
         def update() -> float:
@@ -151,9 +150,8 @@ def serving(training: Training, peer: peers.Setting, threads: int, steps: int) -
             2 * steps,
             bandwidth=Bandwidth(),
             update=update,
-            peer_beside_update=lambda: timed(peer_update),
+            peer_beside_update=partial(timed, peer(training.model).update),
         )
-        del peer_update
         if training.dtype == torch.float32:
             figures |= _reading(training.model, partial(daemon.client.snapshot, tracker.name))
     return figures

@@ -79,7 +79,8 @@ std::unique_ptr<ReservedStep> ReservedStep::Of(std::vector<Pin> pins) {
 
 ReservedStep::~ReservedStep() {
   if (CheckNotForked().ok()) return;
-  for (Pin& pin : pins_) [[maybe_unused]] const Call* parents = pin.call.release();
+  for (Pin& pin : pins_) [[maybe_unused]]
+    const Call* parents = pin.call.release();
 }
 
 absl::StatusOr<ReservedStep::Outcome> ReservedStep::Try(const Family& family,

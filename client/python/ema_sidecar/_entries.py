@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, cast
 
 import torch
 from torch import nn
+from torch._C import DispatchKey
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
@@ -17,6 +18,8 @@ from ema_sidecar._arguments import dtype_name
 from ema_sidecar._errors import InvalidArgument, Mismatch
 
 Source: TypeAlias = nn.Module | Mapping[str, torch.Tensor]
+
+_PLAIN = torch.Tensor, nn.Parameter
 
 # Each wrapper's module, class, and the attribute that holds what it wraps.
 _REPLICATING = (
@@ -31,6 +34,7 @@ _WRAPPERS = (
 )
 
 
+_FSDP1_CLASS = "torch.distributed.fsdp", "FullyShardedDataParallel"
 _FSDP1 = "it is sharded by FullyShardedDataParallel (FSDP1), and not by fully_shard (FSDP2)"
 
 
@@ -59,14 +63,18 @@ def spec_of(name: str, tensor: torch.Tensor, part: _native.Part | None = None) -
     return name, dtype_name(dtype), dtype.itemsize, shape, part
 
 
-def is_instance(value: object, module: str, name: str) -> bool:
+def _imported(module: str, name: str) -> type | None:
     """Imports nothing: a class that was never imported has no instances."""
-    kind = getattr(sys.modules.get(module), name, None)
+    return getattr(sys.modules.get(module), name, None)
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    kind = _imported(module, name)
     return kind is not None and isinstance(value, kind)
 
 
 def is_dtensor(tensor: object) -> bool:
-    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    return type(tensor) not in _PLAIN and is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def is_partitioned(tensor: object) -> bool:
@@ -115,8 +123,9 @@ def _unit_vectors(module: nn.Module) -> set[str]:
 
 def _module_entries(root: nn.Module) -> list[Entry]:
     known: dict[int, tuple[_native.Role, tuple[Mapping[str, Any], str]]] = {}
-    for module in root.modules():
-        exact = _unit_vectors(module)
+    modules = list(root.modules())
+    for module in modules:
+        exact = _unit_vectors(module) if module._buffers else ()
         for key, buffer in module._buffers.items():
             role = _native.Role.exact_buffer if key in exact else _native.Role.buffer
             known[id(buffer)] = role, (module._buffers, key)
@@ -124,7 +133,7 @@ def _module_entries(root: nn.Module) -> list[Entry]:
             if parameter is not None:
                 known[id(parameter)] = _parameter_role(parameter), (module._parameters, key)
 
-    wrapped = _wrappers(root)
+    wrapped = _wrappers(modules)
     entries = []
     for key, tensor in root.state_dict(keep_vars=True).items():
         # Extra state, such as a dict of settings, has no average.
@@ -136,7 +145,7 @@ def _module_entries(root: nn.Module) -> list[Entry]:
 
 def members_of(root: nn.Module) -> list[Entry]:
     """Each parameter and buffer once, whether or not ``state_dict`` has it."""
-    wrapped = _wrappers(root)
+    wrapped = _wrappers(root.modules())
     found: dict[int, Entry] = {}
     for path, module in root.named_modules():
         for container in (module._parameters, module._buffers):
@@ -170,11 +179,12 @@ def at_positions(root: nn.Module, names: Collection[str]) -> list[Entry] | None:
     return [replace(entry, name=str(position)) for position, entry in enumerate(parameters)]
 
 
-def _wrappers(root: nn.Module) -> dict[int, str]:
+def _wrappers(modules: Iterable[nn.Module]) -> dict[int, str]:
     """By each wrapper's id, the attribute that holds what it wraps."""
     wrapped = {}
-    for module in root.modules():
-        if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+    kinds = tuple(filter(None, (_imported(*kind[:2]) for kind in (_FSDP1_CLASS, *_WRAPPERS))))
+    for module in (module for module in modules if isinstance(module, kinds)):
+        if is_instance(module, *_FSDP1_CLASS):
             raise InvalidArgument(f"the model cannot be tracked: {_FSDP1}")
         for path, kind, inner in _WRAPPERS:
             if is_instance(module, path, kind):
@@ -207,7 +217,7 @@ def why_unreadable(tensor: torch.Tensor) -> str:
         return "it is on the meta device, and has no values"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "it is sparse, nested or quantized"
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+    if type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(DispatchKey.Python):
         return f"it is a {type(tensor).__name__}, whose values are not in plain memory"
     if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
         return "its storage has been freed"

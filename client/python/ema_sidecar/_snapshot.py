@@ -121,6 +121,8 @@ def tensors_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
 def _targets(served: set[str], target: _entries.Source) -> list[_entries.Entry]:
     """The target's tensors, under the names that the snapshot has for them."""
     entries = _shards.local_entries(target)
+    if served == {entry.name for entry in entries}:
+        return entries
     # An imported file may have just one of a tied tensor's names.
     filled = {id(entry.tensor) for entry in entries if entry.name in served}
     entries = [e for e in entries if e.name in served or id(e.tensor) not in filled]
@@ -145,20 +147,22 @@ def prepare_load(
     if parts or native.deferred:
         native = native.fetch(parts)
         served = native.tensors()
-    values = []
+    values, once = [], _native.Rule.once
+
+    def refusal(entry: _entries.Entry, why: str) -> InvalidArgument:
+        return InvalidArgument(f'model "{native.model}": tensor "{entry.name}"{why}')
+
     for entry, index in zip(entries, native.match([e.spec for e in entries]), strict=True):
-        if index is None or (skip_constants and served[index][3] == _native.Rule.once):
+        if index is None or (skip_constants and served[index][3] == once):
             continue
-        subject = f'model "{native.model}": tensor "{entry.name}"'
         if problem := _entries.why_unreadable(entry.tensor):
-            raise InvalidArgument(f"{subject} cannot be loaded into: {problem}")
+            raise refusal(entry, f" cannot be loaded into: {problem}")
         value = _to_tensor(served[index])
         # A tracker would take any write to a frozen tensor for a change.
-        watched = _open_trackers.by_name and served[index][3] == _native.Rule.once
-        if watched and holds(entry.tensor, value):
+        if served[index][3] == once and _open_trackers.by_name and holds(entry.tensor, value):
             continue
         if overflows(value, entry.tensor.dtype):
-            raise InvalidArgument(f"{subject}: a value overflows {entry.tensor.dtype}")
+            raise refusal(entry, f": a value overflows {entry.tensor.dtype}")
         values.append((entry, value))
     _open_trackers.end_loans([entry.tensor for entry, _ in values])
     return values
