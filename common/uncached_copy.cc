@@ -11,8 +11,11 @@ namespace ema {
 
 #ifdef __SSE2__
 
-// On an EPYC it takes less than half the time of memcpy. Other CPUs differ, and are not measured.
-bool UncachedCopyIsFaster() { return __builtin_cpu_is("amd"); }
+// It takes under half of memcpy's time on an EPYC, and two thirds on an Emerald Rapids Xeon, whose
+// line of cores is told by its fp16. Other CPUs differ, and are not measured.
+bool UncachedCopyIsFaster() {
+  return __builtin_cpu_is("amd") || __builtin_cpu_supports("avx512fp16");
+}
 
 void CopyUncached(const std::byte* in, int64_t bytes, std::byte* out) {
   constexpr int64_t kLine = 64;
