@@ -174,7 +174,7 @@ void ArchiveFolder::Forget(const std::string& path) {
 
 absl::Status ArchiveFolder::Remove(const std::string& path) {
   EMA_RETURN_IF_ERROR(state_.Claim());
-  const absl::Status removed = RemoveVersionFolder(state_.files(), path_, path);
+  absl::Status removed = RemoveVersionFolder(state_.files(), path_, path);
   if (!removed.ok() && !absl::IsNotFound(state_.files().List(path).status())) return removed;
   Forget(path);
   return absl::OkStatus();

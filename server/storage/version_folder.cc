@@ -82,7 +82,7 @@ absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::st
 absl::StatusOr<std::string> WriteVersionFolder(
     FileSystem& files, const std::string& parent, int64_t number, CheckpointManifest& manifest,
     absl::FunctionRef<absl::Status(const std::string& folder)> fill) {
-  const std::string path = absl::StrFormat("%s/%08d-step-%d", parent, number, manifest.step());
+  std::string path = absl::StrFormat("%s/%08d-step-%d", parent, number, manifest.step());
   const std::string partial = path + kPartialSuffix;
   const auto write = [&]() -> absl::Status {
     EMA_RETURN_IF_ERROR(files.CreateFolder(partial));
