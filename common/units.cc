@@ -44,7 +44,7 @@ absl::StatusOr<int64_t> ParseBytes(absl::string_view text) {
   absl::string_view rest = absl::StripAsciiWhitespace(lower);
   const double bytes = TakeAmount(rest, units).value_or(0);
   if (rest.empty() && bytes >= 1 && bytes <= 0x1p62) return static_cast<int64_t>(bytes);
-  return InvalidError(Quoted(text), " is not a size, such as 8GiB or 500MB");
+  return InvalidError(Quoted(text), " is not a size above 0, such as 8GiB or 500MB");
 }
 
 absl::StatusOr<double> ParseSeconds(absl::string_view text) {

@@ -5,6 +5,7 @@
 #include <array>
 #include <charconv>
 #include <fstream>
+#include <map>
 #include <optional>
 #include <sstream>
 
@@ -66,10 +67,12 @@ absl::StatusOr<std::vector<ConfigEntry>> ReadConfigFile(const std::string& path)
     const size_t line = error.source().begin.line;
     return InvalidError(path, ":", line, ": ", error.what(), Advice(text, line));
   }
+  std::map<size_t, std::string> keys_by_line;
+  for (const auto& [name, value] : table) keys_by_line[name.source().begin.line] = name.str();
   std::vector<ConfigEntry> entries;
-  for (const auto& [name, value] : table) {
-    const std::string key(name.str());
-    const std::string place = absl::StrCat(path, ":", name.source().begin.line);
+  for (const auto& [line, key] : keys_by_line) {
+    const toml::node& value = *table.get(key);
+    const std::string place = absl::StrCat(path, ":", line);
     if (value.is_table()) {
       return InvalidError(place, ": unknown section ", Quoted(key), "; the file has no sections");
     }

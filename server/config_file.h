@@ -17,7 +17,7 @@ struct ConfigEntry {
   std::string place;  // As in "emad.toml:3".
 };
 
-// In the order of their keys. An error names the file, and the line if it has one.
+// In the order of their lines. An error names the file, and the line if it has one.
 absl::StatusOr<std::vector<ConfigEntry>> ReadConfigFile(const std::string& path);
 
 // `text` in quotes.

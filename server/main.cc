@@ -9,13 +9,16 @@
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
+#include <iostream>
 #include <string>
 #include <utility>
 
 #include "common/address.h"
 #include "common/byte_stream.h"
+#include "common/cuda/gpu.h"
 #include "common/release.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "common/thread_pool.h"
 #include "server/compute/kernel.h"
 #include "server/compute/libtorch.h"
@@ -86,11 +89,39 @@ std::string StateDir(const Options& options, const Address& address) {
   return path.has_filename() ? path : path.parent_path();
 }
 
+// Where the daemon listens, and for whom.
+struct Entrance {
+  Group group;
+  Address address;
+  Access access;
+};
+
+absl::StatusOr<Entrance> Prepare(const Options& options) {
+  if (options.no_checkpoints && options.checkpoints.read_only) {
+    return InvalidError("--read-only with --no-checkpoints would have nothing to serve");
+  }
+  EMA_ASSIGN_OR_RETURN(Group group, Group::Adopt(options.group));
+  EMA_ASSIGN_OR_RETURN(Address address, ResolveAddress(options.listen));
+  EMA_ASSIGN_OR_RETURN(Access access, Access::Load(options.access, address));
+  return Entrance{std::move(group), std::move(address), std::move(access)};
+}
+
+absl::Status NoDevice(const Options& options, const absl::Status& why) {
+  return InvalidError("device ", Quoted(options.device), " is not available: ", why.message());
+}
+
+// Finds what would stop a start here, but takes no address, folder or GPU.
+absl::Status Check(const Options& options) {
+  EMA_RETURN_IF_ERROR(Prepare(options).status());
+  if (options.device == "cpu") return absl::OkStatus();
+  const absl::Status found = cuda::FindGpu(options.device).status();
+  return found.ok() ? found : NoDevice(options, found);
+}
+
 // Returns the exit status, unless it cannot start.
 absl::StatusOr<int> Serve(const Options& options) {
-  EMA_ASSIGN_OR_RETURN(const Group group, Group::Adopt(options.group));
-  EMA_ASSIGN_OR_RETURN(const Address address, ResolveAddress(options.listen));
-  EMA_ASSIGN_OR_RETURN(const Access access, Access::Load(options.access, address));
+  EMA_ASSIGN_OR_RETURN(const Entrance entrance, Prepare(options));
+  const auto& [group, address, access] = entrance;
   const std::string state_dir = StateDir(options, address);
   EMA_RETURN_IF_ERROR(group.ShareFolder(state_dir));
   Fd parent;
@@ -114,10 +145,7 @@ absl::StatusOr<int> Serve(const Options& options) {
   };
   Devices devices(options.device, options.threads, on_failure, options.max_memory);
   const absl::StatusOr<Placement> placement = devices.Find("");
-  if (!placement.ok()) {
-    return InvalidError("device ", Quoted(options.device),
-                        " is not available: ", placement.status().message());
-  }
+  if (!placement.ok()) return NoDevice(options, placement.status());
   std::unique_ptr<SocketClaim> claim;
   Registry registry(devices, options.limits);
   CheckpointOptions checkpoints = options.checkpoints;
@@ -181,6 +209,12 @@ absl::StatusOr<int> Serve(const Options& options) {
 int main(int argc, char** argv) {
   ema::Options options;
   if (const std::optional<int> exit = ema::ParseOptions(argc, argv, options)) return *exit;
+  if (options.only_check) {
+    const absl::Status checked = ema::Check(options);
+    if (checked.ok()) return 0;
+    std::cerr << "emad: it would not start here: " << ema::Printable(checked.message()) << '\n';
+    return 1;
+  }
 
   ema::StartLog(options.log_level, options.log_format);
   const absl::StatusOr<int> served = ema::Serve(options);

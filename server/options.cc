@@ -4,9 +4,11 @@
 #include <iostream>
 #include <limits>
 #include <map>
+#include <memory>
 #include <utility>
 
 #include "common/cgroup.h"
+#include "common/help_formatter.h"
 #include "common/release.h"
 #include "common/text.h"
 #include "server/bindings.h"
@@ -27,11 +29,11 @@ An option is a flag, a variable and a key of the --config file, and the first of
 A SIZE is the likes of 8GiB or 500MB, and a TIME of 30s, 5m or 1h30m.
 
 Examples:
-  emad                                           serve this user's private socket
-  emad --device cuda:1 --checkpoint-seconds 2m   keep the averages on a spare GPU
+  emad                                           # Serve this user's private socket
+  emad --device cuda:1 --checkpoint-seconds 2m   # Keep the averages on a spare GPU
   emad --listen unix:/run/ema/emad.sock --state-dir /data/ema --group trainers
   emad --metrics-listen 127.0.0.1:7412 --log-format json
-  emad --config emad.toml --print-config         check a file, and see what would apply)";
+  emad --config emad.toml --print-config         # Check a file, and see what would apply)";
 
 std::vector<Setting> GeneralSettings(Options& options) {
   return {
@@ -133,7 +135,7 @@ std::vector<Setting> AccessSettings(Options& options) {
 // A row in one of these tables is all that a new option needs.
 std::vector<Setting> AllSettings(Options& options) {
   std::vector<Setting> all;
-  for (const auto& [group, settings] : {std::pair("Options", GeneralSettings(options)),
+  for (const auto& [group, settings] : {std::pair("Daemon", GeneralSettings(options)),
                                         std::pair("Checkpoints", CheckpointSettings(options)),
                                         std::pair("Monitoring", MonitoringSettings(options)),
                                         std::pair("Limits", LimitSettings(options)),
@@ -177,13 +179,14 @@ std::optional<int> ParseOptions(int argc, char** argv, Options& options) {
   std::vector<Setting> settings = AllSettings(options);
 
   CLI::App app("Keeps exponential moving averages of the weights that trainers push.", "emad");
+  app.formatter(std::make_shared<HelpFormatter>());
   app.footer(kFooter);
   app.set_version_flag("--version", absl::StrCat("emad ", Release()));
   std::string file = GivenOrVariable("", kConfigVariable);
   app.add_option("--config", file, "A TOML file of options (default: $EMA_SIDECAR_CONFIG)")
       ->type_name("FILE");
-  bool print = false;
-  app.add_flag("--print-config", print, "Print every option and where it came from, and exit");
+  app.add_flag("--print-config", options.only_check,
+               "Print every option and where it came from, check them, and exit");
   std::map<std::string, std::string> flags;
   for (const Setting& setting : settings) AddFlag(app, setting, flags[setting.name]);
   try {
@@ -197,12 +200,12 @@ std::optional<int> ParseOptions(int argc, char** argv, Options& options) {
     std::cerr << "emad: " << Printable(status.message()) << '\n';
     return 1;
   }
-  if (!print) return std::nullopt;
+  if (!options.only_check) return std::nullopt;
   for (const std::string& name : options.unknown_variables) {
     std::cerr << "emad: warning: unknown variable $" << Printable(name) << '\n';
   }
-  std::cout << SettingsText(settings);
-  return 0;
+  std::cout << SettingsText(settings) << std::flush;
+  return std::nullopt;
 }
 
 }  // namespace ema

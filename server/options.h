@@ -31,13 +31,14 @@ struct Options {
   std::string metrics_listen;
   double idle_exit_seconds = 0;
   bool detach = false;
+  bool only_check = false;  // --print-config, which ParseOptions has printed.
 
   // The flags, variables and lines that the rest came from, for a value that fails only in use.
   std::string origins;
   std::vector<std::string> unknown_variables;
 };
 
-// Returns the exit status if there is nothing to serve, as after --help or a mistake.
+// Returns the exit status if there is nothing more to do, as after --help or a mistake.
 std::optional<int> ParseOptions(int argc, char** argv, Options& options);
 
 }  // namespace ema

@@ -208,8 +208,12 @@ class Diagnosis {
     const absl::Status status =
         ProbeRun(client_, Transport::kStream, gpu.ok() ? gpu->uuid : device).status();
     if (!status.ok()) {
-      return Add(FromError("device " + device, trial_ && gpu.ok() ? kNo : kFailed, status.message(),
-                           kGpuFix));
+      // What the check's own small model needs is of no use to the reader.
+      const absl::string_view message = status.message();
+      return Add(
+          FromError("device " + device, trial_ && gpu.ok() ? kNo : kFailed,
+                    message.substr(0, message.find("; the shadow needs")),
+                    absl::IsResourceExhausted(status) ? "free memory on that GPU" : kGpuFix));
     }
     Add({"device " + device, kOk, kAveraged});
     CheckCudaIpc(gpu, gpu.ok() ? gpu->uuid : device);

@@ -8,6 +8,7 @@
 #include <iostream>
 #include <limits>
 #include <map>
+#include <memory>
 #include <string>
 
 #include "absl/cleanup/cleanup.h"
@@ -17,6 +18,7 @@
 #include "client/cli/doctor.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/top.h"
+#include "common/help_formatter.h"
 #include "common/release.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -28,11 +30,11 @@ namespace {
 
 constexpr const char* kExamples = R"(
 Examples:
-  emactl doctor                                  what works from here, and how to fix the rest
-  emactl top                                     watch the models as they train
-  emactl --json stats unet                       one model's numbers, for a program
-  emactl pull unet -o unet.safetensors           save the average
-  emactl --address node7:7411 --timeout 2m list  ask another daemon
+  emactl doctor                                  # What works from here, and how to fix the rest
+  emactl top                                     # Watch the models as they train
+  emactl --json stats unet                       # One model's numbers, for a program
+  emactl pull unet -o unet.safetensors           # Save the average
+  emactl --address node7:7411 --timeout 2m list  # Ask another daemon
 
 emactl COMMAND --help gives a command's own options and examples.)";
 
@@ -165,8 +167,10 @@ absl::Status Run(const CLI::App& app, Options& options, Command command) {
 }  // namespace
 }  // namespace ema::cli
 
-int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_PARSE catches them.
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a parse error is caught.
+  constexpr int kUsageExit = 2;
   CLI::App app("Talks to an emad daemon.", "emactl");
+  app.formatter(std::make_shared<ema::HelpFormatter>());
   ema::cli::Options options;
   ema::cli::Command command = nullptr;
   app.set_version_flag("--version", absl::StrCat("emactl ", ema::Release()));
@@ -201,10 +205,14 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): CLI11_P
   ema::cli::AddCommands(app, options, command);
   ema::cli::AddInspections(app, options);
   ema::cli::AddExamples(app);
-  CLI11_PARSE(app, argc, argv);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageExit;
+  }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
-    return 2;
+    return kUsageExit;
   }
 
   std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error like any other.

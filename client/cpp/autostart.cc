@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <filesystem>
+#include <fstream>
 #include <thread>
 #include <vector>
 
@@ -29,6 +31,7 @@ absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& addr
   argv.reserve(words.size() + 1);
   for (std::string& word : words) argv.push_back(word.data());
   argv.push_back(nullptr);
+  const auto began = std::filesystem::file_time_type::clock::now();
   pid_t pid = 0;
   errno = posix_spawnp(&pid, program.c_str(), nullptr, nullptr, argv.data(), environ);
   if (errno != 0) {
@@ -46,11 +49,23 @@ absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& addr
   if (!waited.ok() && !absl::IsDeadlineExceeded(waited)) return waited;
   if (waited.ok() && status == 0) return true;
   if (WIFEXITED(status) && WEXITSTATUS(status) == kAddressInUseExit) return false;
-  return absl::UnavailableError(absl::StrCat(program, " did not start; see its output and ",
-                                             PrepareLogFile(state_dir, address)));
+  // A mistake in its options goes to stderr before the log is open, which may be an earlier run's.
+  const std::string log = PrepareLogFile(state_dir, address);
+  std::error_code ignored;
+  const std::string last =
+      std::filesystem::last_write_time(log, ignored) < began ? "" : LastLineOf(log);
+  return absl::UnavailableError(absl::StrCat("emad did not start; see its output and ", log,
+                                             last.empty() ? "" : ", which ends: ", last));
 }
 
 }  // namespace
+
+std::string LastLineOf(const std::string& log_file) {
+  std::ifstream log(log_file);
+  std::string last;
+  for (std::string line; std::getline(log, line);) last = line;
+  return last;
+}
 
 absl::Status AwaitDaemon(Channel& channel, const Patience& patience) {
   // The daemon may be starting beside this process.

@@ -9,6 +9,9 @@
 
 namespace ema {
 
+// Empty if there is none.
+std::string LastLineOf(const std::string& log_file);
+
 // Waits for the daemon to serve.
 absl::Status AwaitDaemon(Channel& channel, const Patience& patience);
 

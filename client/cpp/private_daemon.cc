@@ -10,10 +10,10 @@
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
-#include <fstream>
 #include <string_view>
 #include <thread>
 
+#include "client/cpp/autostart.h"
 #include "common/status.h"
 #include "ema/v1/service.pb.h"
 
@@ -98,10 +98,8 @@ bool PrivateDaemon::IsRunning() {
 }
 
 std::string PrivateDaemon::LastLogLine() const {
-  std::ifstream log(log_file());
-  std::string last = "emad ended before it served";
-  for (std::string line; std::getline(log, line);) last = line;
-  return last;
+  const std::string last = LastLineOf(log_file());
+  return last.empty() ? "emad ended before it served" : last;
 }
 
 }  // namespace ema

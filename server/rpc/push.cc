@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "common/wire.h"
 #include "server/core/streamed_weights.h"
 #include "server/log.h"
@@ -162,7 +164,8 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
   Log(result.outcome == PushOutcome::kRevoked ? LogLevel::kWarning : LogLevel::kDebug, "push",
       {{"model", call.model},
        {"step", push.step},
-       {"outcome", v1::PushOutcome_Name(response.outcome())},
+       {"outcome", absl::AsciiStrToLower(absl::StripPrefix(v1::PushOutcome_Name(response.outcome()),
+                                                           "PUSH_OUTCOME_"))},
        {"seconds", update.seconds()}});
   if (call.archiver != nullptr) {
     for (const std::string& warning : call.archiver->AfterPush(call.model, *model)) {

@@ -21,8 +21,9 @@ def file(tmp_path, monkeypatch):
 
 
 def options(*flags):
+    """What they come to, even if they name files or devices that are not here."""
     result = emad(*flags, "--print-config")
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0 or "would not start here" in result.stderr, result.stderr
     return tomllib.loads(result.stdout)
 
 
@@ -107,6 +108,7 @@ def test_the_documented_file_reads_the_same_with_a_byte_order_mark_and_crlf(file
         (b"state_dir = true", ":1: state_dir takes DIR, and not true"),
         (b"listen = []", ":1: listen takes one string, number or boolean"),
         (b"max-rank = 1\nmax_rank = 2", ":2: max_rank repeats"),
+        (b"max_rank = 1\nmax-rank = 2", ":2: max-rank repeats"),
         (b"[limits]\nmax_rank = 1", ':1: unknown section "limits"'),
         ("threads = 1".encode("utf-16"), "is not a TOML file in UTF-8"),
         (None, "No such file or directory"),
@@ -134,6 +136,28 @@ def test_a_bad_variable_is_refused_by_name(monkeypatch, variable, value, words):
     error = refusal()
     assert words in error
     assert f"${variable}" in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--device gpu", "a device is cpu, cuda, cuda:N or a UUID"),
+        ("--device cuda:63", '"cuda:63" is not available'),
+        ("--group no-such-group", "there is no group"),
+        ("--token-file /no/file", "cannot open the token file"),
+        ("--tls-cert /no/file", "a TLS certificate and its key go together"),
+        ("--listen 0.0.0.0:7411", "can be reached from other machines"),
+        ("--read-only --no-checkpoints", "nothing to serve"),
+    ],
+)
+def test_the_check_finds_what_would_stop_a_start_and_still_prints(flags, words):
+    result = emad(*flags.split(), "--print-config")
+    assert (result.returncode, words in result.stderr) == (1, True), result.stderr
+    assert "threads" in tomllib.loads(result.stdout)
+
+
+def test_the_check_passes_beside_a_daemon_that_has_the_address(daemon):
+    assert emad("--listen", daemon.address, "--print-config").returncode == 0
 
 
 def test_a_daemon_runs_by_its_file_and_its_variables(new_daemon, monkeypatch, track):

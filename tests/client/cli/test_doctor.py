@@ -42,7 +42,9 @@ def test_over_tcp_it_says_why_there_is_no_shared_memory(tcp_daemon):
 
 
 def test_a_gpu_that_was_asked_for_and_is_missing_is_a_failure():
-    assert doctor("--device", "cuda:63", status=1)[0]["device cuda:63"] == "failed"
+    results, words = doctor("--device", "cuda:63", status=1)
+    assert results["device cuda:63"] == "failed"
+    assert words["device cuda:63"].endswith("check $CUDA_VISIBLE_DEVICES")
 
 
 def test_a_gpu_is_tried_only_on_request(double, double_daemon):

@@ -112,7 +112,7 @@ def test_delete_forgets_the_model_and_its_trainer_is_told(tracker, client):
 @pytest.mark.parametrize(("words", "said"), [(["frob"], "frob"), ([], "Subcommands")])
 def test_a_command_that_is_unknown_or_missing_fails(words, said):
     result = emactl(*words)
-    assert result.returncode != 0
+    assert result.returncode == 2
     assert said in result.stderr
 
 

@@ -88,11 +88,15 @@ def test_a_default_folder_that_others_can_enter_is_refused(home):
         es.Client()
 
 
-def test_a_daemon_that_cannot_start_is_reported_with_its_log(home, track):
+def test_a_daemon_that_cannot_start_is_reported_with_its_log(home, track, monkeypatch):
     open(es.Client().address.removeprefix("unix:"), "w").close()
-    with pytest.raises(es.Unavailable, match=f"did not start.*{home}/state/emad.log"):
+    start = f"emad did not start.*{home}/state/emad.log"
+    with pytest.raises(es.Unavailable, match=f"{start}, which ends: .*is not a socket"):
         track({"w": torch.ones(1)})
-    assert "is not a socket" in (home / "state" / "emad.log").read_text()
+    # This one fails before it has a log, so that line is not its own.
+    monkeypatch.setenv("EMA_SIDECAR_THREADS", "many")
+    with pytest.raises(es.Unavailable, match=f"{start}$"):
+        track({"w": torch.ones(1)})
 
 
 def test_a_state_folder_that_cannot_be_written_stops_no_trainer(home, track, caplog):

@@ -45,7 +45,7 @@ def sbatch(podman, image, folder):
         echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
         service munge start; slurmctld; slurmd
         HOME=/job setpriv --reuid=1000 --regid=1000 --clear-groups \
-            timeout 300 sbatch --wait --output=output job.sh || { cat output; exit 1; }
+            timeout 300 sbatch --wait --output=output job.sh || echo "failed with $?" >>output
     """
 
     def run(script):
@@ -66,4 +66,12 @@ def test_under_slurm_a_script_starts_a_daemon_for_its_job(sbatch, folder):
 def test_under_slurm_a_daemon_in_the_batch_script_outlasts_the_step(sbatch, folder):
     assert "100" in sbatch(pages.code("docs/deployment.md", "#SBATCH")).splitlines()
     assert (folder / "net.safetensors").exists()
+    assert [*folder.glob("ema-state/1/**/*.safetensors")]
+    assert "failed with" not in (folder / "output").read_text()
+
+
+def test_under_slurm_a_failed_training_fails_the_job_and_keeps_its_average(sbatch, folder):
+    (folder / "train.py").write_text(README + "\nraise SystemExit(7)\n")
+    assert "failed with 7" in sbatch(pages.code("docs/deployment.md", "#SBATCH")).splitlines()
+    assert not (folder / "net.safetensors").exists()
     assert [*folder.glob("ema-state/1/**/*.safetensors")]

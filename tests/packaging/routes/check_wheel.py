@@ -124,6 +124,13 @@ def test_everything_answers_with_the_wheels_version(shell, wheel):
     ]
 
 
+def test_the_examples_in_help_can_be_pasted(shell):
+    """The wheel has a newer CLI11 than the tests do."""
+    output = shell("emad --help; emactl pull --help")
+    assert "\n  emad --device cuda:1 --checkpoint-seconds 2m   # " in output
+    assert " --sigma-rel 0.15 --step 80000\n  emactl pull " in output
+
+
 def test_the_daemon_finds_a_torch_in_another_site_folder(shell):
     commands = """pip install --quiet --no-deps --target tmp/site dist/*-cp311-*.whl
         export PYTHONPATH=/home/tmp/site
