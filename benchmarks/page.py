@@ -32,7 +32,11 @@ def _fastest(case: Figures) -> float:
 
 
 def _share(ratio: float) -> str:
-    return f"1/{1 / ratio:.{0 if ratio < 0.1 else 1}f}" if ratio < 0.5 else f"{ratio:.2f}"
+    return (
+        f"1/{1 / ratio:.{0 if ratio < 0.1 else 1}f}"
+        if ratio < 0.5
+        else f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
+    )
 
 
 def _judged(text: str, met: bool) -> str:
@@ -65,7 +69,7 @@ def _whole_steps(figures: Figures) -> Cells:
             ratio, (low, high) = mean(ours) / mean(theirs), _interval(ours, theirs)
             unsure = ", within the noise" if low <= 1.02 <= high else ""
             yield (
-                f"{WORKLOADS[key].name}, batch {runs['batch']}",
+                f"{WORKLOADS[key].name}, {runs['batch']} {WORKLOADS[key].batch.__name__}",
                 cores,
                 f"{milliseconds(mean(ours))} ms",
                 f"{other}, {milliseconds(mean(theirs))} ms",
@@ -98,7 +102,7 @@ def _lending(figures: Figures) -> Cells:
             times(waits),
             _share(middle),
             verdict(_share(workload.median_target), middle <= workload.median_target),
-            f"{_share(tail)}, of {len(waits)} steps",
+            f"{_share(tail)} ({len(waits)} steps)",
             verdict(_share(most), tail <= most) if most else "none",
         )
 
@@ -112,6 +116,7 @@ def _copying(figures: Figures) -> Cells:
             times(case["copying"]),
             times(case["plain_copy"]),
             _judged(f"{plain:.2f}", plain <= 1.1),
+            times(case["peer_beside_copying"]),
             _judged(f"{peer:.2f}", peer < 1),
         )
 
@@ -127,6 +132,7 @@ def _updates(figures: Figures) -> Cells:
             times(case["update"]),
             _judged(f"{share:.0%} of {limit / 1e9:.0f} GB/s", share >= 0.9),
             _judged(f"{diffusers / update:.1f}", diffusers >= 2 * update),
+            times(case["peer_beside_update"]),
             _judged(f"{peer:.2f}", peer <= 1.15),
         )
 
@@ -187,11 +193,25 @@ def text_of(figures: Figures) -> str:
         ),
         "The peers' updates": _peers(figures),
         "The trainer's wait, lending": table(
-            ["", "wait", "of the fastest peer", "at most", "99th percentile", "at most"],
+            [
+                "",
+                "wait",
+                "median, of the fastest peer",
+                "target",
+                "99th percentile, of it",
+                "target",
+            ],
             _lending(figures),
         ),
         "The trainer's wait, copying": table(
-            ["", "wait", "a plain copy", "of that, at most 1.1", "of the fastest peer, below 1"],
+            [
+                "",
+                "wait",
+                "a plain copy",
+                "ratio, at most 1.1",
+                "the fastest peer",
+                "ratio, below 1",
+            ],
             _copying(figures),
         ),
         "The daemon's update": table(
@@ -199,8 +219,9 @@ def text_of(figures: Figures) -> str:
                 "",
                 "update",
                 "of the limit, at least 90%",
-                "as fast as diffusers, at least 2",
-                "of the fastest peer, at most 1.15",
+                "times as fast as diffusers, at least 2",
+                "the fastest peer",
+                "ratio, at most 1.15",
             ],
             _updates(figures),
         ),
