@@ -44,11 +44,19 @@ class Training:
             raise AssertionError(f"{workload.name} has {parameters} parameters")
         self.weights = sum(tensor.numel() for tensor in floats(self.model).values())
 
+    def _forward(self, inputs: Tensor) -> Tensor:
+        outputs: Tensor
+        if self.dtype == torch.float32 or torch.cpu.get_capabilities().get("avx512_bf16"):
+            outputs = self.model(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
+        else:  # Emulated bf16 products would make the step ten times as long.
+            widened = {name: tensor.float() for name, tensor in floats(self.model).items()}
+            outputs = torch.func.functional_call(self.model, widened, inputs)
+        return outputs.float()
+
     def step(self) -> None:
         inputs, labels = self.workload.batch(self.batch_size)
-        inputs = inputs.to(self.dtype) if inputs.is_floating_point() else inputs
         self.optimizer.zero_grad(set_to_none=False)
-        nn.functional.cross_entropy(self.model(inputs).float(), labels).backward()
+        nn.functional.cross_entropy(self._forward(inputs), labels).backward()
         self.optimizer.step()
 
 
