@@ -18,7 +18,7 @@ Cells = Iterator[Sequence[str]]
 BEGIN = "<!-- scripts/benchmark writes from here -->"
 END = "<!-- to here -->"
 CHART = "images/waits.png"
-_WORKING_MIB = 32  # As docs/concepts.md states.
+_WORKING_MIB = {"shm": 32, "stream": 48}  # As docs/concepts.md states.
 
 
 def _cases(figures: Figures) -> Iterator[tuple[str, Workload, Figures]]:
@@ -163,13 +163,13 @@ def _others(figures: Figures) -> Cells:
         target = verdict(f"{ratio:.1f} times, at most 11", ratio <= 11)
         yield f"ten times the {what}", times(large), times(small), target
     for case in figures["memory"]:
-        more = (case["used"] - case["stated"]) / MIB
+        more, most = (case["used"] - case["stated"]) / MIB, _WORKING_MIB[case["transport"]]
         yield (
             f"memory: {case['weights'] / 1e6:.0f}M weights, `{case['transport']}`, "
             f"{case['readers']} readers",
             f"{case['used'] / MIB:.0f} MiB",
             f"as stated, {case['stated'] / MIB:.0f} MiB",
-            verdict(f"{more:.0f} MiB more, at most {_WORKING_MIB}", more <= _WORKING_MIB),
+            verdict(f"{more:.0f} MiB more, at most {most}", more <= most),
         )
     ordinary, denormal = figures["denormals"]
     ratio = median(denormal) / median(ordinary)
