@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -44,19 +44,17 @@ class Training:
             raise AssertionError(f"{workload.name} has {parameters} parameters")
         self.weights = sum(tensor.numel() for tensor in floats(self.model).values())
 
-    def _forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor
+    def _forward(self, inputs: Tensor) -> Any:
         if self.dtype == torch.float32 or torch.cpu.get_capabilities().get("avx512_bf16"):
-            outputs = self.model(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
-        else:  # Emulated bf16 products would make the step ten times as long.
-            widened = {name: tensor.float() for name, tensor in floats(self.model).items()}
-            outputs = torch.func.functional_call(self.model, widened, inputs)
-        return outputs.float()
+            return self.model(inputs.to(self.dtype) if inputs.is_floating_point() else inputs)
+        # Emulated bf16 products would make the step ten times as long.
+        widened = {name: tensor.float() for name, tensor in floats(self.model).items()}
+        return torch.func.functional_call(self.model, widened, inputs)
 
     def step(self) -> None:
         inputs, labels = self.workload.batch(self.batch_size)
         self.optimizer.zero_grad(set_to_none=False)
-        nn.functional.cross_entropy(self._forward(inputs), labels).backward()
+        nn.functional.cross_entropy(self._forward(inputs).float(), labels).backward()
         self.optimizer.step()
 
 
