@@ -29,7 +29,8 @@ def test_pip_names_the_missing_packages_and_with_just_those_it_installs(
     assert "libgrpc++-dev" in packages.split()
 
     image = podman.extend(image, "ready", f"apt-get install -y --no-install-recommends {packages}")
-    as_user = "cd /tmp; HOME=/tmp setpriv --reuid=2000 --regid=2000 --clear-groups"
+    # PyTorch's optimizers need a name for the user.
+    as_user = "cd /tmp; HOME=/tmp USER=user setpriv --reuid=2000 --regid=2000 --clear-groups"
     commands = f"{INSTALL} </dev/null; {as_user} python; {as_user} emactl stats"
     output = shell(image, commands, input=pages.python("README.md")[0].code)
     assert "100" in output.splitlines()
