@@ -45,15 +45,18 @@ def sbatch(podman, image, folder):
         echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
         service munge start; slurmctld; slurmd
         HOME=/job setpriv --reuid=1000 --regid=1000 --clear-groups \
-            timeout 300 sbatch --wait --output=output job.sh || echo "failed with $?" >>output
+            timeout 300 sbatch --wait --output=output job.sh && ended=0 || ended=$?
+        echo "exit status $ended" >>output
     """
 
-    def run(script):
+    def run(script, status=0):
         (folder / "job.sh").write_text(script)
         flags = "--init", "--cap-add=NET_ADMIN", "--hostname=localhost"
         flags += f"--volume={folder}:/job", "--workdir=/job"
         podman.run(*flags, cluster, "sh", "-ec", commands, input="")
-        return (folder / "output").read_text()
+        output = (folder / "output").read_text()
+        assert output.endswith(f"exit status {status}\n"), output
+        return output
 
     return run
 
@@ -67,11 +70,10 @@ def test_under_slurm_a_daemon_in_the_batch_script_outlasts_the_step(sbatch, fold
     assert "100" in sbatch(pages.code("docs/deployment.md", "#SBATCH")).splitlines()
     assert (folder / "net.safetensors").exists()
     assert [*folder.glob("ema-state/1/**/*.safetensors")]
-    assert "failed with" not in (folder / "output").read_text()
 
 
 def test_under_slurm_a_failed_training_fails_the_job_and_keeps_its_average(sbatch, folder):
     (folder / "train.py").write_text(README + "\nraise SystemExit(7)\n")
-    assert "failed with 7" in sbatch(pages.code("docs/deployment.md", "#SBATCH")).splitlines()
+    sbatch(pages.code("docs/deployment.md", "#SBATCH"), status=7)
     assert not (folder / "net.safetensors").exists()
     assert [*folder.glob("ema-state/1/**/*.safetensors")]
