@@ -1,12 +1,12 @@
 add_library(ema_client STATIC
-  cpp/assembly.cc cpp/autostart.cc cpp/capture.cc cpp/channel.cc cpp/client.cc cpp/family.cc
-  cpp/folder_daemon.cc cpp/gpu_copier.cc cpp/gpu_exports.cc cpp/hold.cc cpp/import.cc
+  cpp/assembly.cc cpp/autostart.cc cpp/capture.cc cpp/channel.cc cpp/client.cc cpp/constants.cc
+  cpp/family.cc cpp/folder_daemon.cc cpp/gpu_copier.cc cpp/gpu_exports.cc cpp/hold.cc cpp/import.cc
   cpp/initial_state.cc cpp/lending.cc cpp/lent_block.cc cpp/live_tracker.cc cpp/local_link.cc
-  cpp/patience.cc cpp/private_daemon.cc cpp/pull.cc cpp/reconnect.cc cpp/releases.cc
-  cpp/reserved_step.cc cpp/safetensors.cc cpp/safetensors_reader.cc cpp/sender.cc cpp/session.cc
-  cpp/side_stream.cc cpp/slot.cc cpp/snapshot.cc cpp/stats_json.cc cpp/status_wait.cc
-  cpp/summed_weights.cc cpp/synthesize.cc cpp/tracked_model.cc cpp/tracker.cc cpp/transports.cc
-  cpp/wait_meter.cc cpp/watcher.cc)
+  cpp/patience.cc cpp/private_daemon.cc cpp/pull.cc cpp/reconnect.cc cpp/releases.cc cpp/reload.cc
+  cpp/reserved_step.cc cpp/retrials.cc cpp/safetensors.cc cpp/safetensors_reader.cc cpp/sampler.cc
+  cpp/sender.cc cpp/session.cc cpp/side_stream.cc cpp/slot.cc cpp/snapshot.cc cpp/stats_json.cc
+  cpp/status_wait.cc cpp/summed_weights.cc cpp/synthesize.cc cpp/tracked_model.cc cpp/tracker.cc
+  cpp/transports.cc cpp/wait_meter.cc cpp/warning.cc cpp/watcher.cc)
 target_include_directories(ema_client PUBLIC cpp)
 target_link_libraries(ema_client PUBLIC ema_common PRIVATE
   ema_secrets ema_wire PkgConfig::GRPC PkgConfig::XXHASH nlohmann_json::nlohmann_json)

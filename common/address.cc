@@ -6,25 +6,21 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <cstdlib>
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "common/random_id.h"
 #include "common/status.h"
+#include "common/typed.h"
 
 namespace ema {
 namespace {
 
 // What sockaddr_un holds, less the fd socket's suffix.
 constexpr size_t kMaxSocketPath = 104;
-
-std::string Variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 // Keeps apart the daemons of two jobs on one node, since a scheduler kills each with its job.
 std::string JobSuffix() {
@@ -55,7 +51,7 @@ absl::StatusOr<std::string> DefaultSocketPath() {
 absl::StatusOr<Address> UnixAddress(absl::string_view path) {
   std::error_code error;
   Address address;
-  address.path = std::filesystem::absolute(std::string(path), error).lexically_normal();
+  address.path = std::filesystem::absolute(TypedPath(path), error).lexically_normal();
   if (path.empty() || error) return InvalidError("\"unix:\" needs the path of a socket");
   if (address.path.size() > kMaxSocketPath) {
     return InvalidError("the socket path ", Quoted(address.path), " has ", address.path.size(),
@@ -72,7 +68,8 @@ absl::StatusOr<Address> TcpAddress(const std::string& text) {
       !absl::SimpleAtoi(text.substr(colon + 1), &port) || port < 0 || port > 65535) {
     return InvalidError("the address ", Quoted(text), " is neither unix:PATH nor HOST:PORT");
   }
-  return Address{.text = text, .host = text.substr(0, colon)};
+  const std::string host = Trimmed(text.substr(0, colon));
+  return Address{.text = host + ":" + Trimmed(text.substr(colon + 1)), .host = Keyword(host)};
 }
 
 // The end of the address for people, and its FNV-1a hash to tell addresses apart. A later release
@@ -107,8 +104,16 @@ std::string Address::grpc_target() const {
   return target;
 }
 
+std::optional<std::string> SocketPathIn(const std::string& text) {
+  constexpr absl::string_view kScheme = "unix:";
+  const std::string address = Trimmed(text);
+  if (!absl::StartsWithIgnoreCase(address, kScheme)) return std::nullopt;
+  return Trimmed(absl::StripPrefix(address.substr(kScheme.size()), "//"));
+}
+
 absl::StatusOr<Address> ResolveAddress(const std::string& text) {
-  const std::string chosen = text.empty() ? Variable("EMA_SIDECAR_ADDRESS") : text;
+  std::string chosen = Trimmed(text);
+  if (chosen.empty()) chosen = Variable("EMA_SIDECAR_ADDRESS");
   if (chosen.empty()) {
     EMA_ASSIGN_OR_RETURN(const std::string path, DefaultSocketPath());
     EMA_ASSIGN_OR_RETURN(Address address, UnixAddress(path));
@@ -119,15 +124,13 @@ absl::StatusOr<Address> ResolveAddress(const std::string& text) {
     return InvalidError("the address ", Quoted(chosen),
                         " holds a comma; for several daemons, give a list");
   }
-  absl::string_view rest = chosen;
-  if (absl::ConsumePrefix(&rest, "unix://") || absl::ConsumePrefix(&rest, "unix:")) {
-    return UnixAddress(rest);
-  }
-  return TcpAddress(chosen);
+  const std::optional<std::string> path = SocketPathIn(chosen);
+  return path ? UnixAddress(*path) : TcpAddress(chosen);
 }
 
 std::string DefaultStateDir(const Address& address) {
-  if (std::string chosen = Variable("EMA_SIDECAR_STATE_DIR"); !chosen.empty()) return chosen;
+  const std::string chosen = Variable("EMA_SIDECAR_STATE_DIR");
+  if (!chosen.empty()) return TypedPath(chosen);
   std::string base = Variable("XDG_STATE_HOME");
   if (base.empty()) {
     const std::string home = Variable("HOME");

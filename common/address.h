@@ -3,6 +3,7 @@
 #ifndef EMA_COMMON_ADDRESS_H_
 #define EMA_COMMON_ADDRESS_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -22,6 +23,9 @@ struct Address {
   // gRPC reads an address as a URI, so a path's odd characters are escaped.
   std::string grpc_target() const;
 };
+
+// What follows "unix:", if `text` is an address of that form.
+std::optional<std::string> SocketPathIn(const std::string& text);
 
 // Parses `text`. If that is empty, it takes $EMA_SIDECAR_ADDRESS, and failing that the default
 // socket, whose folder it creates.

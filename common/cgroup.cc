@@ -4,12 +4,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <fstream>
 #include <thread>
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "common/memfd.h"
 
@@ -37,16 +39,59 @@ std::vector<fs::path> FoldersOf(const fs::path& root, const std::string& control
   return folders;
 }
 
+// What a version of cgroups calls things. `cache` are keys of memory.stat.
+struct MemoryFiles {
+  const char* limit;
+  const char* usage;
+  std::array<const char*, 3> cache;
+};
+constexpr std::array<MemoryFiles, 2> kMemoryFiles = {{
+    {"memory.max", "memory.current", {"active_file", "inactive_file", "slab_reclaimable"}},
+    {"memory.limit_in_bytes",
+     "memory.usage_in_bytes",
+     {"total_active_file", "total_inactive_file", ""}},
+}};
+
+int64_t CachedBytes(const fs::path& folder, const MemoryFiles& files) {
+  std::ifstream stat(folder / "memory.stat");
+  int64_t cached = 0;
+  std::string key;
+  for (uint64_t bytes = 0; stat >> key >> bytes;) {
+    if (std::ranges::count(files.cache, key) > 0) cached += static_cast<int64_t>(bytes);
+  }
+  return cached;
+}
+
 }  // namespace
 
 int64_t MemoryOfThisProcess(const std::string& root) {
   int64_t bytes = sysconf(_SC_PHYS_PAGES) * PageSize();
   for (const fs::path& folder : FoldersOf(root, "memory")) {
-    for (const char* file : {"memory.max", "memory.limit_in_bytes"}) {
-      if (int64_t limit = 0; std::ifstream(folder / file) >> limit) bytes = std::min(bytes, limit);
+    for (const MemoryFiles& files : kMemoryFiles) {
+      int64_t limit = 0;
+      if (std::ifstream(folder / files.limit) >> limit) bytes = std::min(bytes, limit);
     }
   }
   return bytes;
+}
+
+absl::Status CheckCgroupMemory(int64_t bytes, const std::string& root) {
+  for (const fs::path& folder : FoldersOf(root, "memory")) {
+    for (const MemoryFiles& files : kMemoryFiles) {
+      int64_t limit = 0;
+      int64_t used = 0;
+      if (!(std::ifstream(folder / files.limit) >> limit)) continue;
+      std::ifstream(folder / files.usage) >> used;
+      if (bytes <= limit - used) continue;  // The statistics are slow to read.
+      used -= std::min(used, CachedBytes(folder, files));
+      if (bytes <= limit - used) continue;
+      return absl::ResourceExhaustedError(
+          absl::StrCat("it needs ", bytes, " bytes of memory, and ", used,
+                       " are in use in the cgroup; the limit is ", limit, " (",
+                       (folder / files.limit).string(), ")"));
+    }
+  }
+  return absl::OkStatus();
 }
 
 int AvailableCpus(const std::string& root) {

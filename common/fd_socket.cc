@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "common/process_limits.h"
 #include "common/status.h"
 
 namespace ema {
@@ -113,7 +114,8 @@ absl::StatusOr<Packet> ReceivePacket(const Fd& socket) {
   }
   if ((message.msg_flags & MSG_CTRUNC) != 0) {
     return absl::ResourceExhaustedError(absl::StrCat(
-        "a packet has over ", kMaxFds, " descriptors, or this process has too many files open"));
+        "a packet has over ", kMaxFds, " descriptors, or this process has too many files open; ",
+        LimitBehind(EMFILE)));
   }
   packet.bytes.resize(size);
   return packet;

@@ -11,6 +11,9 @@
 
 namespace ema {
 
+// The field of a call's metadata that names it for the Inquire RPC.
+inline constexpr const char* kCallField = "ema-call";
+
 inline grpc::Status ToGrpc(const absl::Status& status) {
   // gRPC replaces a status that outgrows its 8 KiB of metadata, and escaping can triple a message.
   constexpr size_t kLongest = 2400;

@@ -12,6 +12,8 @@
 #include <fstream>
 #include <string>
 
+#include "common/cgroup.h"
+#include "common/process_limits.h"
 #include "common/status.h"
 
 namespace ema {
@@ -59,6 +61,7 @@ Fd::~Fd() {
 }
 
 absl::StatusOr<Mapping> Mapping::OfFile(const Fd& fd, int64_t size, Access access, int64_t offset) {
+  EMA_RETURN_IF_ERROR(CheckAddressSpace(size, access == Access::kPrivate ? size : 0));
   const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
   const int flags = access == Access::kPrivate ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
   void* data = MapAligned(fd, size, protection, flags, offset);
@@ -67,6 +70,7 @@ absl::StatusOr<Mapping> Mapping::OfFile(const Fd& fd, int64_t size, Access acces
 }
 
 absl::StatusOr<Mapping> Mapping::Anonymous(int64_t size) {
+  EMA_RETURN_IF_ERROR(CheckAddressSpace(size, size));
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return ErrnoError(absl::StrCat("cannot allocate ", size, " bytes"));
   // A first touch is several times faster in huge pages. It is only advice.
@@ -134,6 +138,7 @@ int64_t PageSize() {
 }
 
 absl::Status CheckMemoryAvailable(int64_t bytes) {
+  EMA_RETURN_IF_ERROR(CheckCgroupMemory(bytes));
   std::ifstream meminfo("/proc/meminfo");
   std::string word;
   while (meminfo >> word && word != "MemAvailable:") {
@@ -146,6 +151,7 @@ absl::Status CheckMemoryAvailable(int64_t bytes) {
 
 absl::StatusOr<Fd> CreateMemfd(const char* name, int64_t size) {
   EMA_RETURN_IF_ERROR(CheckMemoryAvailable(size));
+  EMA_RETURN_IF_ERROR(CheckFileSize(size));
   Fd fd(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!fd.valid() || ftruncate(fd.get(), size) != 0 ||
       fcntl(fd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {

@@ -74,8 +74,8 @@ int64_t PageSize();
 // page. It changes no value. Where it does nothing, the faults do the work.
 void TouchPages(std::byte* data, int64_t size);
 
-// A RESOURCE_EXHAUSTED error unless the machine can give `bytes`. Memory files are backed lazily,
-// so without this check the answer would come from the kernel's out-of-memory killer.
+// A RESOURCE_EXHAUSTED error unless the machine and the cgroups can give `bytes`. Memory files are
+// backed lazily, so without this check the answer would come from the out-of-memory killer.
 absl::Status CheckMemoryAvailable(int64_t bytes);
 
 // A memory file of `size` bytes whose size can never change. `name` shows in /proc.

@@ -3,6 +3,7 @@
 #ifndef EMA_COMMON_SECRETS_H_
 #define EMA_COMMON_SECRETS_H_
 
+#include <chrono>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -15,7 +16,7 @@ namespace ema {
 inline constexpr const char* kTokenField = "authorization";
 inline constexpr const char* kTokenPrefix = "Bearer ";
 
-// `given`, or else the environment's `variable`, or else nothing.
+// `given`, or else the environment's `variable`, trimmed, or else nothing.
 std::string GivenOrVariable(const std::string& given, const std::string& variable);
 
 // The first of `given`, what `file` holds, what the file that $`variable`_FILE names holds, and
@@ -38,6 +39,14 @@ struct TlsIdentity {
 // Checks that the key is that of the first certificate. With neither file, the result is empty.
 absl::StatusOr<TlsIdentity> ReadTlsIdentity(const std::string& certificate_file,
                                             const std::string& key_file);
+
+// How often a process that lasts looks at its certificates again.
+inline constexpr std::chrono::hours kExpiryCheckPeriod(24);
+
+// A warning about `what` if a certificate in `pem` has expired or is about to. Else empty.
+std::string ChainExpiry(const std::string& pem, const std::string& what);
+// The same, but only if that holds for all, since a list of authorities may keep old ones.
+std::string AuthoritiesExpiry(const std::string& pem, const std::string& what);
 
 // Whether it is a Unix socket or a loopback address.
 bool StaysOnMachine(const Address& address);

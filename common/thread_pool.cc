@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <future>
+#include <system_error>
 
 namespace ema {
 
@@ -22,7 +24,11 @@ struct ThreadPool::Loop {
 };
 
 ThreadPool::ThreadPool(int threads) {
-  for (int i = 1; i < threads; ++i) threads_.emplace_back([this] { Work(); });
+  try {
+    for (int i = 1; i < threads; ++i) threads_.emplace_back([this] { Work(); });
+  } catch (const std::system_error& /*error*/) {
+    return;  // A loop gives the same result with any number.
+  }
 }
 
 ThreadPool::~ThreadPool() {
@@ -76,11 +82,17 @@ void YieldToTrainer() {
 void RunGently(absl::FunctionRef<void()> work) {
   // It gets a tenth of a core that is in demand. At 19 it could starve for many minutes.
   constexpr int kNiceness = 10;
-  std::thread([&] {
-    const auto self = static_cast<id_t>(syscall(SYS_gettid));
-    setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + kNiceness);
-    work();
-  }).join();
+  std::future<void> done;
+  try {
+    done = std::async(std::launch::async, [&] {
+      const auto self = static_cast<id_t>(syscall(SYS_gettid));
+      setpriority(PRIO_PROCESS, self, getpriority(PRIO_PROCESS, self) + kNiceness);
+      work();
+    });
+  } catch (const std::system_error& /*error*/) {
+    return work();
+  }
+  done.get();
 }
 
 }  // namespace ema

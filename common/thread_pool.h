@@ -13,7 +13,8 @@ namespace ema {
 // Threads that help with loops. They sleep while there is none.
 class ThreadPool {
  public:
-  // `threads` counts the caller of ParallelFor, so 1 starts none.
+  // `threads` counts the caller of ParallelFor, so 1 starts none. It makes do with those that the
+  // system lets it start.
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
@@ -39,8 +40,8 @@ class ThreadPool {
 void YieldToTrainer();
 
 // Runs `work` at a low priority, which the threads that it starts inherit, and waits for it. That
-// takes a thread of its own, since a priority cannot be raised again. It must hold no model's
-// locks.
+// takes a thread of its own, since a priority cannot be raised again. If there is none to be had,
+// it runs on the caller's. It must hold no model's locks.
 void RunGently(absl::FunctionRef<void()> work);
 
 }  // namespace ema

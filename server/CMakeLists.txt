@@ -14,7 +14,7 @@ target_link_libraries(ema_compute PUBLIC ema_common PRIVATE ema_libtorch PkgConf
 add_library(ema_core STATIC
   core/buffer_pool.cc core/decay.cc core/imported.cc core/lineage.cc core/mirror.cc core/model.cc
   core/model_trainers.cc core/registry.cc core/reservation.cc core/saved_run.cc core/snapshot.cc
-  core/streamed_weights.cc core/update.cc core/upload.cc core/version.cc)
+  core/streamed_weights.cc core/trainer_order.cc core/update.cc core/upload.cc core/version.cc)
 target_link_libraries(ema_core PUBLIC ema_compute PRIVATE PkgConfig::XXHASH)
 
 add_library(ema_log STATIC log.cc)
@@ -31,7 +31,7 @@ target_link_libraries(ema_storage PUBLIC ema_core PRIVATE
 add_library(ema_rpc STATIC
   rpc/access.cc rpc/connections.cc rpc/delta_weights.cc rpc/fd_server.cc rpc/push.cc
   rpc/register.cc rpc/releases.cc rpc/reserve.cc rpc/service.cc rpc/shared_weights.cc
-  rpc/snapshot.cc rpc/synthesize.cc rpc/watch.cc)
+  rpc/snapshot.cc rpc/synthesize.cc rpc/watch.cc rpc/watched_calls.cc)
 target_link_libraries(ema_rpc PUBLIC ema_storage ema_secrets PRIVATE
   ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})
 
@@ -39,6 +39,7 @@ add_library(ema_metrics STATIC metrics/endpoint.cc metrics/exposition.cc)
 target_link_libraries(ema_metrics PUBLIC ema_storage PRIVATE PkgConfig::PROMETHEUS)
 
 add_executable(emad
-  bindings.cc config_file.cc detach.cc group.cc main.cc options.cc settings.cc socket_claim.cc)
+  accept.cc bindings.cc config_file.cc detach.cc expiry_log.cc group.cc main.cc options.cc
+  process.cc settings.cc socket_claim.cc)
 target_link_libraries(emad PRIVATE
   ema_rpc ema_metrics ema_log ema_proto_health CLI11::CLI11 PkgConfig::TOML)

@@ -29,6 +29,14 @@ Binding Text(std::string& value, const char* placeholder) {
   return CheckedText(Kind::kText, value, placeholder, Anything);
 }
 
+Binding Device(std::string& value) {
+  const auto set = [&value](const std::string& text) {
+    value = TypedDevice(text);
+    return absl::OkStatus();
+  };
+  return {Kind::kText, "NAME", set, [&value] { return value; }};
+}
+
 Binding Path(std::string& value, const char* placeholder) {
   return CheckedText(Kind::kPath, value, placeholder, Anything);
 }
@@ -48,7 +56,9 @@ Binding TcpAddress(std::string& value) {
 
 Binding Switch(bool& value) {
   const auto set = [&value](const std::string& text) {
-    if (absl::SimpleAtob(text, &value)) return absl::OkStatus();
+    const std::string word = Keyword(text);
+    value = word == "on";
+    if (value || word == "off" || absl::SimpleAtob(word, &value)) return absl::OkStatus();
     return InvalidError(Quoted(text), " is neither true nor false");
   };
   return {Kind::kSwitch, "", set, [&value] { return value ? "true" : "false"; }};
@@ -59,7 +69,7 @@ Binding Bytes(int64_t& value) {
     EMA_ASSIGN_OR_RETURN(value, ParseBytes(text));
     return absl::OkStatus();
   };
-  return {Kind::kNumber, "SIZE", set, [&value] { return absl::StrCat(value); }};
+  return {Kind::kNumber, "SIZE", set, [&value] { return absl::StrCat(value); }, DoubtAboutSize};
 }
 
 Binding Seconds(double& value) {
@@ -73,7 +83,7 @@ Binding Seconds(double& value) {
 
 Binding CountOrAll(int& value, int most) {
   const auto set = [&value, count = Count(value, 1, most).set](const std::string& text) {
-    if (text != "all") return count(text);
+    if (Keyword(text) != "all") return count(text);
     value = 0;
     return absl::OkStatus();
   };

@@ -11,11 +11,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "common/status.h"
+#include "common/typed.h"
 #include "server/settings.h"
 
 namespace ema::bind {
 
 Binding Text(std::string& value, const char* placeholder);
+Binding Device(std::string& value);
 Binding Path(std::string& value, const char* placeholder);
 // Either may be empty. The second is never a Unix socket.
 Binding AnyAddress(std::string& value);
@@ -44,7 +46,7 @@ Binding CountOrAll(int& value, int most);
 template <class Enum>
 Binding Choice(Enum& value, const std::vector<std::string>& names) {
   const auto set = [&value, names](const std::string& text) {
-    const auto found = std::ranges::find(names, text);
+    const auto found = std::ranges::find(names, Keyword(text));
     if (found == names.end()) {
       return InvalidError(Quoted(text), " is not one of ", absl::StrJoin(names, ", "));
     }

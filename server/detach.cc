@@ -31,6 +31,17 @@ void CloseInheritedFiles() {
   for (const int fd : fds) close(fd);
 }
 
+absl::StatusOr<Fd> OpenLog(const std::string& log_file) {
+  Fd log(
+      open(log_file.c_str(), O_WRONLY | O_CREAT | O_APPEND, S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP));
+  if (!log.valid()) return ErrnoError(absl::StrCat("cannot open ", log_file));
+  return log;
+}
+
+bool SendOutputTo(const Fd& log) {
+  return dup2(log.get(), STDOUT_FILENO) >= 0 && dup2(log.get(), STDERR_FILENO) >= 0;
+}
+
 [[noreturn]] void AwaitChild(pid_t child, const Fd& pipe, const std::string& log_file) {
   char ready = 0;
   if (read(pipe.get(), &ready, 1) == 1) _exit(0);
@@ -46,9 +57,7 @@ void CloseInheritedFiles() {
 
 absl::StatusOr<Fd> Detach(const std::string& log_file) {
   CloseInheritedFiles();
-  const Fd log(
-      open(log_file.c_str(), O_WRONLY | O_CREAT | O_APPEND, S_IRUSR | S_IWUSR | S_IRGRP | S_IWGRP));
-  if (!log.valid()) return ErrnoError(absl::StrCat("cannot open ", log_file));
+  EMA_ASSIGN_OR_RETURN(const Fd log, OpenLog(log_file));
   const Fd nothing(open("/dev/null", O_RDONLY));
   std::array<int, 2> ends{};
   if (pipe(ends.data()) != 0) return ErrnoError("cannot create a pipe");
@@ -62,10 +71,15 @@ absl::StatusOr<Fd> Detach(const std::string& log_file) {
     AwaitChild(child, from_child, log_file);
   }
   if (setsid() < 0 || chdir("/") != 0 || dup2(nothing.get(), STDIN_FILENO) < 0 ||
-      dup2(log.get(), STDOUT_FILENO) < 0 || dup2(log.get(), STDERR_FILENO) < 0) {
+      !SendOutputTo(log)) {
     return ErrnoError("cannot detach");
   }
   return to_parent;
+}
+
+absl::Status LogTo(const std::string& log_file) {
+  EMA_ASSIGN_OR_RETURN(const Fd log, OpenLog(log_file));
+  return SendOutputTo(log) ? absl::OkStatus() : ErrnoError("cannot write to " + log_file);
 }
 
 void ReportReady(Fd parent) {

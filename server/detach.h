@@ -14,6 +14,9 @@ namespace ema {
 // code if the child ends first.
 absl::StatusOr<Fd> Detach(const std::string& log_file);
 
+// Sends the output to `log_file` from now on.
+absl::Status LogTo(const std::string& log_file);
+
 void ReportReady(Fd parent);
 
 }  // namespace ema

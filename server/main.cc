@@ -1,7 +1,5 @@
 // emad: the daemon that owns the shadow weights.
 
-#include <malloc.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,8 +12,8 @@
 #include <utility>
 
 #include "common/address.h"
-#include "common/byte_stream.h"
 #include "common/cuda/gpu.h"
+#include "common/process_limits.h"
 #include "common/release.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -23,11 +21,13 @@
 #include "server/compute/kernel.h"
 #include "server/compute/libtorch.h"
 #include "server/detach.h"
+#include "server/expiry_log.h"
 #include "server/group.h"
 #include "server/log.h"
 #include "server/metrics/endpoint.h"
 #include "server/metrics/exposition.h"
 #include "server/options.h"
+#include "server/process.h"
 #include "server/rpc/fd_server.h"
 #include "server/rpc/service.h"
 #include "server/socket_claim.h"
@@ -38,22 +38,11 @@ namespace {
 
 constexpr int kGpuFailedExit = 4;
 constexpr int kCheckpointFailedExit = 5;
+// Beside those of the update and gRPC's: one each for the fd socket, the disk and the like, and for
+// the first calls.
+constexpr int kOwnThreads = 12;
 // A shorter period would have a busy daemon spin.
 constexpr double kLeastIdleSeconds = 0.1;
-
-// Each buffer is a file descriptor, and the usual soft limit is 1024.
-void RaiseFileLimit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-// By default the heap gives a stream's buffers back after each message, and faults them in again.
-void KeepMessageBuffers() {
-  mallopt(M_MMAP_THRESHOLD, 4 * kMessageBytes);
-  mallopt(M_TRIM_THRESHOLD, 16 * kMessageBytes);
-}
 
 // Threads inherit the mask, so that the signals reach AwaitStop alone.
 sigset_t BlockStopSignals() {
@@ -112,7 +101,10 @@ absl::Status NoDevice(const Options& options, const absl::Status& why) {
 
 // Finds what would stop a start here, but takes no address, folder or GPU.
 absl::Status Check(const Options& options) {
-  EMA_RETURN_IF_ERROR(Prepare(options).status());
+  EMA_ASSIGN_OR_RETURN(const Entrance entrance, Prepare(options));
+  for (const std::string& warning : entrance.access.ExpiryWarnings()) {
+    std::cerr << "emad: warning: " << warning << '\n';
+  }
   if (options.device == "cpu") return absl::OkStatus();
   const absl::Status found = cuda::FindGpu(options.device).status();
   return found.ok() ? found : NoDevice(options, found);
@@ -131,11 +123,15 @@ absl::StatusOr<int> Serve(const Options& options) {
   for (const std::string& name : options.unknown_variables) {
     Log(LogLevel::kWarning, "unknown_variable", {{"name", name}});
   }
+  for (const std::string& warning : options.warnings) {
+    Log(LogLevel::kWarning, "doubtful_option", {{"warning", warning}});
+  }
   const sigset_t signals = BlockStopSignals();
-  RaiseFileLimit();
-  KeepMessageBuffers();
+  ConfigureProcess();
+  EMA_RETURN_IF_ERROR(PrepareThreads(options.threads + GrpcThreads() + kOwnThreads));
   YieldToTrainer();
   ConfigureLibTorch();
+  const std::jthread expiry_log = StartExpiryLog(access);
 
   std::atomic<bool> gpu_failed = false;
   const auto on_failure = [&](const absl::Status& failure) {
@@ -150,6 +146,11 @@ absl::StatusOr<int> Serve(const Options& options) {
   Registry registry(devices, options.limits);
   CheckpointOptions checkpoints = options.checkpoints;
   if (!options.no_checkpoints) checkpoints.folder = state_dir;
+  checkpoints.prepare_folder = [&] {
+    EMA_RETURN_IF_ERROR(entrance.group.ShareFolder(state_dir));
+    // A detached daemon's log has gone with the folder.
+    return options.detach ? LogTo(PrepareLogFile(state_dir, entrance.address)) : absl::OkStatus();
+  };
   Checkpointer checkpointer(registry, RealFileSystem(), checkpoints);
   Connections connections(registry, access);
   std::unique_ptr<FdServer> fd_server;

@@ -11,6 +11,7 @@
 #include "common/help_formatter.h"
 #include "common/release.h"
 #include "common/text.h"
+#include "common/typed.h"
 #include "server/bindings.h"
 
 namespace ema {
@@ -43,7 +44,7 @@ std::vector<Setting> GeneralSettings(Options& options) {
        {"EMA_SIDECAR_LISTEN", "EMA_SIDECAR_ADDRESS"}},
       {"state-dir", bind::Path(options.state_dir, "DIR"),
        "For checkpoints, and a detached daemon's log (default: in ~/.local/state/ema-sidecar)"},
-      {"device", bind::Text(options.device, "NAME"),
+      {"device", bind::Device(options.device),
        "Where shadows live, unless a trainer says: cpu, cuda, cuda:N or a GPU's UUID"},
       {"threads", bind::Count(options.threads, 1, 1024), "Threads for the update"},
       {"idle-exit", bind::Seconds(options.idle_exit_seconds),
@@ -163,10 +164,11 @@ absl::Status Apply(std::vector<Setting>& settings, const std::map<std::string, s
       options.unknown_variables,
       UnknownVariables(settings, {kConfigVariable, "EMA_SIDECAR_LIBCUDA", "EMA_SIDECAR_TLS_CA",
                                   "EMA_SIDECAR_TLS_CERT", "EMA_SIDECAR_TLS_KEY"}));
-  EMA_RETURN_IF_ERROR(ApplySettings(settings, flags, file));
+  EMA_RETURN_IF_ERROR(ApplySettings(settings, flags, TypedPath(file)));
   for (const Setting& setting : settings) {
     if (setting.origin.empty()) continue;
     absl::StrAppend(&options.origins, options.origins.empty() ? "" : ", ", setting.origin);
+    if (!setting.doubt.empty()) options.warnings.push_back(setting.origin + ": " + setting.doubt);
   }
   return absl::OkStatus();
 }
@@ -181,8 +183,9 @@ std::optional<int> ParseOptions(int argc, char** argv, Options& options) {
   CLI::App app("Keeps exponential moving averages of the weights that trainers push.", "emad");
   app.formatter(std::make_shared<HelpFormatter>());
   app.footer(kFooter);
+  app.option_defaults()->ignore_case();
   app.set_version_flag("--version", absl::StrCat("emad ", Release()));
-  std::string file = GivenOrVariable("", kConfigVariable);
+  std::string file = Variable(kConfigVariable);
   app.add_option("--config", file, "A TOML file of options (default: $EMA_SIDECAR_CONFIG)")
       ->type_name("FILE");
   app.add_flag("--print-config", options.only_check,
@@ -190,7 +193,7 @@ std::optional<int> ParseOptions(int argc, char** argv, Options& options) {
   std::map<std::string, std::string> flags;
   for (const Setting& setting : settings) AddFlag(app, setting, flags[setting.name]);
   try {
-    app.parse(argc, argv);
+    app.parse(ReversedArguments(argc, argv));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 1;
   }
@@ -203,6 +206,9 @@ std::optional<int> ParseOptions(int argc, char** argv, Options& options) {
   if (!options.only_check) return std::nullopt;
   for (const std::string& name : options.unknown_variables) {
     std::cerr << "emad: warning: unknown variable $" << Printable(name) << '\n';
+  }
+  for (const std::string& warning : options.warnings) {
+    std::cerr << "emad: warning: " << Printable(warning) << '\n';
   }
   std::cout << SettingsText(settings) << std::flush;
   return std::nullopt;

@@ -36,6 +36,7 @@ struct Options {
   // The flags, variables and lines that the rest came from, for a value that fails only in use.
   std::string origins;
   std::vector<std::string> unknown_variables;
+  std::vector<std::string> warnings;  // About values that are valid, and likely not meant.
 };
 
 // Returns the exit status if there is nothing more to do, as after --help or a mistake.

@@ -11,10 +11,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
-#include "absl/strings/strip.h"
-#include "common/secrets.h"
+#include "common/address.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/typed.h"
 #include "server/config_file.h"
 
 namespace ema {
@@ -26,10 +26,9 @@ constexpr const char* kPrefix = "EMA_SIDECAR_";
 // Two letters that have changed places are this far apart.
 constexpr size_t kMostTypingErrors = 2;
 
-std::string KeyOf(const std::string& name) { return absl::StrReplaceAll(name, {{"-", "_"}}); }
-
-// One that is empty counts as not set, as a compose file's ${NAME:-} leaves it.
-std::string Variable(const std::string& name) { return GivenOrVariable("", name); }
+std::string KeyOf(const std::string& name) {
+  return absl::StrReplaceAll(Keyword(name), {{"-", "_"}});
+}
 
 std::vector<std::string> VariablesOf(const Setting& setting) {
   if (!setting.variables.empty()) return setting.variables;
@@ -58,19 +57,20 @@ std::optional<std::string> Meant(const std::string& typed, const std::vector<std
 
 absl::Status Set(Setting& setting, const std::string& text, std::string origin) {
   setting.origin = std::move(origin);
-  return WithContext(setting.binding.set(text), setting.origin);
+  const Binding& binding = setting.binding;
+  if (binding.doubt) setting.doubt = binding.doubt(text);
+  return WithContext(binding.set(binding.kind == Kind::kPath ? TypedPath(text) : Trimmed(text)),
+                     setting.origin);
 }
 
-// So that a file means the same wherever the daemon is started. No shell has seen its "~".
+// So that a file means the same wherever the daemon is started.
 std::string Anchored(Kind kind, const std::string& text, const std::string& file) {
-  absl::string_view path = text;
-  const bool is_socket = kind == Kind::kAddress && (absl::ConsumePrefix(&path, "unix://") ||
-                                                    absl::ConsumePrefix(&path, "unix:"));
+  const bool is_socket = kind == Kind::kAddress && SocketPathIn(text);
+  const std::string path = TypedPath(is_socket ? *SocketPathIn(text) : text);
   if (path.empty() || (kind != Kind::kPath && !is_socket)) return text;
   std::error_code ignored;
-  std::filesystem::path base = std::filesystem::absolute(file, ignored).parent_path();
-  if (!Variable("HOME").empty() && absl::ConsumePrefix(&path, "~/")) base = Variable("HOME");
-  return (is_socket ? "unix:" : "") + (base / std::string(path)).string();
+  const std::filesystem::path base = std::filesystem::absolute(file, ignored).parent_path();
+  return (is_socket ? "unix:" : "") + (base / path).string();
 }
 
 absl::Status UnknownKey(const std::vector<Setting>& settings, const std::string& key) {
@@ -104,8 +104,8 @@ absl::Status ApplyVariables(Setting& setting) {
     if (!Variable(name).empty()) return Set(setting, "", "$" + name);
   }
   for (const std::string& name : VariablesOf(setting)) {
-    // A file of variables with CRLF leaves the CR in each.
-    const std::string text(absl::StripSuffix(Variable(name), "\r"));
+    // One that is empty counts as not set, as a compose file's ${NAME:-} leaves it.
+    const std::string text = Variable(name);
     if (!text.empty()) return Set(setting, text, "$" + name);
   }
   return absl::OkStatus();
@@ -137,11 +137,13 @@ absl::StatusOr<std::vector<std::string>> UnknownVariables(const std::vector<Sett
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const absl::string_view text = *entry;
     const std::string name(text.substr(0, text.find('=')));
-    if (!name.starts_with(kPrefix) || std::ranges::count(known, name) > 0) continue;
-    if (Variable(name).empty()) continue;
+    if (!absl::StartsWithIgnoreCase(Trimmed(name), kPrefix)) continue;
+    if (std::ranges::count(known, name) > 0 || Variable(name).empty()) continue;
     // Kubernetes sets such variables for a Service whose name begins with ema-sidecar.
     if (absl::StrContains(name, "_PORT") || absl::StrContains(name, "_SERVICE_")) continue;
-    if (const std::optional<std::string> meant = Meant(name, known)) {
+    // One with another spelling of the prefix may be a script's own.
+    const std::optional<std::string> meant = Meant(name, known);
+    if (meant && name.starts_with(kPrefix)) {
       return InvalidError("unknown variable $", name, "; did you mean $", *meant, "?");
     }
     unknown.push_back(name);

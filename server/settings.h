@@ -22,6 +22,8 @@ struct Binding {
   // An error says only what is wrong with the text.
   std::function<absl::Status(const std::string&)> set;
   std::function<std::string()> get;
+  // If set, gives a warning about a text that is valid and likely not meant, or else nothing.
+  std::function<std::string(const std::string&)> doubt;
 };
 
 // "max-memory" is the flag --max-memory, $EMA_SIDECAR_MAX_MEMORY and the key max_memory.
@@ -36,6 +38,7 @@ struct Setting {
 
   std::string group;   // Its heading in --help.
   std::string origin;  // The flag, variable or line that gave its value. Empty for a default.
+  std::string doubt;   // What its binding says of that value.
 };
 
 // Sets each from the first that it is in: `flags`, which go by name, the environment, and `file`,

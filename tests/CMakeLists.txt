@@ -37,6 +37,13 @@ target_include_directories(cuda_double PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(cuda_double PRIVATE Threads::Threads)
 set_target_properties(cuda_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
+# These are preloaded into the processes of a test.
+foreach(name cgroup_double slow_disk)
+  add_library(${name} MODULE ${name}.cc)
+  target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endforeach()
+
 ema_add_test(client_test client
   SOURCES client/cli/rates_test.cc client/cpp/safetensors_test.cc client/cpp/tracker_test.cc
   LIBRARIES ema_client ema_cli)

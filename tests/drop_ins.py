@@ -3,6 +3,8 @@
 import importlib
 import inspect
 import io
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ from torch.optim import swa_utils
 
 import reference_classes
 from ema_sidecar import compat
+
+# For a script that imports this file.
+PYTHONPATH = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
 
 
 class Network(nn.Module):

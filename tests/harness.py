@@ -16,6 +16,7 @@ import ema_sidecar as es
 ROOT = Path(__file__).parent.parent
 # scripts/test --sanitizers points this at another build.
 BIN = Path(os.environ.get("EMA_TEST_BIN", ROOT / "build" / "release" / "bin"))
+SANITIZED = BIN.parent.name == "asan"
 
 
 def wait_until(condition, seconds=60):

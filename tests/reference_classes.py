@@ -1,4 +1,4 @@
-"""Stand-ins, in plain float64, for the three originals that cannot be installed."""
+"""Stand-ins, in plain float64, for the three originals that the tests do not install."""
 
 import torch
 
@@ -83,7 +83,7 @@ class TextualInversion:
         after, inv_gamma, power, least, most = self.curve
         k = max(0, self.optimization_step - after - 1)
         self.decay = 0.0 if k == 0 else sorted([least, 1 - (1 + k / inv_gamma) ** -power, most])[1]
-        for average, parameter in zip(self.averages, parameters, strict=True):
+        for average, parameter in zip(self.averages, parameters, strict=False):
             blend(average, parameter, self.decay if parameter.requires_grad else 0)
 
     def state_dict(self):

@@ -22,6 +22,7 @@
 #include "common/release.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/typed.h"
 #include "common/units.h"
 #include "ema/client.h"
 
@@ -41,7 +42,7 @@ emactl COMMAND --help gives a command's own options and examples.)";
 // Left to itself, CLI11 would read 01000 as octal, and clamp a number that is too large.
 std::string AsDecimal(std::string& text) {
   int64_t number = 0;
-  if (!absl::SimpleAtoi(text, &number)) return Quoted(text) + " is not a 64-bit integer";
+  if (!absl::SimpleAtoi(Trimmed(text), &number)) return Quoted(text) + " is not a 64-bit integer";
   text = absl::StrCat(number);
   return "";
 }
@@ -52,6 +53,27 @@ std::string AsSeconds(std::string& text) {
   if (*seconds == 0) return "it must be above 0 seconds";
   text = absl::StrFormat("%.17g", *seconds);
   return "";
+}
+
+// Has CLI11 pass a value through `clean` before it looks at it.
+CLI::Validator As(std::string (*clean)(absl::string_view)) {
+  const auto replace = [clean](std::string& text) {
+    text = clean(text);
+    return std::string();
+  };
+  return {replace, ""};
+}
+
+// It may also stand before the command, where no help lists it, since not every command takes it.
+CLI::Option* AddStateDir(CLI::App& app, Options& options) {
+  const auto add = [&all = options.client.state_dirs](const std::vector<std::string>& folders) {
+    all.insert(all.end(), folders.begin(), folders.end());
+  };
+  return app
+      .add_option_function<std::vector<std::string>>(
+          "--state-dir", add, "Read this state folder, with no daemon at hand; can be repeated")
+      ->type_name("DIR")
+      ->allow_extra_args(false);
 }
 
 // The one that was installed with this emactl, or else that in $PATH.
@@ -75,20 +97,23 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
   const CLI::Validator decimal(AsDecimal, "");
   CLI::App* pull = add("pull", "Write a model's newest average to a safetensors file", Pull);
   pull->add_option("name", options.name, "The model")->required();
-  pull->add_option("-o,--output", options.output, "The file")->required();
+  pull->add_option("-o,--output", options.output, "The file")->transform(As(TypedPath))->required();
   pull->add_option("--track", options.snapshot.selection.track, "The track (default: the first)");
   pull->add_option("--dtype", options.dtype, "Cast floats to this; an overflow is an error")
+      ->transform(As(Keyword))
       ->check(CLI::IsMember({"float16", "bfloat16", "float32", "float64"}));
   pull->add_option("--names", options.snapshot.selection.names,
                    "Only tensors that match; can be repeated")
       ->allow_extra_args(false);
   pull->add_option("--sigma-rel", options.snapshot.sigma_rel,
-                   "Synthesise an average of this width from the archive, instead of a track");
+                   "Synthesise an average of this width from the archive, instead of a track")
+      ->transform(As(Trimmed));
   pull->add_option("--step", options.snapshot.step,
                    "Wait for just this step; with --sigma-rel, take this archived one")
       ->transform(decimal);
   pull->add_flag("--mixed-steps", options.snapshot.mixed_steps,
-                 "Take each shard at whatever step it has, as after the death of a rank");
+                 "Take each shard at whatever step it has, as after the death of a rank")
+      ->excludes("--step");
   CLI::App* import = add("import", "Serve a safetensors file as a model's average", Import);
   import->add_option("name", options.name, "The model")->required();
   import->add_option("file", options.input, "The file, a sharded set's index, or a folder with one")
@@ -109,6 +134,9 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
   forget->add_option("name", options.name, "The model")->required();
   forget->add_flag("--checkpoints", options.checkpoints,
                    "Also remove its checkpoints, even if it was deleted before");
+  for (const char* reader : {"list", "stats", "pull"}) {
+    AddStateDir(*app.get_subcommand(reader), options);
+  }
 }
 
 // These two make their own clients.
@@ -126,6 +154,7 @@ void AddInspections(CLI::App& app, Options& options) {
   app.add_subcommand("doctor", "Try each transport and device, and say how to fix what fails")
       ->add_option("--device", options.devices,
                    "Also try this GPU, where the daemon then keeps a context; can be repeated")
+      ->transform(As(TypedDevice))
       ->allow_extra_args(false);
 }
 
@@ -137,7 +166,7 @@ void AddExamples(CLI::App& app) {
            {"stats", {"stats", "--json stats unet"}},
            {"pull",
             {"pull unet -o unet.safetensors",
-             "--state-dir /data/ema pull unet -o unet.safetensors --sigma-rel 0.15 --step 80000",
+             "pull unet --state-dir /data/ema -o unet.safetensors --sigma-rel 0.15 --step 80000",
              "pull unet -o decoder.safetensors --dtype bfloat16 --names 'decoder.*'"}},
            {"import", {"import copy unet.safetensors --step 50000 --schedule 'Constant(0.9999)'"}},
            {"checkpoint", {"checkpoint", "checkpoint unet"}},
@@ -152,9 +181,6 @@ void AddExamples(CLI::App& app) {
 
 absl::Status Run(const CLI::App& app, Options& options, Command command) {
   options.client.daemon_program = DaemonProgram();
-  if (command == nullptr && !options.client.state_dirs.empty()) {
-    return InvalidError("top and doctor are about a running daemon, and take no --state-dir");
-  }
   if (app.got_subcommand("top")) return Top(options.client, options.top, options.json);
   if (app.got_subcommand("doctor")) return Doctor(options.client, options.devices, options.json);
   ProgressBar bar;
@@ -171,6 +197,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a parse
   constexpr int kUsageExit = 2;
   CLI::App app("Talks to an emad daemon.", "emactl");
   app.formatter(std::make_shared<ema::HelpFormatter>());
+  app.ignore_case()->option_defaults()->ignore_case();
   ema::cli::Options options;
   ema::cli::Command command = nullptr;
   app.set_version_flag("--version", absl::StrCat("emactl ", ema::Release()));
@@ -183,10 +210,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a parse
          "unix:PATH or HOST:PORT; repeat it for each daemon of a sharded model (default: "
          "$EMA_SIDECAR_ADDRESS, or the private socket)")
       ->allow_extra_args(false);
-  app.add_option("--state-dir", options.client.state_dirs,
-                 "Read this state folder instead, with no daemon at hand; can be repeated")
-      ->type_name("DIR")
-      ->allow_extra_args(false);
+  ema::cli::AddStateDir(app, options)->group("");
   app.add_option("--timeout", options.client.timeout, "Give up after this long without progress")
       ->transform(CLI::Validator(ema::cli::AsSeconds, ""))
       ->type_name("TIME")
@@ -206,12 +230,16 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a parse
   ema::cli::AddInspections(app, options);
   ema::cli::AddExamples(app);
   try {
-    app.parse(argc, argv);
+    app.parse(ema::ReversedArguments(argc, argv));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageExit;
   }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
+    return kUsageExit;
+  }
+  if (command == nullptr && !options.client.state_dirs.empty()) {
+    std::cerr << "emactl: top and doctor are about a running daemon, and take no --state-dir\n";
     return kUsageExit;
   }
 

@@ -7,9 +7,10 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "absl/strings/strip.h"
 #include "common/status.h"
+#include "common/typed.h"
 
 namespace ema {
 namespace {
@@ -61,7 +62,7 @@ class Parser {
   // Returns the name that is called.
   absl::StatusOr<std::string> Call(Arguments& arguments) {
     std::string name = Word();
-    if ((name == "es" || name == "ema_sidecar") && Skip(".")) name = Word();
+    if ((Keyword(name) == "es" || Keyword(name) == "ema_sidecar") && Skip(".")) name = Word();
     if (name.empty() || !Skip("(")) return Expected("a call such as Constant(0.9999)");
     while (!Skip(")")) {
       EMA_RETURN_IF_ERROR(Argument(arguments));
@@ -74,7 +75,7 @@ class Parser {
  private:
   absl::Status Argument(Arguments& arguments) {
     Parser ahead(rest_);
-    const std::string name = ahead.Word();
+    const std::string name = Keyword(ahead.Word());
     if (name.empty() || !ahead.Skip("=")) {
       if (!arguments.named.empty()) return Expected("an argument with a name");
       EMA_ASSIGN_OR_RETURN(arguments.positional.emplace_back(), Sum());
@@ -140,7 +141,9 @@ class Parser {
 
   bool Skip(absl::string_view token) {
     rest_ = absl::StripLeadingAsciiWhitespace(rest_);
-    return absl::ConsumePrefix(&rest_, token);
+    if (!absl::StartsWithIgnoreCase(rest_, token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
   }
 
   absl::Status Expected(absl::string_view what) const {
@@ -152,28 +155,29 @@ class Parser {
 
 // The items of a braced list are evaluated from left to right.
 absl::StatusOr<Curve> CurveOf(const std::string& name, Arguments& given) {
-  if (name == "Constant") {
+  const auto is = [&](const char* curve) { return absl::EqualsIgnoreCase(name, curve); };
+  if (is("Constant")) {
     return Constant{given.Take<double>("decay"), given.Take<bool>("debias", false)};
   }
-  if (name == "Ramp") return Ramp{given.Take<double>("decay")};
-  if (name == "InversePower") {
+  if (is("Ramp")) return Ramp{given.Take<double>("decay")};
+  if (is("InversePower")) {
     const InversePower usual{};
     return InversePower{
         given.Take<double>("decay"), given.Take<double>("inv_gamma", usual.inv_gamma),
         given.Take<double>("power", usual.power), given.Take<double>("min_decay", usual.min_decay)};
   }
-  if (name == "HalfLife") {
+  if (is("HalfLife")) {
     return HalfLife{given.Optional<double>("steps"), given.Optional<double>("samples"),
                     given.Optional<double>("rampup")};
   }
-  if (name == "ExponentialWarmup") {
+  if (is("ExponentialWarmup")) {
     return ExponentialWarmup{given.Take<double>("decay"), given.Take<double>("tau")};
   }
-  if (name == "Cosine") {
+  if (is("Cosine")) {
     return Cosine{given.Take<double>("base"), given.Take<int64_t>("total_steps")};
   }
-  if (name == "Uniform") return Uniform{};
-  if (name == "PowerFunction") return PowerFunction{given.Take<double>("sigma_rel")};
+  if (is("Uniform")) return Uniform{};
+  if (is("PowerFunction")) return PowerFunction{given.Take<double>("sigma_rel")};
   return InvalidError(name, " is none of Constant, Ramp, InversePower, HalfLife, ",
                       "ExponentialWarmup, Cosine, Uniform and PowerFunction");
 }
@@ -193,7 +197,7 @@ absl::StatusOr<Schedule> Parse(absl::string_view text) {
 }  // namespace
 
 absl::StatusOr<Schedule> ParseSchedule(absl::string_view text) {
-  absl::StatusOr<Schedule> schedule = Parse(text);
+  absl::StatusOr<Schedule> schedule = Parse(Trimmed(text));
   EMA_RETURN_IF_ERROR(WithContext(schedule.status(), "schedule " + Quoted(text)));
   return schedule;
 }

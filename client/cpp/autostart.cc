@@ -22,6 +22,7 @@
 #include "common/fd_socket.h"
 #include "common/status.h"
 #include "common/stopwatch.h"
+#include "common/typed.h"
 
 namespace ema {
 namespace {
@@ -45,7 +46,7 @@ std::vector<std::string> DaemonVariables() {
     variables.emplace_back(variable);
     if (!absl::ConsumePrefix(&variable, kDeviceVariable)) continue;
     // What is wrong with the name is for the daemon to say.
-    if (const absl::StatusOr<cuda::GpuId> gpu = cuda::FindGpu(variable); gpu.ok()) {
+    if (const absl::StatusOr<cuda::GpuId> gpu = cuda::FindGpu(TypedDevice(variable)); gpu.ok()) {
       variables.back() = kDeviceVariable + gpu->uuid;
     }
   }

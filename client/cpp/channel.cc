@@ -2,6 +2,7 @@
 
 #include <google/protobuf/empty.pb.h>
 #include <google/protobuf/wrappers.pb.h>
+#include <grpc/grpc_security_constants.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
@@ -17,13 +18,18 @@
 
 #include "absl/strings/match.h"
 #include "client/cpp/releases.h"
+#include "client/cpp/warning.h"
 #include "common/fd_socket.h"
 #include "common/grpc_status.h"
 #include "common/mutex.h"
+#include "common/process_limits.h"
+#include "common/random_id.h"
 #include "common/release.h"
 #include "common/secrets.h"
 #include "common/status.h"
 #include "common/stopwatch.h"
+#include "common/typed.h"
+#include "ema/v1/service.pb.h"
 
 namespace ema {
 namespace {
@@ -63,13 +69,24 @@ absl::StatusOr<Secrets> LoadSecrets(const Address& address, const Credentials& g
   if (!ca.empty() || !identity.key.empty()) {
     secrets.tls = {.pem_private_key = identity.key, .pem_cert_chain = identity.certificates};
   }
-  if (!ca.empty() && ca != "system") {
+  if (!ca.empty() && Keyword(ca) != "system") {
     EMA_ASSIGN_OR_RETURN(secrets.tls->pem_root_certs, ReadCertificates(ca));
   }
   if (secrets.tls || secrets.token.empty() || StaysOnMachine(address)) return secrets;
   return absl::UnauthenticatedError(
       absl::StrCat("a token is not sent to ", address.text,
                    " as plain text; set $EMA_SIDECAR_TLS_CA to use TLS"));
+}
+
+void WarnOfExpiry(const std::string& warning) {
+  if (!warning.empty()) PrintWarningOnce(warning);
+}
+
+void CheckOwnCertificates(const Secrets& secrets) {
+  if (!secrets.tls) return;
+  WarnOfExpiry(ChainExpiry(secrets.tls->pem_cert_chain, "this client's TLS certificate"));
+  WarnOfExpiry(AuthoritiesExpiry(secrets.tls->pem_root_certs,
+                                 "the certificate of the TLS authority that this client trusts"));
 }
 
 // What gRPC may touch until a call's last operation has completed.
@@ -110,14 +127,24 @@ class GrpcChannel final : public Channel {
     return StartMethod("/ema.v1.EmaService/" + rpc, std::move(patience));
   }
 
+  absl::Status Reconnecting(absl::FunctionRef<absl::Status()> attempt) override {
+    EMA_RETURN_IF_ERROR(CheckNotForked());
+    const std::shared_ptr<grpc::Channel> old = Existing();
+    absl::Status status = attempt();
+    const bool was_dead = old && Existing() != old && absl::IsUnavailable(status);
+    return was_dead && !IsTimeout(status) ? attempt() : status;
+  }
+
   absl::Status CheckHealth(const Patience& patience) override {
     // These have the wire form of grpc.health.v1's messages, which would clash with a user's copy.
     constexpr int kServing = 1;
     google::protobuf::Int32Value status;
-    EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
-                         StartMethod("/grpc.health.v1.Health/Check", patience));
-    call->Write(google::protobuf::Empty(), true);
-    EMA_RETURN_IF_ERROR(call->Complete(status));
+    EMA_RETURN_IF_ERROR(Reconnecting([&]() -> absl::Status {
+      EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
+                           StartMethod("/grpc.health.v1.Health/Check", patience));
+      call->Write(google::protobuf::Empty(), true);
+      return call->Complete(status);
+    }));
     if (status.value() == kServing) return absl::OkStatus();
     return absl::UnavailableError(absl::StrCat("the daemon at ", address_.text, " is not serving"));
   }
@@ -130,7 +157,17 @@ class GrpcChannel final : public Channel {
   }
 
   // From now on, a daemon that hangs up has ended, and needs no probes.
-  void NoteAnswer() { has_answered_ = true; }
+  void NoteAnswer(const grpc::ClientContext& context) {
+    has_answered_ = true;
+    if (!secrets_.tls || is_probe_ || !IsExpiryCheckDue()) return;
+    CheckOwnCertificates(secrets_);
+    const std::shared_ptr<const grpc::AuthContext> peer = context.auth_context();
+    if (!peer) return;
+    for (const grpc::string_ref& pem : peer->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME)) {
+      WarnOfExpiry(ChainExpiry({pem.data(), pem.size()},
+                               "the TLS certificate of the daemon at " + address_.text));
+    }
+  }
 
   // gRPC calls every connection that fails UNAVAILABLE. This is an error if, given gRPC's `reason`,
   // the daemon is there and TLS is what failed.
@@ -174,6 +211,19 @@ class GrpcChannel final : public Channel {
 
   absl::StatusOr<std::unique_ptr<Call>> StartMethod(const std::string& method, Patience patience);
 
+  bool IsExpiryCheckDue() {
+    const auto now = std::chrono::steady_clock::now();
+    const MutexLock lock(mutex_);
+    if (now < next_expiry_check_) return false;
+    next_expiry_check_ = now + kExpiryCheckPeriod;
+    return true;
+  }
+
+  std::shared_ptr<grpc::Channel> Existing() {
+    const MutexLock lock(mutex_);
+    return channel_;
+  }
+
   std::shared_ptr<grpc::Channel> Current() {
     const MutexLock lock(mutex_);
     if (channel_) return channel_;
@@ -195,6 +245,7 @@ class GrpcChannel final : public Channel {
   std::atomic<bool> has_answered_ = false;
   Mutex mutex_;
   std::shared_ptr<grpc::Channel> channel_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::steady_clock::time_point next_expiry_check_ ABSL_GUARDED_BY(mutex_);
 };
 
 class GrpcCall final : public Call {
@@ -206,6 +257,9 @@ class GrpcCall final : public Call {
     if (!owner.token().empty())
       state_->context.AddMetadata(kTokenField, kTokenPrefix + owner.token());
     state_->context.AddMetadata(kReleaseField, Release());
+    if (patience_.call_id != 0) {
+      state_->context.AddMetadata(kCallField, absl::StrCat(patience_.call_id));
+    }
     state_->stream =
         grpc::GenericStub(state_->channel).PrepareCall(&state_->context, method, &state_->queue);
     state_->stream->StartCall(this);
@@ -233,7 +287,7 @@ class GrpcCall final : public Call {
     if (!state_) return false;
     state_->stream->Read(&state_->buffer, this);
     if (!Completed()) return false;
-    owner_.NoteAnswer();
+    owner_.NoteAnswer(state_->context);
     ReadRelease();
     if (Codec::Deserialize(&state_->buffer, &message).ok()) return true;
     Abandon(absl::InternalError("the daemon's answer cannot be parsed"));
@@ -330,6 +384,9 @@ absl::StatusOr<std::unique_ptr<Call>> GrpcChannel::StartMethod(const std::string
 
 absl::StatusOr<std::shared_ptr<Channel>> Channel::Create(const Address& address,
                                                          const Credentials& credentials) {
+  // Without these gRPC aborts or hangs. The descriptors are its poller's, and a call's sockets.
+  EMA_RETURN_IF_ERROR(CheckFreeDescriptors(8));
+  EMA_RETURN_IF_ERROR(PrepareThreads(GrpcThreads()));
   [[maybe_unused]] static const bool started = [] {
     // Never shut down: gRPC does that on a thread that races with the process's exit.
     grpc_init();
@@ -337,6 +394,7 @@ absl::StatusOr<std::shared_ptr<Channel>> Channel::Create(const Address& address,
   }();
   EMA_RETURN_IF_ERROR(CheckNotForked());
   EMA_ASSIGN_OR_RETURN(Secrets secrets, LoadSecrets(address, credentials));
+  CheckOwnCertificates(secrets);
   return std::shared_ptr<Channel>(new GrpcChannel(address, std::move(secrets)),
                                   [](const Channel* channel) {
                                     if (!forked) delete channel;
@@ -350,15 +408,39 @@ absl::Status Channel::Unary(const std::string& rpc, const Message& request, Mess
   return call->Complete(response);
 }
 
-Patience Channel::WhileHealthy(Patience patience) {
+Patience Channel::WhileAtWork(Patience patience) {
+  if (patience.call_id == 0) patience.call_id = RandomId();
   const double period = std::min(1.0, patience.timeout / 4);
-  patience.made_progress = [this, period, since = Stopwatch()]() mutable {
+  patience.made_progress = [this, period, id = patience.call_id, own = patience.made_progress,
+                            since = Stopwatch()]() mutable {
+    if (own && own()) return true;
     if (since.Seconds() < period) return false;
-    const bool healthy = CheckHealth({period}).ok();
+    v1::InquireRequest request;
+    request.set_call_id(id);
+    v1::InquireResponse response;
+    const absl::Status asked = Unary("Inquire", request, response, {period});
     since = Stopwatch();
-    return healthy;
+    // Of a daemon that does not know the call, all that can be told is that it answers.
+    return asked.ok() ? response.at_work() : absl::IsUnimplemented(asked);
   };
   return patience;
+}
+
+absl::Status Channel::GiveUp(uint64_t call_id, const Patience& patience) {
+  v1::InquireRequest request;
+  request.set_call_id(call_id);
+  request.set_give_up(true);
+  v1::InquireResponse response;
+  absl::Status asked;
+  Patience while_at_work = patience;
+  while_at_work.made_progress = [&] { return response.at_work(); };
+  EMA_RETURN_IF_ERROR(Explain(Await(while_at_work, [&] {
+    asked = Reconnecting([&] { return Unary("Inquire", request, response, patience); });
+    if (!asked.ok() || !response.under_way()) return true;
+    std::this_thread::sleep_for(kWaitSlice);
+    return false;
+  })));
+  return absl::IsUnimplemented(asked) ? absl::OkStatus() : asked;
 }
 
 absl::Status Channel::Explain(const absl::Status& waited) const {

@@ -52,14 +52,21 @@ class Channel {
   virtual absl::StatusOr<std::unique_ptr<Call>> Start(const std::string& rpc,
                                                       Patience patience) = 0;
 
+  // gRPC learns that a connection is dead only by using it. So if `attempt` fails on one that is
+  // older than itself, it runs once more, on a new one. It must be harmless to repeat.
+  virtual absl::Status Reconnecting(absl::FunctionRef<absl::Status()> attempt) = 0;
+
   virtual absl::Status CheckHealth(const Patience& patience) = 0;
 
   absl::Status Unary(const std::string& rpc, const Message& request, Message& response,
                      const Patience& patience);
 
-  // `patience`, for a call whose work grows with the model: while the daemon answers health checks,
-  // it counts as making progress.
-  Patience WhileHealthy(Patience patience);
+  // `patience`, for a call whose work grows with the model: it makes progress for as long as the
+  // daemon says that it is at work.
+  Patience WhileAtWork(Patience patience);
+
+  // Returns once the call of this id can have no further effect.
+  absl::Status GiveUp(uint64_t call_id, const Patience& patience);
 
   // Makes a timeout of Await into an UNAVAILABLE error that names the daemon.
   absl::Status Explain(const absl::Status& waited) const;

@@ -10,6 +10,7 @@
 #include "client/cpp/status_wait.h"
 #include "client/cpp/synthesize.h"
 #include "common/status.h"
+#include "common/typed.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {
@@ -21,7 +22,7 @@ absl::StatusOr<Durable> CheckpointPins(const std::vector<ReservedStep::Pin>& pin
   std::vector<std::unique_ptr<Call>> calls;
   for (const ReservedStep::Pin& pin : pins) {
     EMA_ASSIGN_OR_RETURN(calls.emplace_back(),
-                         pin.daemon->Start("Checkpoint", pin.daemon->WhileHealthy(patience)));
+                         pin.daemon->Start("Checkpoint", pin.daemon->WhileAtWork(patience)));
     v1::CheckpointRequest request;
     request.set_name(pin.name);
     request.set_reservation_id(pin.id);
@@ -58,7 +59,12 @@ absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
                                       const SnapshotOptions& options, double timeout,
                                       const Patience& patience) {
   const auto pull = [&](Channel& daemon) {
-    return Pull(daemon, name, options.selection, patience, options.tracker_id);
+    absl::StatusOr<Snapshot> snapshot;
+    const absl::Status status = daemon.Reconnecting([&] {
+      snapshot = Pull(daemon, name, options.selection, patience, options.tracker_id);
+      return snapshot.status();
+    });
+    return status.ok() ? std::move(snapshot) : status;
   };
   if (!options.step) {
     if (daemons.size() == 1) {
@@ -93,8 +99,9 @@ absl::StatusOr<Client> Client::Create(ClientOptions options) {
       return InvalidError("give an address or a state folder, not both");
     }
     for (const std::string& folder : options.state_dirs) {
-      EMA_ASSIGN_OR_RETURN(daemons.emplace_back(),
-                           ServeFolder(options.daemon_program, folder, PatienceOf(options)));
+      EMA_ASSIGN_OR_RETURN(
+          daemons.emplace_back(),
+          ServeFolder(options.daemon_program, TypedPath(folder), PatienceOf(options)));
     }
     return Client(std::move(options), std::move(daemons));
   }
@@ -190,7 +197,8 @@ absl::StatusOr<std::vector<std::string>> Client::Models() const {
   std::set<std::string> names;
   for (const std::shared_ptr<Channel>& daemon : daemons_) {
     v1::ListResponse response;
-    EMA_RETURN_IF_ERROR(daemon->Unary("List", v1::ListRequest(), response, PatienceOf(options_)));
+    EMA_RETURN_IF_ERROR(daemon->Reconnecting(
+        [&] { return daemon->Unary("List", v1::ListRequest(), response, PatienceOf(options_)); }));
     for (const std::string& name : response.names()) names.insert(ShardName::Parse(name).model);
   }
   return std::vector<std::string>(names.begin(), names.end());
@@ -242,7 +250,7 @@ absl::Status Client::Delete(const std::string& name, bool checkpoints) const {
     v1::DeleteResponse response;
     // It waits for a checkpoint that is being written.
     const absl::Status one =
-        daemon->Unary("Delete", request, response, daemon->WhileHealthy(patience));
+        daemon->Unary("Delete", request, response, daemon->WhileAtWork(patience));
     if (!absl::IsNotFound(one)) EMA_RETURN_IF_ERROR(one);
     if (!status.ok()) status = one;
   }

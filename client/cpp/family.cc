@@ -176,7 +176,8 @@ absl::StatusOr<std::vector<ModelStats>> FetchStats(Channel& daemon, const std::s
   request.set_name(name);
   request.set_with_shards(true);
   v1::StatsResponse response;
-  EMA_RETURN_IF_ERROR(daemon.Unary("Stats", request, response, patience));
+  EMA_RETURN_IF_ERROR(
+      daemon.Reconnecting([&] { return daemon.Unary("Stats", request, response, patience); }));
   std::vector<ModelStats> models;
   for (const v1::ModelStats& message : response.models()) {
     EMA_ASSIGN_OR_RETURN(models.emplace_back(), FromWire(message));

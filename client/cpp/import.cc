@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 
 #include "absl/strings/numbers.h"
 #include "client/cpp/byte_count.h"
@@ -9,7 +10,9 @@
 #include "client/cpp/session.h"
 #include "client/cpp/status_wait.h"
 #include "common/status.h"
+#include "common/typed.h"
 #include "common/wire.h"
+#include "common/wrapped_names.h"
 #include "ema/client.h"
 #include "ema/v1/service.pb.h"
 
@@ -53,6 +56,16 @@ absl::StatusOr<TrackProgress> ProgressOf(const ImportOptions& options, const Met
   return progress;
 }
 
+// So that readers get the unwrapped model's names, as they do from a trainer.
+Manifest Uncompiled(Manifest tensors) {
+  std::vector<std::string> names;
+  names.reserve(tensors.size());
+  for (const TensorSpec& tensor : tensors) names.push_back(tensor.name);
+  names = UncompiledNames(names);
+  for (size_t i = 0; i < names.size(); ++i) tensors[i].name = std::move(names[i]);
+  return tensors;
+}
+
 v1::RegisterRequest ImportHeader(const std::string& name, const TrackSpec& track,
                                  const TrackProgress& progress, int64_t tensors, bool replace) {
   v1::RegisterRequest request;
@@ -81,10 +94,12 @@ absl::StatusOr<Imported> Send(Channel& channel, const std::string& name, const s
   EMA_RETURN_IF_ERROR(ValidateTracks({track}));
   EMA_ASSIGN_OR_RETURN(const TrackProgress progress, ProgressOf(options, metadata));
 
+  // The call below cannot be repeated, so this one finds out whether the connection is dead.
+  EMA_RETURN_IF_ERROR(channel.CheckHealth(patience));
   EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
-                       channel.Start("Register", channel.WhileHealthy(patience)));
+                       channel.Start("Register", channel.WhileAtWork(patience)));
   call->Write(ImportHeader(name, track, progress, std::ssize(tensors), options.replace), false);
-  WriteManifest(*call, tensors);
+  WriteManifest(*call, Uncompiled(tensors));
   v1::RegisterRequest request;
   int64_t total = 0;
   for (const TensorSpec& tensor : tensors) total += tensor.bytes();
@@ -109,8 +124,15 @@ absl::StatusOr<Imported> Send(Channel& channel, const std::string& name, const s
 absl::StatusOr<Imported> Client::Import(const std::string& name, const std::string& path,
                                         const ImportOptions& options) const {
   EMA_RETURN_IF_ERROR(CheckOneDaemon("an import"));
-  absl::StatusOr<Imported> imported = Send(*daemons_[0], name, path, options, PatienceOf(options_));
-  EMA_RETURN_IF_ERROR(WithContext(imported.status(), "cannot import " + path));
+  const std::string file = TypedPath(path);
+  absl::StatusOr<Imported> imported = Send(*daemons_[0], name, file, options, PatienceOf(options_));
+  EMA_RETURN_IF_ERROR(WithContext(imported.status(), "cannot import " + file));
+  if (std::error_code ignored; std::filesystem::exists(file + "/ema_sidecar.pt", ignored)) {
+    imported->warnings.push_back(absl::StrCat(
+        file,
+        " is a trainer's checkpoint, so these are its training weights; its average is in "
+        "ema_sidecar.pt, for a tracker's load_state_dict"));
+  }
   return imported;
 }
 

@@ -5,20 +5,65 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "common/addition.h"
 #include "common/layout.h"
 #include "common/status.h"
 
 namespace ema {
 namespace {
 
+using SavedTensors = std::unordered_map<std::string, const SnapshotTensor*>;
+
+SavedTensors ByName(const Snapshot& saved) {
+  SavedTensors tensors;
+  for (const SnapshotTensor& tensor : saved.tensors) {
+    if (tensor.spec.rule == Rule::kIgnore) continue;
+    for (std::string& name : tensor.spec.names()) tensors.emplace(std::move(name), &tensor);
+  }
+  return tensors;
+}
+
+// As a snapshot has it under `rule`.
+TensorSpec Stored(TensorSpec tensor, Rule rule, Dtype shadow) {
+  if (rule == Rule::kAverage) tensor.dtype = AverageDtype(tensor.dtype, shadow);
+  return tensor;
+}
+
+// What a changed model's tensor goes on from, or null.
+const SnapshotTensor* FindKept(const SavedTensors& saved, const TensorSpec& tensor, Dtype shadow) {
+  for (const std::string& name : tensor.names()) {
+    const auto found = saved.find(name);
+    if (found == saved.end()) continue;
+    const TensorSpec& old = found->second->spec;
+    if (old.rule == Rule::kOnce && tensor.rule == Rule::kOnce) continue;
+    if (old.rule == Rule::kAverage && !CanAverage(tensor.dtype)) continue;
+    if (CheckSameType(old, Stored(tensor, old.rule, shadow)).ok()) return found->second;
+  }
+  return nullptr;
+}
+
+// Turns a tensor's weights into its first average. Ones that are not finite make it a mask.
+absl::Status StartAverage(TensorSpec& tensor, StreamedTensor& data, Dtype shadow,
+                          std::vector<Mapping>& memory) {
+  if (tensor.rule != Rule::kAverage || tensor.elements() == 0) return absl::OkStatus();
+  std::vector<std::byte> values(tensor.bytes());
+  Gather(data.view, 0, tensor.elements(), values.data());
+  const Addition to_zeros{tensor.dtype, values};
+  if (!AllFinite(to_zeros)) {
+    tensor.rule = Rule::kMask;
+    return absl::OkStatus();
+  }
+  const TensorSpec average = Stored(tensor, tensor.rule, shadow);
+  EMA_ASSIGN_OR_RETURN(memory.emplace_back(), Mapping::Anonymous(average.bytes()));
+  Add(average, to_zeros, memory.back().data());
+  data = {{memory.back().data(), 1}, average.bytes()};
+  return absl::OkStatus();
+}
+
 // Adds one saved track's data. The first track also settles the rules.
 absl::Status AddTrack(const Snapshot& saved, Dtype shadow, InitialState& initial) {
   const bool first = initial.tracks.empty();
-  std::unordered_map<std::string, const SnapshotTensor*> unused;
-  for (const SnapshotTensor& tensor : saved.tensors) {
-    if (tensor.spec.rule == Rule::kIgnore) continue;
-    for (std::string& name : tensor.spec.names()) unused.emplace(std::move(name), &tensor);
-  }
+  SavedTensors unused = ByName(saved);
   for (TensorSpec& tensor : initial.manifest) {
     const auto entry = unused.extract(tensor.name);
     for (const std::string& alias : tensor.aliases) unused.erase(alias);
@@ -30,8 +75,7 @@ absl::Status AddTrack(const Snapshot& saved, Dtype shadow, InitialState& initial
       return MismatchError(TensorText(tensor.name), " has dtype ", tensor.dtype_name(),
                            ", but was saved as an average");
     }
-    TensorSpec expected = tensor;
-    if (tensor.rule == Rule::kAverage) expected.dtype = AverageDtype(tensor.dtype, shadow);
+    const TensorSpec expected = Stored(tensor, tensor.rule, shadow);
     EMA_RETURN_IF_ERROR(WithContext(CheckSameType(found.spec, expected), "in the saved state"));
     if (first || tensor.rule != Rule::kOnce) {
       initial.data.push_back({{found.data, 1}, found.spec.bytes()});
@@ -71,6 +115,35 @@ absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& c
       view.data = std::exchange(next, next + *model.Extent(i));
     }
     initial.data.push_back({view, initial.manifest[i].elements()});
+  }
+  return initial;
+}
+
+absl::StatusOr<InitialState> FromChangedModel(const TrackerState& state, const TrackedModel& model,
+                                              Dtype shadow) {
+  GpuCopier copier(model);
+  EMA_ASSIGN_OR_RETURN(InitialState initial, FromWeights(model, copier));
+  std::vector<StreamedTensor> present = std::exchange(initial.data, {});
+  initial.step = state.step;
+  initial.samples = state.samples;
+  for (const TrackerState::Track& track : state.tracks) {
+    const bool first = initial.tracks.empty();
+    const SavedTensors saved = ByName(track.snapshot);
+    auto next = present.begin();
+    for (size_t i = 0; i < initial.manifest.size(); ++i) {
+      TensorSpec& tensor = initial.manifest[i];
+      if (tensor.rule == Rule::kIgnore) continue;
+      StreamedTensor& data = *next++;
+      if (const SnapshotTensor* kept = FindKept(saved, model.manifest()[i], shadow)) {
+        tensor.rule = kept->spec.rule;
+        data = {{kept->data, 1}, kept->spec.bytes()};
+      } else if (first) {
+        EMA_RETURN_IF_ERROR(StartAverage(tensor, data, shadow, initial.memory));
+      }
+      if (first || tensor.rule != Rule::kOnce) initial.data.push_back(data);
+    }
+    initial.tracks.push_back(track.snapshot.progress);
+    initial.lineage = track.snapshot.lineage;
   }
   return initial;
 }

@@ -18,6 +18,11 @@ absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& c
 absl::StatusOr<InitialState> FromSavedState(const TrackerState& state, const Manifest& manifest,
                                             const TrackerOptions& options, const Notify& notify);
 
+// Goes on from `state` with the tensors of `model`. One that the state lacks, or has in another
+// shape or kind of dtype, starts at its present value, as does one that is stored once.
+absl::StatusOr<InitialState> FromChangedModel(const TrackerState& state, const TrackedModel& model,
+                                              Dtype shadow);
+
 // `manifest` has the version's rules. The step and the samples are left to the caller.
 absl::StatusOr<InitialState> FromKeptVersion(const KeptVersion& version, const Manifest& manifest,
                                              Dtype shadow);

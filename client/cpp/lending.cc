@@ -31,6 +31,7 @@ Lending::Lending(TrackedModel& model, ThreadPool& pool, GpuCopier& copier, Notif
       pool_(pool),
       copier_(copier),
       exports_(model),
+      retrials_(model),
       notify_(std::move(notify)),
       records_(model.manifest().size()) {}
 
@@ -74,7 +75,7 @@ Route Lending::RouteOf(size_t tensor) const {
 
 void Lending::StopLendingOnGpus(const std::string& why) {
   if (!std::exchange(lends_on_gpus_, false)) return;
-  trial_slot_.reset();
+  CancelTrial();
   plan_is_stale_ = true;
   notify_(Notice::Kind::kSlowPath, "copying the weights instead of lending: " + why);
 }
@@ -91,7 +92,8 @@ void Lending::NoteMoved(size_t tensor) {
 }
 
 absl::StatusOr<std::shared_ptr<const CapturePlan>> Lending::Plan(const Reach& reach) {
-  trial_slot_.reset();
+  CancelTrial();
+  if (is_on_retrial()) EMA_RETURN_IF_ERROR(NoteUnseenWrites().status());
   LentBlock::DropForkCopies();
   const std::set<uint64_t> freed = exports_.TakeFreed();
   for (size_t i = 0; !freed.empty() && i < records_.size(); ++i) {
@@ -252,7 +254,31 @@ absl::Status Lending::Begin(std::shared_ptr<const Slot> slot) {
   if (!on_trial_.empty()) trial_slot_ = std::move(slot);
   if (plan_->lent.empty()) return absl::OkStatus();
   EMA_ASSIGN_OR_RETURN(stamps_, model_.Stamps(plan_->lent));
-  return absl::OkStatus();
+  return retrials_.Begin(plan_->lent);
+}
+
+void Lending::CancelTrial() {
+  trial_slot_.reset();
+  retrials_.Cancel();
+}
+
+absl::StatusOr<bool> Lending::NoteUnseenWrites() {
+  EMA_ASSIGN_OR_RETURN(const std::vector<size_t> written, retrials_.TakeChanged());
+  if (written.empty()) return false;
+  for (const size_t tensor : written) records_[tensor].stays_copied = true;
+  plan_is_stale_ = true;
+  notify_(Notice::Kind::kWarning,
+          absl::StrCat("something wrote to ", TensorsText(model_.manifest(), written),
+                       " between a push and the fence, in a way that PyTorch does not count, such "
+                       "as through .data. Recent steps may have mixed those writes into the "
+                       "average; from now on such a tensor is copied instead of lent"));
+  return true;
+}
+
+absl::StatusOr<bool> Lending::JudgeRetrial() {
+  EMA_RETURN_IF_ERROR(NoteUnseenWrites().status());
+  EMA_RETURN_IF_ERROR(retrials_.End());
+  return NoteUnseenWrites();
 }
 
 absl::StatusOr<std::vector<size_t>> Lending::Disturbed() {

@@ -13,6 +13,7 @@
 #include "client/cpp/gpu_copier.h"
 #include "client/cpp/gpu_exports.h"
 #include "client/cpp/lent_block.h"
+#include "client/cpp/retrials.h"
 #include "client/cpp/transports.h"
 
 namespace ema {
@@ -20,8 +21,8 @@ namespace ema {
 // A large, fenced tensor is on trial at first: it is copied at each push, and compared with that
 // copy at the fence. Once it has passed a few trials it is lent: on the host from shared memory,
 // and on a GPU where it lies, to the daemon if that can reach it and otherwise to a side stream.
-// One that is written in between stays copied; one that is moved gets one more trial. For one
-// thread.
+// One that is written in between stays copied; one that is moved gets one more trial. Trials of
+// a sample recur for as long as tensors are lent. For one thread.
 class Lending {
  public:
   // `model`, `pool` and `copier` outlive it.
@@ -42,7 +43,13 @@ class Lending {
 
   // At a fence: judges the tensors that are on trial, if there has been a push since the last one.
   absl::Status JudgeTrial();
-  void CancelTrial() { trial_slot_.reset(); }
+  void CancelTrial();
+
+  // At a fence, before the loan is settled. Returns whether the trial that this fence ends has
+  // found a write. On a GPU that is mostly known only at a later call.
+  absl::StatusOr<bool> JudgeRetrial();
+  bool is_on_retrial() const { return !retrials_.is_idle(); }
+  void CancelRetrial() { retrials_.Cancel(); }
 
   // Moves all weights back to private memory. No loan is open.
   absl::Status Close();
@@ -68,11 +75,14 @@ class Lending {
   absl::Status LendOnHost(const std::vector<size_t>& tensors);
   absl::Status LendOnGpus(const std::vector<size_t>& tensors);
   absl::Status ReleaseUnusedBlocks();
+  // Returns whether there were any.
+  absl::StatusOr<bool> NoteUnseenWrites();
 
   TrackedModel& model_;
   ThreadPool& pool_;
   GpuCopier& copier_;
   GpuExports exports_;
+  Retrials retrials_;
   Notify notify_;
   Reach reach_;
   bool lends_on_gpus_ = true;

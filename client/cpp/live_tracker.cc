@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iostream>
 #include <limits>
+#include <thread>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -19,6 +20,8 @@ constexpr size_t kSlots = 2;
 constexpr int64_t kMostGpuBytesTwice = int64_t{64} << 20;
 // For one call of the trainer's own, in case it is that call which ends each daemon.
 constexpr int kMostReconnections = 20;
+// For a health check during an outage, which has had its timeout already.
+constexpr double kLastLookSeconds = 0.25;
 constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 
 // PyTorch counts a write to a tensor when the write ends. So a loan is confirmed from another
@@ -51,8 +54,9 @@ LiveTracker::LiveTracker(TrackerOptions options, Client client, TrackedModel mod
       pool_(options_.threads),
       meter_(model_),
       copier_(model_),
-      lending_(model_, pool_, copier_, notify_),
-      sum_(model_, copier_, notify_) {}
+      constants_(model_, notify_),
+      lending_(std::in_place, model_, pool_, copier_, notify_),
+      sum_(std::in_place, model_, copier_, notify_) {}
 
 absl::Status LiveTracker::Register() {
   if (options_.await_state) {
@@ -61,8 +65,16 @@ absl::Status LiveTracker::Register() {
     return NameShadowDevice(options_, model_).status();
   }
   EMA_ASSIGN_OR_RETURN(InitialState initial, FromWeights(model_, copier_));
-  sum_.Restart(initial);
-  absl::Status status = Open(initial);
+  initial.run_id = options_.shard.job_id;
+  absl::StatusOr<std::unique_ptr<Session>> session =
+      Session::Open(client_, options_, model_, initial, 0, notify_);
+  if (session.ok()) {
+    EMA_RETURN_IF_ERROR(TakeRun(*std::move(session), std::nullopt));
+    sum_->Restart(initial);
+    if (!needs_step_) return constants_.CheckSome();
+    return ExpectStoredConstants();
+  }
+  absl::Status status = session.status();
   if (!absl::IsAlreadyExists(status)) return status;
   // What an earlier run left is in the way only if no saved state is loaded over it.
   const absl::StatusOr<ModelStats> earlier = client_.Stats(options_.name);
@@ -73,7 +85,22 @@ absl::Status LiveTracker::Register() {
   return absl::OkStatus();
 }
 
+absl::Status LiveTracker::ExpectStoredConstants() {
+  Selection constants;
+  for (const TensorSpec& tensor : model_.manifest()) {
+    if (tensor.rule == Rule::kOnce) constants.names.push_back(tensor.name);
+  }
+  if (constants.names.empty()) return absl::OkStatus();
+  const absl::StatusOr<Snapshot> stored = client_.GetSnapshot(
+      options_.name,
+      {.selection = constants, .tracker_id = sender_->session().welcome().tracker_id});
+  if (stored.ok()) constants_.Expect(*stored);
+  // The run can go on without the comparison.
+  return absl::IsCancelled(stored.status()) ? stored.status() : absl::OkStatus();
+}
+
 absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<TensorDelta>* deltas) {
+  if (doubt_) EMA_RETURN_IF_ERROR(SettleDoubt());
   EMA_RETURN_IF_ERROR(unregistered_);
   EMA_ASSIGN_OR_RETURN(PushJob job, JobFor(push));
   if (job.step == last_step_) {
@@ -91,7 +118,7 @@ absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<Tensor
   if (deltas != nullptr) {
     EMA_RETURN_IF_ERROR(CaptureSum(std::move(job), *deltas, due));
   } else {
-    sum_.Restart();
+    sum_->Restart();
     if (due) EMA_RETURN_IF_ERROR(Capture(std::move(job)));
   }
   last_step_ = step;
@@ -101,14 +128,19 @@ absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<Tensor
 }
 
 absl::Status LiveTracker::Fence() {
-  EMA_RETURN_IF_ERROR(SettleLoan());
   EMA_ASSIGN_OR_RETURN(const bool capturing, copier_.IsCapturing());
-  if (capturing) lending_.StopLendingOnGpus("a CUDA graph will write to them with no fence");
-  return lending_.JudgeTrial();
+  if (capturing) {
+    lending_->StopLendingOnGpus("a CUDA graph will write to them with no fence");
+  } else if (lending_->is_on_retrial()) {
+    EMA_ASSIGN_OR_RETURN(const bool was_written, lending_->JudgeRetrial());
+    if (was_written && loan_) loan_->word.Revoke();
+  }
+  EMA_RETURN_IF_ERROR(SettleLoan());
+  return lending_->JudgeTrial();
 }
 
 absl::Status LiveTracker::EndLoan() {
-  lending_.CancelTrial();
+  lending_->CancelTrial();
   return SettleLoan();
 }
 
@@ -122,12 +154,15 @@ absl::Status LiveTracker::EndIdleLoan() {
 }
 
 absl::Status LiveTracker::Wait() {
+  EMA_RETURN_IF_ERROR(SettleDoubt());
   EMA_RETURN_IF_ERROR(unregistered_);
   EMA_RETURN_IF_ERROR(Drain());
+  EMA_RETURN_IF_ERROR(SettleDoubt());  // The daemon may have been out of reach until now.
   return Collect();
 }
 
 absl::StatusOr<Snapshot> LiveTracker::GetSnapshot(const std::string& track) {
+  EMA_RETURN_IF_ERROR(AwaitDaemonThatIsBack());
   EMA_RETURN_IF_ERROR(Wait());
   absl::StatusOr<Snapshot> snapshot;
   // A daemon that has just restored the run serves an older step, until the run is claimed again.
@@ -149,7 +184,16 @@ absl::StatusOr<Snapshot> LiveTracker::GetSnapshot(const std::string& track) {
   return absl::PermissionDeniedError("another trainer has replaced it");
 }
 
+absl::Status LiveTracker::CheckFrozen() {
+  if (!constants_.any()) return absl::OkStatus();
+  const absl::Status fits = model_.Refresh();
+  if (fits.ok()) return constants_.CheckAll();
+  return absl::IsCancelled(fits) ? fits : absl::OkStatus();  // A push reports all else.
+}
+
 absl::StatusOr<TrackerState> LiveTracker::SaveState() {
+  EMA_RETURN_IF_ERROR(AwaitDaemonThatIsBack());
+  EMA_RETURN_IF_ERROR(SettleDoubt());
   TrackerState state{last_step_, last_samples_};
   for (const TrackSpec& track : options_.tracks) {
     EMA_ASSIGN_OR_RETURN(Snapshot snapshot, GetSnapshot(track.name));
@@ -158,20 +202,8 @@ absl::StatusOr<TrackerState> LiveTracker::SaveState() {
   return state;
 }
 
-absl::Status LiveTracker::LoadState(const TrackerState& state) {
-  ++loads_;
-  EMA_RETURN_IF_ERROR(Drain());
-  lending_.CancelTrial();
-  EMA_RETURN_IF_ERROR(model_.Refresh());
-  EMA_ASSIGN_OR_RETURN(InitialState initial,
-                       FromSavedState(state, model_.manifest(), options_, notify_));
-  EMA_RETURN_IF_ERROR(Open(initial));
-  model_.ExpectLoadOfConstants();
-  sum_.Restart();
-  return absl::OkStatus();
-}
-
 absl::Status LiveTracker::WaitAtEnd() {
+  EMA_RETURN_IF_ERROR(SettleDoubt());
   if (!sender_) return absl::OkStatus();
   EMA_RETURN_IF_ERROR(Drain());
   const bool known = !lasting_failure_.ok();
@@ -179,8 +211,51 @@ absl::Status LiveTracker::WaitAtEnd() {
   return known ? absl::OkStatus() : status;
 }
 
+bool LiveTracker::InOutage() const {
+  return sender_ && absl::IsUnavailable(sender_->lasting_failure());
+}
+
+absl::Status LiveTracker::AwaitDaemonThatIsBack() const {
+  if (!InOutage() || !sender_->session().DaemonAnswers({kLastLookSeconds})) return absl::OkStatus();
+  // The sender's second look from now is sure to have seen it.
+  const uint64_t looks = sender_->recoveries() + 2;
+  return AwaitSender([&] {
+    std::this_thread::sleep_for(kWaitSlice);
+    return !InOutage() || sender_->recoveries() >= looks;
+  });
+}
+
 absl::Status LiveTracker::EndRun(bool failed) {
-  if (!sender_ || sender_->IsDropping()) return absl::OkStatus();
+  if (!sender_) return absl::OkStatus();
+  EMA_RETURN_IF_ERROR(AwaitDaemonThatIsBack());
+  absl::Status status = sender_->IsDropping() ? absl::OkStatus() : Finish(failed);
+  if (absl::IsCancelled(status) || !InOutage()) return status;
+  absl::Status loss = ReportLoss();
+  return loss.ok() ? status : loss;
+}
+
+absl::Status LiveTracker::ReportLoss() {
+  const Session& session = sender_->session();
+  if (options_.transient || session.safe_step() >= last_step_) return absl::OkStatus();
+  const absl::Status outage = sender_->lasting_failure();
+  const std::string steps = absl::StrCat("steps ", session.safe_step() + 1, " to ", last_step_);
+  if (IsTimeout(outage) && !session.lost_daemon()) {
+    notify_(Notice::Kind::kNotDurable,
+            absl::StrCat(steps,
+                         " are in no checkpoint that the trainer has heard of, and are lost "
+                         "unless the daemon recovers: ",
+                         outage.message()));
+    return absl::OkStatus();
+  }
+  const std::string text = absl::StrCat(
+      steps, " are lost, since they are in no checkpoint that the trainer has heard of: ",
+      outage.message());
+  if (options_.on_error == OnError::kRaise) return absl::UnavailableError(text);
+  notify_(Notice::Kind::kWarning, text);
+  return absl::OkStatus();
+}
+
+absl::Status LiveTracker::Finish(bool failed) {
   meter_.Collect().IgnoreError();  // A GPU that has failed does not keep the run from ending.
   absl::Status status;
   for (int tries = 0; tries <= kMostReconnections; ++tries) {
@@ -202,29 +277,25 @@ absl::Status LiveTracker::EndRun(bool failed) {
 
 absl::Status LiveTracker::Close(bool failed) {
   absl::Status status = WaitAtEnd();
-  if (!absl::IsCancelled(status)) status.Update(EndRun(failed));
+  if (!absl::IsCancelled(status)) {
+    // Its error names the lost steps, if there are any.
+    absl::Status ended = EndRun(failed);
+    if (absl::IsUnavailable(ended) || status.ok()) status = std::move(ended);
+  }
+  if (absl::IsCancelled(status) && sender_ && !options_.transient &&
+      sender_->session().safe_step() < last_step_) {
+    notify_(
+        Notice::Kind::kNotDurable,
+        absl::StrCat("close() was interrupted, so its run may count as crashed, and the average "
+                     "may lack the last of the steps up to ",
+                     last_step_));
+  }
   copier_.Flush();
   loan_.reset();
   sender_.reset();
   slots_.clear();
-  status.Update(lending_.Close());
+  status.Update(lending_->Close());
   return status;
-}
-
-absl::Status LiveTracker::Open(InitialState& initial) {
-  if (const std::string& job = options_.shard.job_id; !job.empty()) {
-    initial.run_id = loads_ == 0 ? job : absl::StrCat(job, "-", loads_);
-  }
-  const uint64_t replaced = sender_ ? sender_->session().welcome().tracker_id : 0;
-  EMA_ASSIGN_OR_RETURN(std::unique_ptr<Session> session,
-                       Session::Open(client_, options_, model_, initial, replaced, notify_));
-  const Session::Welcome& welcome = session->welcome();
-  last_step_ = welcome.step;
-  last_samples_ = welcome.samples;
-  needs_step_ = welcome.resumed;
-  unregistered_ = lasting_failure_ = absl::OkStatus();
-  sender_ = std::make_unique<Sender>(std::move(session), options_.client.timeout);
-  return model_.AdoptRules(welcome.rules);
 }
 
 absl::StatusOr<PushJob> LiveTracker::JobFor(const PushOptions& push) {
@@ -267,23 +338,22 @@ absl::StatusOr<PushJob> LiveTracker::JobFor(const PushOptions& push) {
 absl::Status LiveTracker::LookAtModel() {
   EMA_RETURN_IF_ERROR(SettleLoan());
   EMA_RETURN_IF_ERROR(model_.Refresh());
-  EMA_RETURN_IF_ERROR(model_.CheckConstants());
   EMA_ASSIGN_OR_RETURN(const bool capturing, copier_.IsCapturing());
   if (capturing) {
     return InvalidError("a push cannot be part of a CUDA graph; push after each replay");
   }
-  return absl::OkStatus();
+  return constants_.CheckSome();
 }
 
 absl::Status LiveTracker::CaptureSum(PushJob job, const std::vector<TensorDelta>& deltas,
                                      bool due) {
   EMA_RETURN_IF_ERROR(Drain());
-  lending_.CancelTrial();
+  lending_->CancelTrial();
   EMA_RETURN_IF_ERROR(LookAtModel());
-  EMA_RETURN_IF_ERROR(sum_.Add(deltas));
+  EMA_RETURN_IF_ERROR(sum_->Add(deltas));
   if (!due) return absl::OkStatus();
-  job.plan = sum_.plan();
-  job.slot = sum_.slot();
+  job.plan = sum_->plan();
+  job.slot = sum_->slot();
   job.slot->Word(job.number).Open(PushState::kConfirmed);
   job.as_delta =
       !sender_->session().transports().shares_memory() && options_.transport != Transport::kStream;
@@ -310,14 +380,14 @@ absl::Status LiveTracker::Capture(PushJob job) {
   absl::Cleanup flush = [this] { copier_.Flush(); };
   EMA_ASSIGN_OR_RETURN(job.side_copies, copier_.Start(plan, job.slot));
   plan.Stage(*job.slot, pool_);
-  EMA_RETURN_IF_ERROR(lending_.Begin(job.slot));
+  EMA_RETURN_IF_ERROR(lending_->Begin(job.slot));
   std::move(flush).Cancel();
   if (lends) loan_.emplace(Loan{job.slot, job.plan, word, job.step, std::move(held)});
   const Transports& transports = sender_->session().transports();
   job.as_delta = options_.transport == Transport::kDelta;
   job.verdict_first = lends && (!transports.shares_memory() ||
                                 (plan.lent_regions.empty() && !transports.shadow_gpu().empty()));
-  sum_.Restart(job);
+  sum_->Restart(job);
   job.times = meter_.times();
   sender_->Submit(std::move(job));
   return absl::OkStatus();
@@ -336,10 +406,10 @@ absl::Status LiveTracker::PlanCapture(PushJob& job) {
       return absl::OkStatus();
     }
   }
-  EMA_ASSIGN_OR_RETURN(job.plan, lending_.Plan(transports.reach()));
+  EMA_ASSIGN_OR_RETURN(job.plan, lending_->Plan(transports.reach()));
   absl::Status taken = TakeSlot(job);
   if (!absl::IsResourceExhausted(taken) || GpuBytes(job.plan->slot_size) == 0) return taken;
-  lending_.StopStagingOnGpus(std::string(taken.message()));
+  lending_->StopStagingOnGpus(std::string(taken.message()));
   return PlanCapture(job);
 }
 
@@ -382,7 +452,7 @@ absl::Status LiveTracker::SettleLoan() {
     }
     return !daemon_reads || word.state() != PushState::kLent;
   }));
-  EMA_ASSIGN_OR_RETURN(const std::vector<size_t> disturbed, lending_.Disturbed());
+  EMA_ASSIGN_OR_RETURN(const std::vector<size_t> disturbed, lending_->Disturbed());
   if (disturbed.empty()) {
     if (!word.Advance(PushState::kLent, PushState::kConfirmed)) {
       word.Advance(PushState::kRead, PushState::kConfirmed);
@@ -407,6 +477,7 @@ absl::Status LiveTracker::SettleLoan() {
 
 absl::Status LiveTracker::Drain() {
   if (!sender_) return absl::OkStatus();
+  lending_->CancelRetrial();
   EMA_RETURN_IF_ERROR(SettleLoan());
   return AwaitSender([&] { return sender_->WaitASlice(last_job_); });
 }

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "client/cpp/constants.h"
 #include "client/cpp/lending.h"
 #include "client/cpp/sender.h"
 #include "client/cpp/summed_weights.h"
@@ -39,7 +40,11 @@ class LiveTracker {
   absl::Status Wait();
   absl::StatusOr<Snapshot> GetSnapshot(const std::string& track);
   absl::StatusOr<TrackerState> SaveState();
+  absl::Status CheckFrozen();
+
+  // These two are in reload.cc, as are the private methods from Reload to SettleDoubt.
   absl::Status LoadState(const TrackerState& state);
+  absl::StatusOr<std::vector<std::string>> Refresh();
 
   // As Wait, but a failure that the trainer has been told of is not raised again.
   absl::Status WaitAtEnd();
@@ -64,7 +69,31 @@ class LiveTracker {
     uint64_t job = 0;
   };
 
-  absl::Status Open(InitialState& initial);
+  // A registration that takes the place of this tracker's own.
+  struct Load {
+    uint64_t call_id;
+    std::string run_id;
+    std::optional<Manifest> manifest;  // If it is another than the model's.
+  };
+
+  // `initial` is for `model`, which is the tracker's own or one that was rebuilt from it.
+  absl::Status Reload(InitialState& initial, const TrackedModel& model);
+  absl::Status TakeRun(std::unique_ptr<Session> session, const std::optional<Manifest>& manifest);
+  absl::Status TakeManifest(const Manifest& manifest);
+  absl::StatusOr<bool> HasTakenEffect(const Load& load);
+  // If a load was cut short, finds out which run the daemon has, and goes on with that one.
+  absl::Status SettleDoubt();
+
+  // Of a run that was taken over.
+  absl::Status ExpectStoredConstants();
+
+  bool InOutage() const;
+  // During an outage, so that a call does not fail if a daemon came back a moment ago.
+  absl::Status AwaitDaemonThatIsBack() const;
+  absl::Status Finish(bool failed);
+  // At the end of a run that is in an outage: tells which steps go with the daemon.
+  absl::Status ReportLoss();
+
   absl::StatusOr<PushJob> JobFor(const PushOptions& push);
   absl::Status Capture(PushJob job);
   absl::Status CaptureSum(PushJob job, const std::vector<TensorDelta>& deltas, bool due);
@@ -99,11 +128,14 @@ class LiveTracker {
   ThreadPool pool_;
   WaitMeter meter_;
   GpuCopier copier_;
-  Lending lending_;
-  SummedWeights sum_;
+  Constants constants_;
+  // Never empty. They are made anew for another manifest.
+  std::optional<Lending> lending_;
+  std::optional<SummedWeights> sum_;
   std::vector<UsedSlot> slots_;
   std::unique_ptr<Sender> sender_;  // Null while `unregistered_` holds an error.
   std::optional<Loan> loan_;
+  std::optional<Load> doubt_;  // One that was cut short.
   absl::Status unregistered_;  // Why a LoadState has to come first, if one has.
   absl::Status lasting_failure_;
   int64_t last_step_ = 0;

@@ -22,6 +22,8 @@ struct Patience {
   std::function<bool()> made_progress;
   // As in ClientOptions.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> on_progress;
+  // Names the call, so that the daemon can be asked about it. 0 for none.
+  uint64_t call_id = 0;
 };
 
 // Calls `wait_a_slice` until it returns true. Past the timeout the error is DEADLINE_EXCEEDED.

@@ -125,7 +125,7 @@ v1::SnapshotRequest RequestFor(const std::string& name, const Selection& selecti
 absl::StatusOr<PullCall> BeginPull(Channel& channel, const v1::SnapshotRequest& request,
                                    const Patience& patience, Snapshot& snapshot) {
   PullCall pull;
-  EMA_ASSIGN_OR_RETURN(pull.call, channel.Start("Snapshot", channel.WhileHealthy(patience)));
+  EMA_ASSIGN_OR_RETURN(pull.call, channel.Start("Snapshot", channel.WhileAtWork(patience)));
   pull.call->Write(request, true);
   EMA_ASSIGN_OR_RETURN(pull.places, ReadManifest(*pull.call, snapshot));
   return pull;

@@ -21,7 +21,7 @@ constexpr double kRoundSeconds = 1;
 
 bool Session::HasLostDaemon() {
   const LocalLink* link = transports_->link();
-  lost_daemon_ |= link != nullptr && link->HasEnded();
+  if (link != nullptr && link->HasEnded()) lost_daemon_ = true;
   return lost_daemon_ && !finished_;
 }
 
@@ -134,7 +134,7 @@ absl::Status Session::Rejoin(const Patience& patience, const Notify& notify) {
   attachment_ = std::move(attachment);
   if (response->gpu_uuid() != transports_->shadow_gpu()) transports_->GiveUpOnGpus();
 
-  const bool is_new = std::exchange(lost_daemon_, false);
+  const bool is_new = lost_daemon_.exchange(false);
   if (answered_step_ < answered) {
     notify(Notice::Kind::kWarning,
            absl::StrCat("the daemon was restarted from its checkpoint of step ", answered_step_,

@@ -1,10 +1,10 @@
 #include "client/cpp/releases.h"
 
-#include <iostream>
 #include <map>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/warning.h"
 #include "common/mutex.h"
 #include "common/release.h"
 #include "common/text.h"
@@ -33,7 +33,7 @@ void NoteRelease(const std::string& address, absl::string_view release) {
     if (std::exchange(known.by_address[address], shown) == shown) return;
   }
   const std::string mismatch = ReleaseMismatch(address);
-  if (!mismatch.empty()) std::cerr << absl::StrCat("ema-sidecar: warning: ", mismatch, "\n");
+  if (!mismatch.empty()) PrintWarning(mismatch);
 }
 
 std::string ReleaseAt(const std::string& address) {

@@ -54,13 +54,14 @@ void Sender::NoteOutage(const absl::Status& failure) {
   {
     const MutexLock lock(mutex_);
     Fail(failure);
+    caller_knows_failure_ = true;
   }
   submitted_.NotifyAll();
 }
 
-bool Sender::IsDropping() const {
+absl::Status Sender::lasting_failure() const {
   const MutexLock lock(mutex_);
-  return !report_.lasting_failure.ok();
+  return report_.lasting_failure;
 }
 
 bool Sender::IsPending(uint64_t number) const {
@@ -182,6 +183,7 @@ void Sender::Tell(Notice::Kind kind, const std::string& text) {
 
 void Sender::Fail(const absl::Status& status) {
   report_.new_failure = status;
+  caller_knows_failure_ = false;
   if (absl::IsUnavailable(status) || absl::IsNotFound(status) || absl::IsPermissionDenied(status)) {
     report_.lasting_failure = status;
   }
@@ -194,8 +196,10 @@ void Sender::Recover() {
   const bool tries = session_->HasLostDaemon() || in_outage;
   const absl::Status status = tries ? Reconnect(nullptr, 0) : absl::OkStatus();
   mutex_.Lock();
+  ++recoveries_;
   if (absl::IsNotFound(status) || absl::IsPermissionDenied(status)) Fail(status);
   if (!in_outage || !status.ok()) return;
+  if (caller_knows_failure_) report_.new_failure = status;
   report_.lasting_failure = status;
   report_.notices.push_back(
       {Notice::Kind::kWarning,

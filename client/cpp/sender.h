@@ -45,7 +45,11 @@ class Sender {
   // How often the run has been claimed again.
   uint64_t reconnections() const { return reconnections_; }
 
-  bool IsDropping() const;
+  // How often it has looked for a daemon during an outage.
+  uint64_t recoveries() const { return recoveries_; }
+
+  absl::Status lasting_failure() const;
+  bool IsDropping() const { return !lasting_failure().ok(); }
   bool IsPending(uint64_t number) const;
   // Waits for one slice, or until no job up to `number` is pending, and says whether none is.
   bool WaitASlice(uint64_t number) const;
@@ -70,6 +74,7 @@ class Sender {
   std::atomic<bool> stopping_ = false;
   const Patience patience_;
   std::atomic<uint64_t> reconnections_ = 0;
+  std::atomic<uint64_t> recoveries_ = 0;
   uint64_t rejected_in_a_row_ = 0;  // Only the thread uses it.
 
   mutable Mutex mutex_;
@@ -77,6 +82,8 @@ class Sender {
   mutable CondVar finished_;
   std::deque<PushJob> jobs_ ABSL_GUARDED_BY(mutex_);
   Report report_ ABSL_GUARDED_BY(mutex_);
+  // Whether the last failure came from NoteOutage, and so is no news once the outage is over.
+  bool caller_knows_failure_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "client/cpp/autostart.h"
+#include "common/process_limits.h"
 #include "common/status.h"
 #include "common/wire.h"
 #include "ema/v1/service.pb.h"
@@ -61,6 +62,10 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                                                        const TrackedModel& model,
                                                        const InitialState& initial,
                                                        uint64_t replaced, const Notify& notify) {
+  // Before the daemon changes anything. For the sockets, the slots and two versions; and for a
+  // new connection, whose threads leave room for the tracker's own few.
+  EMA_RETURN_IF_ERROR(CheckFreeDescriptors(8 + 2 * static_cast<int>(options.tracks.size())));
+  EMA_RETURN_IF_ERROR(PrepareThreads(GrpcThreads()));
   EMA_ASSIGN_OR_RETURN(const std::string device, NameShadowDevice(options, model));
   std::unique_ptr<Session> session(new Session(client.daemons_[0], options, initial.manifest));
   Channel& channel = *session->channel_;
@@ -81,8 +86,11 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   header.set_if_exists(replaced != 0 ? v1::IF_EXISTS_ERROR
                                      : static_cast<v1::IfExists>(options.if_exists));
   if (header.has_state()) header.mutable_state()->set_tracker_id(replaced);
+  Patience named = patience;
+  named.call_id = initial.call_id;
   EMA_ASSIGN_OR_RETURN(const v1::RegisterResponse response,
-                       session->Register(request, initial, patience));
+                       session->Register(request, initial, named));
+  session->safe_step_ = initial.step;
 
   session->welcome_ = {response.run_id(), response.tracker_id(),   response.resumed(),
                        response.step(),   response.samples(),      /*rules=*/{},
@@ -103,6 +111,10 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   session->transports_->SetShadowGpu(response.gpu_uuid());
   EMA_RETURN_IF_ERROR(session->ProbeGpus(model.gpus(), patience, notify));
   return session;
+}
+
+absl::Status Session::GiveUp(const Client& client, uint64_t call_id, const Patience& patience) {
+  return client.daemons_[0]->GiveUp(call_id, patience);
 }
 
 absl::Status Session::ProbeGpus(const std::set<int>& gpus, const Patience& patience,
@@ -143,7 +155,7 @@ absl::StatusOr<v1::RegisterResponse> Session::Register(const v1::RegisterRequest
                                                        const InitialState& initial,
                                                        const Patience& patience) {
   EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
-                       channel_->Start("Register", channel_->WhileHealthy(patience)));
+                       channel_->Start("Register", channel_->WhileAtWork(patience)));
   call->Write(header, false);
   WriteManifest(*call, initial.manifest);
   WriteData<v1::RegisterRequest>(*call, initial.data);
@@ -280,18 +292,13 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
     if (job.slot->Word(job.number).state() == PushState::kRevoked) return Answer{};
     data = job.plan->Data(*job.slot);
   }
-  // A change of rules rebuilds the shadow before any weight is read.
-  if (header.rule_changes_size() > 0) {
-    patience.made_progress = [own = patience.made_progress,
-                              healthy = channel_->WhileHealthy(patience).made_progress] {
-      return (own && own()) || healthy();
-    };
-  }
+  // Both have the daemon at work before it reads any weight.
+  if (header.rule_changes_size() > 0 || job.as_delta) patience = channel_->WhileAtWork(patience);
 
   v1::PushResponse response;
   absl::Status status;
   if (job.as_delta) {
-    status = PushDelta(request, channel_->WhileHealthy(patience), response);
+    status = PushDelta(request, patience, response);
   } else {
     EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, channel_->Start("Push", patience));
     call->Write(request, data.empty());
@@ -303,6 +310,7 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
   EMA_RETURN_IF_ERROR(status);
   answered_step_ = job.step;
   answered_samples_ = job.samples;
+  if (response.has_durable_step()) safe_step_ = response.durable_step();
   return Answer{response.outcome() == v1::PUSH_OUTCOME_APPLIED,
                 response.outcome() == v1::PUSH_OUTCOME_REJECTED,
                 {response.warnings().begin(), response.warnings().end()}};
@@ -318,7 +326,7 @@ absl::Status Session::Finish(bool failed, const TrainerTimes& times, const Patie
   request.set_trainer_stall_seconds(times.stall_seconds);
   v1::FinishResponse response;
   EMA_RETURN_IF_ERROR(
-      channel_->Unary("Finish", request, response, channel_->WhileHealthy(patience)));
+      channel_->Unary("Finish", request, response, channel_->WhileAtWork(patience)));
   finished_ = true;
   if (!response.checkpoint_error().empty()) {
     notify(Notice::Kind::kNotDurable,

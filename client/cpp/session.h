@@ -42,6 +42,7 @@ struct InitialState {
   std::vector<Mapping> memory;  // Holds the data that is not the caller's.
   std::string run_id;           // Empty leaves it to the daemon.
   std::string lineage;
+  uint64_t call_id = 0;  // For Session::GiveUp.
 };
 
 // Sends a Register call its manifest, in as many messages as it takes.
@@ -99,6 +100,9 @@ class Session {
                                                        const InitialState& initial,
                                                        uint64_t replaced, const Notify& notify);
 
+  // For an Open that was cut short. Afterwards it has either taken effect, or never will.
+  static absl::Status GiveUp(const Client& client, uint64_t call_id, const Patience& patience);
+
   const Welcome& welcome() const { return welcome_; }
   Transports& transports() const { return *transports_; }
 
@@ -116,6 +120,16 @@ class Session {
 
   // The last step that the daemon is known to have dealt with.
   int64_t answered_step() const { return answered_step_; }
+
+  // These three are for any thread.
+  // The last step that is known to outlast the daemon: in a checkpoint, or in a state that it
+  // loaded.
+  int64_t safe_step() const { return safe_step_; }
+  // Whether a local daemon was seen to end, and no other has the run yet.
+  bool lost_daemon() const { return lost_daemon_; }
+  bool DaemonAnswers(const Patience& patience) const {
+    return channel_->CheckHealth(patience).ok();
+  }
 
   absl::Status Finish(bool failed, const TrainerTimes& times, const Patience& patience,
                       const Notify& notify);
@@ -179,7 +193,8 @@ class Session {
   uint64_t kept_job_ = 0;
   int64_t answered_step_ = 0;
   int64_t answered_samples_ = 0;
-  bool lost_daemon_ = false;  // Until another has the run.
+  std::atomic<int64_t> safe_step_ = 0;
+  std::atomic<bool> lost_daemon_ = false;
   std::atomic<bool> finished_ = false;
 };
 

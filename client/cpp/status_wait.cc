@@ -11,11 +11,6 @@
 #include "ema/v1/service.pb.h"
 
 namespace ema {
-namespace {
-
-constexpr double kFirstAnswerSeconds = 1;
-
-}  // namespace
 
 absl::Status CheckTimeout(double seconds) {
   if (seconds >= 0) return absl::OkStatus();
@@ -39,15 +34,16 @@ absl::StatusOr<RunStatus> StatusWait::Until(Wanted wanted, double timeout, doubl
   const Stopwatch total;
   const auto check = [&]() -> absl::Status {
     if (options_.check_interrupt) EMA_RETURN_IF_ERROR(options_.check_interrupt());
-    // Even a timeout of 0 leaves the daemon a moment for its first answer.
     const double limit = seen_ || !lost_.ok() ? timeout : std::max(timeout, kFirstAnswerSeconds);
     return total.Seconds() < limit ? absl::OkStatus() : TimedOut(timeout);
   };
   while (true) {
-    absl::StatusOr<RunStatus> status = Listen(wanted, {kForever, check});
-    if (!absl::IsUnavailable(status.status()) || timed_out_) return status;
+    absl::Status status =
+        daemons_[0]->Reconnecting([&] { return Listen(wanted, {kForever, check}).status(); });
+    if (status.ok()) return *seen_;
+    if (!absl::IsUnavailable(status) || timed_out_) return status;
     if (lost_.ok()) outage_ = Stopwatch();
-    lost_ = status.status();
+    lost_ = status;
     if (outage_.Seconds() >= longest_outage) return lost_;
     EMA_RETURN_IF_ERROR(check());
     std::this_thread::sleep_for(kWaitSlice);
@@ -106,8 +102,8 @@ absl::Status StatusWait::TimedOut(double timeout) {
   } else if (seen_ && seen_->run_id.empty()) {
     reason = shortfall_.empty() ? "no model of this name is registered" : shortfall_;
   } else if (seen_ && seen_->state != RunState::kRunning) {
-    reason =
-        absl::StrCat("its run ", RunStateName(seen_->state), " at step ", seen_->step, shortfall_);
+    reason = absl::StrCat("its run ", RunStateName(seen_->state), " at step ", seen_->step,
+                          ", and no other has begun", shortfall_);
   } else if (seen_) {
     reason = "its run is not that far yet" + shortfall_;
   }

@@ -10,6 +10,9 @@
 
 namespace ema {
 
+// Even a timeout of 0 leaves the daemon a moment for its first answer.
+inline constexpr double kFirstAnswerSeconds = 1;
+
 inline Patience PatienceOf(const ClientOptions& options) {
   return {options.timeout, options.check_interrupt, nullptr, options.on_progress};
 }

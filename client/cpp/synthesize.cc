@@ -31,7 +31,7 @@ absl::StatusOr<Pins> Begin(const Family& family, const ReservedStep* present,
   }
   for (ReservedStep::Pin& pin : pins) {
     EMA_ASSIGN_OR_RETURN(pin.call,
-                         pin.daemon->Start("Synthesize", pin.daemon->WhileHealthy(patience)));
+                         pin.daemon->Start("Synthesize", pin.daemon->WhileAtWork(patience)));
     request.set_name(pin.name);
     request.set_reservation_id(std::exchange(pin.id, 0));
     pin.call->Write(request, false);

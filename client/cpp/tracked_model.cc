@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <map>
-#include <span>
+#include <ranges>
 #include <tuple>
 #include <unordered_map>
 
@@ -10,10 +10,6 @@
 
 namespace ema {
 namespace {
-
-// A quantized base has over a thousand constants, whose stamps would cost more than all the rest of
-// a push. So they take turns, and a warning may come a few pushes after the write.
-constexpr size_t kConstantsAtOnce = 256;
 
 // Equal for two names of one tensor.
 auto Identity(const Weight& weight) {
@@ -38,7 +34,27 @@ absl::Status ValidateOptions(const RuleOptions& options) {
   return absl::OkStatus();
 }
 
+// Without their rules, which may change.
+std::map<std::string, TensorSpec> TrackedByName(const Manifest& manifest) {
+  std::map<std::string, TensorSpec> tensors;
+  for (const TensorSpec& tensor : manifest) {
+    if (tensor.rule == Rule::kIgnore) continue;
+    for (const std::string& name : tensor.names()) (tensors[name] = tensor).rule = Rule::kCopy;
+  }
+  return tensors;
+}
+
 }  // namespace
+
+std::vector<std::string> NamesThatDiffer(const Manifest& before, const Manifest& after) {
+  std::map<std::string, TensorSpec> differing = TrackedByName(before);
+  for (const auto& [name, tensor] : TrackedByName(after)) {
+    const auto [entry, is_new] = differing.emplace(name, tensor);
+    if (!is_new && entry->second == tensor) differing.erase(entry);
+  }
+  const auto names = std::views::keys(differing);
+  return {names.begin(), names.end()};
+}
 
 TrackedModel::TrackedModel(std::shared_ptr<WeightSource> source, RuleOptions options, Notify notify)
     : source_(std::move(source)), options_(std::move(options)), notify_(std::move(notify)) {}
@@ -49,6 +65,14 @@ absl::StatusOr<TrackedModel> TrackedModel::Create(std::shared_ptr<WeightSource> 
   TrackedModel model(std::move(source), std::move(options), std::move(notify));
   EMA_RETURN_IF_ERROR(model.source_->Refresh(model.weights_).status());
   EMA_RETURN_IF_ERROR(model.BuildManifest());
+  for (const auto* globs : {&model.options_.copy_names, &model.options_.ignore_names}) {
+    for (const std::string& glob : *globs) {
+      const auto matches = [&](const Weight& one) { return MatchesAny({glob}, one.spec.name); };
+      if (std::ranges::any_of(model.weights_, matches)) continue;
+      model.notify_(Notice::Kind::kWarning,
+                    absl::StrCat("no tensor's name matches ", Quoted(glob)));
+    }
+  }
   return model;
 }
 
@@ -86,15 +110,6 @@ absl::Status TrackedModel::BuildManifest() {
   if (std::all_of(manifest_.begin(), manifest_.end(),
                   [](const TensorSpec& tensor) { return tensor.rule == Rule::kIgnore; })) {
     return InvalidError("there is no tensor to track");
-  }
-  for (const auto* globs : {&options_.copy_names, &options_.ignore_names}) {
-    for (const std::string& glob : *globs) {
-      const std::vector<std::string> one = {glob};
-      if (std::none_of(weights_.begin(), weights_.end(),
-                       [&](const Weight& weight) { return MatchesAny(one, weight.spec.name); })) {
-        notify_(Notice::Kind::kWarning, absl::StrCat("no tensor's name matches ", Quoted(glob)));
-      }
-    }
   }
   EMA_RETURN_IF_ERROR(ValidateManifest(manifest_));
   EMA_RETURN_IF_ERROR(MatchManifest());
@@ -173,15 +188,13 @@ void TrackedModel::UpdateRules() {
 absl::Status TrackedModel::AdoptRules(const std::vector<Rule>& rules) {
   if (rules.size() != manifest_.size()) return absl::InternalError("the daemon sent no rules");
   rule_changes_.clear();
-  constants_.clear();
   std::vector<size_t> trained_masks;
   for (size_t i = 0; i < rules.size(); ++i) {
-    if (manifest_[i].rule == Rule::kAverage && rules[i] == Rule::kMask &&
+    if (matched_ && manifest_[i].rule == Rule::kAverage && rules[i] == Rule::kMask &&
         weight(i).role == Role::kTrainable) {
       trained_masks.push_back(i);
     }
     manifest_[i].rule = rules[i];
-    if (rules[i] == Rule::kOnce) constants_.push_back(i);
   }
   if (!trained_masks.empty()) {
     notify_(Notice::Kind::kWarning,
@@ -190,7 +203,6 @@ absl::Status TrackedModel::AdoptRules(const std::vector<Rule>& rules) {
                          "averaged; create the tracker after the weights are initialised"));
   }
   UpdateRules();
-  EMA_ASSIGN_OR_RETURN(constant_stamps_, Stamps(constants_));
   return absl::OkStatus();
 }
 
@@ -202,43 +214,31 @@ absl::Status TrackedModel::Refresh() {
   if (absl::Status status = MatchManifest(); !status.ok()) {
     if (!absl::IsFailedPrecondition(status)) return status;
     return MismatchError(status.message(),
-                         "; a new Tracker with if_exists=\"replace\" starts again");
+                         "; refresh() adopts the model as it now is, and keeps the other averages");
   }
   UpdateRules();
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> TrackedModel::NextConstantsAreUnwritten() {
-  const size_t first = next_constant_ < constants_.size() ? next_constant_ : 0;
-  next_constant_ = std::min(first + kConstantsAtOnce, constants_.size());
-  const std::span<const size_t> turn = std::span(constants_).subspan(first, next_constant_ - first);
-  EMA_ASSIGN_OR_RETURN(const std::vector<Stamp> now, Stamps({turn.begin(), turn.end()}));
-  return std::ranges::equal(now, std::span(constant_stamps_).subspan(first, turn.size()), {},
-                            &Stamp::version, &Stamp::version);
+absl::StatusOr<TrackedModel> TrackedModel::Rebuilt() const {
+  TrackedModel model(source_, options_, notify_);
+  model.weights_ = weights_;
+  EMA_RETURN_IF_ERROR(model.BuildManifest());
+  // A tensor that was frozen in the course of training keeps its average, whatever `frozen` says.
+  const std::map<std::string, TensorSpec> tracked = TrackedByName(manifest_);
+  for (TensorSpec& tensor : model.manifest_) {
+    if (tensor.rule == Rule::kIgnore && tracked.contains(tensor.name)) tensor.rule = Rule::kCopy;
+  }
+  EMA_RETURN_IF_ERROR(model.MatchManifest());
+  return model;
 }
 
-absl::Status TrackedModel::CheckConstants() {
-  if (constants_.empty()) return absl::OkStatus();
-  if (!constant_stamps_.empty()) {
-    EMA_ASSIGN_OR_RETURN(const bool unwritten, NextConstantsAreUnwritten());
-    if (unwritten) return absl::OkStatus();
-  }
-  EMA_ASSIGN_OR_RETURN(const std::vector<Stamp> now, Stamps(constants_));
-  if (constant_stamps_.empty()) constant_stamps_ = now;
-  std::vector<size_t> written;
-  for (size_t i = 0; i < now.size(); ++i) {
-    const bool stored_once = manifest_[constants_[i]].rule == Rule::kOnce;
-    if (stored_once && now[i].version != constant_stamps_[i].version) {
-      written.push_back(constants_[i]);
-    }
-  }
-  if (written.empty()) return absl::OkStatus();
-  constants_.clear();
-  notify_(Notice::Kind::kWarning,
-          absl::StrCat("something wrote to the frozen ", TensorsText(manifest_, written),
-                       ", but snapshots keep the value from registration; pass frozen=\"copy\" or "
-                       "\"average\" to follow it"));
-  return absl::OkStatus();
+void TrackedModel::Replace(Manifest manifest) {
+  manifest_ = std::move(manifest);
+  sources_.assign(manifest_.size(), 0);
+  wanted_.assign(manifest_.size(), Rule::kIgnore);
+  rule_changes_.clear();
+  matched_ = false;
 }
 
 StridedView TrackedModel::View(size_t tensor) const {

@@ -36,6 +36,11 @@ class TrackedModel {
   // Looks at the source again. It is an error if a name, shape, dtype or tie is not as registered.
   absl::Status Refresh();
 
+  // A model of the weights that the last Refresh saw, whether or not they were as registered.
+  absl::StatusOr<TrackedModel> Rebuilt() const;
+  // Takes over such a model's manifest. A Refresh comes next.
+  void Replace(Manifest manifest);
+
   // Rises whenever an address, a stride or a rule has changed.
   uint64_t generation() const { return generation_; }
 
@@ -60,12 +65,6 @@ class TrackedModel {
 
   absl::Status MoveBack() { return source_->MoveBack(); }
 
-  // Warns of tensors that are stored once and have been written since.
-  absl::Status CheckConstants();
-
-  // Counts such writes only from the next check on. A job may load its weights after their average.
-  void ExpectLoadOfConstants() { constant_stamps_.clear(); }
-
  private:
   TrackedModel(std::shared_ptr<WeightSource> source, RuleOptions options, Notify notify);
 
@@ -73,7 +72,6 @@ class TrackedModel {
   absl::Status BuildManifest();
   absl::Status MatchManifest();
   void UpdateRules();
-  absl::StatusOr<bool> NextConstantsAreUnwritten();
   std::vector<size_t> SourceIndices(const std::vector<size_t>& tensors) const;
 
   std::shared_ptr<WeightSource> source_;
@@ -90,10 +88,10 @@ class TrackedModel {
   std::vector<Rule> wanted_;     // For each tensor, the rule that the options now give it.
   std::vector<std::pair<size_t, Rule>> rule_changes_;
   bool warned_of_thaw_ = false;
-  size_t next_constant_ = 0;
-  std::vector<size_t> constants_;
-  std::vector<Stamp> constant_stamps_;
 };
+
+// Of the tensors that either tracks: those that the other lacks, or has in another form.
+std::vector<std::string> NamesThatDiffer(const Manifest& before, const Manifest& after);
 
 }  // namespace ema
 

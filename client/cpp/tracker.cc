@@ -70,6 +70,16 @@ class GuardedTracker final : public Tracker {
     return Guarded([&] { return live_->LoadState(state); });
   }
 
+  absl::StatusOr<std::vector<std::string>> Refresh() override {
+    absl::StatusOr<std::vector<std::string>> names;
+    EMA_RETURN_IF_ERROR(Guarded([&] { return (names = live_->Refresh()).status(); }));
+    return names;
+  }
+
+  absl::Status CheckFrozen() override {
+    return live_ ? Guarded([&] { return live_->CheckFrozen(); }) : absl::OkStatus();
+  }
+
   void SetAverageInUse(bool in_use) override { averages_in_use_ += in_use ? 1 : -1; }
 
   absl::Status Close(bool failed) override {

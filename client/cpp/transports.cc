@@ -7,6 +7,7 @@
 #include "common/random_id.h"
 #include "common/shadow_device.h"
 #include "common/status.h"
+#include "common/typed.h"
 
 namespace ema {
 namespace {
@@ -27,7 +28,7 @@ bool IsNoAnswer(const absl::Status& probe) {
 
 absl::StatusOr<std::string> NameShadowDevice(const TrackerOptions& options,
                                              const TrackedModel& model) {
-  std::string name = options.shadow_device;
+  std::string name = TypedDevice(options.shadow_device);
   if (name == "cuda" && !model.gpus().empty()) absl::StrAppend(&name, ":", *model.gpus().begin());
   // The default daemon is on this machine, and its first GPU may be none of this job's.
   if (name == "cuda") {

@@ -2,12 +2,12 @@
 
 #include <dlfcn.h>
 
-#include <cstdlib>
 #include <map>
 #include <string>
 
 #include "common/mutex.h"
 #include "common/status.h"
+#include "common/typed.h"
 
 namespace ema::cuda {
 namespace {
@@ -32,8 +32,8 @@ absl::StatusOr<Driver> LoadLibrary(const std::string& path) {
 absl::StatusOr<const Driver*> Driver::Load() {
   static auto* const mutex = new Mutex();
   static auto* const loaded = new std::map<std::string, Driver>();
-  const char* named = std::getenv("EMA_SIDECAR_LIBCUDA");
-  const std::string path = named != nullptr && *named != '\0' ? named : kSystemLibrary;
+  const std::string named = Variable("EMA_SIDECAR_LIBCUDA");
+  const std::string path = named.empty() ? kSystemLibrary : named;
   const MutexLock lock(*mutex);
   if (!loaded->contains(path)) {
     EMA_ASSIGN_OR_RETURN(const Driver driver, LoadLibrary(path));

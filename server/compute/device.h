@@ -22,6 +22,8 @@
 
 namespace ema {
 
+class Cache;
+
 // A block of a device's memory. Thread-safe.
 class Buffer {
  public:
@@ -98,6 +100,8 @@ class Device {
   // RESOURCE_EXHAUSTED, with the bytes needed and free, unless `bytes` more would fit.
   virtual absl::Status CheckRoom(int64_t bytes) const = 0;
   virtual absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) = 0;
+  // Has `cache` free its idle buffers before anything is refused. A GPU keeps no spare ones.
+  virtual void AddCache(const std::weak_ptr<Cache>& /*cache*/) {}
 
   // Reads each input and updates every track. Calls `progress`, if set, from any thread as the work
   // advances. After an error, either no track has changed or the device has failed for good.

@@ -7,7 +7,9 @@
 #include <limits>
 
 #include "common/chunks.h"
+#include "common/process_limits.h"
 #include "common/status.h"
+#include "server/compute/headroom.h"
 #include "server/compute/host_buffer.h"
 #include "server/compute/kernel.h"
 #include "server/compute/libtorch.h"
@@ -93,10 +95,20 @@ bool Overflowed(const std::byte* from, Dtype from_dtype, const std::byte* to, Dt
 
 }  // namespace
 
-absl::Status HostDevice::CheckRoom(int64_t bytes) const { return CheckMemoryAvailable(bytes); }
+absl::Status HostDevice::CheckRoom(int64_t bytes) const {
+  return budget_.WithRoom([&] {
+    EMA_RETURN_IF_ERROR(CheckAddressSpace(bytes, 0));
+    return CheckMemoryAvailable(bytes);
+  });
+}
 
 absl::StatusOr<std::unique_ptr<Buffer>> HostDevice::Allocate(int64_t bytes) {
-  return AllocateHostBuffer(bytes, budget_);
+  // Each buffer is a descriptor too, and idle ones must not take those that sockets and files need.
+  budget_.WithRoom([] { return CheckNextDescriptor(kModelFileParts); }).IgnoreError();
+  absl::StatusOr<std::unique_ptr<Buffer>> buffer;
+  EMA_RETURN_IF_ERROR(
+      budget_.WithRoom([&] { return (buffer = AllocateHostBuffer(bytes, budget_)).status(); }));
+  return buffer;
 }
 
 absl::StatusOr<BlendResult> HostDevice::Blend(std::span<const BlendInput> inputs,

@@ -19,6 +19,7 @@ class HostDevice final : public Device {
   std::string name() const override { return "cpu"; }
   absl::Status CheckRoom(int64_t bytes) const override;
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override;
+  void AddCache(const std::weak_ptr<Cache>& cache) override { budget_.AddCache(cache); }
   absl::StatusOr<BlendResult> Blend(std::span<const BlendInput> inputs,
                                     std::span<const BlendTrack> tracks, Dtype shadow,
                                     const std::function<void()>& progress) override;
@@ -28,7 +29,7 @@ class HostDevice final : public Device {
 
  private:
   ThreadPool pool_;
-  MemoryBudget budget_;
+  mutable MemoryBudget budget_;
 };
 
 }  // namespace ema

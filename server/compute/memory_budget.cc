@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "common/status.h"
 
 namespace ema {
 namespace {
@@ -27,12 +28,35 @@ MemoryBudget::~MemoryBudget() {
 }
 
 absl::StatusOr<Claim> MemoryBudget::Reserve(int64_t bytes) {
-  if (Claim claim = bytes_.TryTake(bytes)) return claim;
-  Sweep();
-  if (Claim claim = bytes_.TryTake(bytes)) return claim;
-  return absl::ResourceExhaustedError(absl::StrCat(
-      bytes > 0 ? absl::StrCat("it needs ", bytes, " bytes of memory, and ") : "", bytes_.used(),
-      " bytes are in use; the limit is ", limit(), " (emad --max-memory)"));
+  Claim claim;
+  EMA_RETURN_IF_ERROR(WithRoom([&] {
+    claim = bytes_.TryTake(bytes);
+    if (claim) return absl::OkStatus();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        bytes > 0 ? absl::StrCat("it needs ", bytes, " bytes of memory, and ") : "", bytes_.used(),
+        " bytes are in use; the limit is ", limit(), " (emad --max-memory)"));
+  }));
+  return claim;
+}
+
+void MemoryBudget::AddCache(std::weak_ptr<Cache> cache) {
+  const MutexLock lock(mutex_);
+  std::erase_if(caches_, [](const std::weak_ptr<Cache>& one) { return one.expired(); });
+  caches_.push_back(std::move(cache));
+}
+
+absl::Status MemoryBudget::WithRoom(absl::FunctionRef<absl::Status()> attempt) {
+  if (absl::Status status = attempt(); !absl::IsResourceExhausted(status)) return status;
+  std::vector<std::weak_ptr<Cache>> caches;
+  {
+    const MutexLock lock(mutex_);
+    caches = caches_;
+  }
+  for (const std::weak_ptr<Cache>& weak : caches) {
+    if (const std::shared_ptr<Cache> cache = weak.lock()) cache->FreeIdle();
+  }
+  Sweep();  // Last, since a lease that has ended keeps its buffer's memory until then.
+  return attempt();
 }
 
 void MemoryBudget::AddLease(std::function<bool()> is_held) {

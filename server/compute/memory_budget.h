@@ -5,14 +5,26 @@
 #include <functional>
 #include <limits>
 #include <list>
+#include <memory>
 #include <string>
 #include <thread>
+#include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/mutex.h"
 #include "server/compute/quota.h"
 
 namespace ema {
+
+// Keeps buffers that nobody uses, because somebody may soon.
+class Cache {
+ public:
+  virtual ~Cache() = default;
+
+  // Any thread may call it.
+  virtual void FreeIdle() = 0;
+};
 
 // The host memory that the daemon's buffers take, for as long as anyone holds them. Every buffer is
 // charged. Only what may be refused, a reader or a new model, reserves first. Thread-safe.
@@ -38,6 +50,12 @@ class MemoryBudget {
   // Drops the leases that have ended. A thread does that too, every so often.
   void Sweep();
 
+  void AddCache(std::weak_ptr<Cache> cache);
+
+  // Calls `attempt`. If that is RESOURCE_EXHAUSTED, it frees all that nobody uses, and calls it
+  // again. Whatever refuses for want of memory or descriptors does so through this.
+  absl::Status WithRoom(absl::FunctionRef<absl::Status()> attempt);
+
  private:
   void SweepUntilStopped();
 
@@ -46,6 +64,7 @@ class MemoryBudget {
   Mutex mutex_;
   CondVar changed_;
   std::list<std::function<bool()>> leases_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<Cache>> caches_ ABSL_GUARDED_BY(mutex_);
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };

@@ -13,6 +13,12 @@ constexpr double kSurplusSeconds = 2;
 
 }  // namespace
 
+std::shared_ptr<BufferPool> BufferPool::Create(Device& device, int64_t buffer_bytes) {
+  std::shared_ptr<BufferPool> pool(new BufferPool(device, buffer_bytes));
+  device.AddCache(pool);
+  return pool;
+}
+
 BufferPool::BufferPool(Device& device, int64_t buffer_bytes)
     : device_(device), buffer_bytes_(buffer_bytes) {}
 
@@ -53,7 +59,7 @@ absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Hold(
     entry = &*std::find_if(entries_.begin(), entries_.end(),
                            [&](const Entry& other) { return other.buffer == buffer; });
     ++entry->holds;
-    surplus_since_.reset();
+    NoteSurplus();
   }
   std::shared_ptr<const Buffer> held(
       buffer.get(), [pool = weak_from_this(), entry, lease = buffer](const Buffer* /*same*/) {
@@ -99,23 +105,45 @@ bool BufferPool::Tend() {
 
   std::list<Entry> freed;  // Destroyed after the lock is released.
   const MutexLock lock(mutex_);
-  int surplus = CountWithoutReaders() - reserve_;
-  if (surplus <= 0) {
-    surplus_since_.reset();
-  } else if (!surplus_since_) {
-    surplus_since_.emplace();
-  } else if (surplus_since_->Seconds() >= kSurplusSeconds) {
-    for (auto next = entries_.begin(); next != entries_.end() && surplus > 0;) {
-      const auto entry = next++;
-      if (!entry->IsFree()) continue;
-      freed.splice(freed.end(), entries_, entry);
-      --surplus;
-    }
+  if (NoteSurplus() > 0 && surplus_->time.Seconds() >= kSurplusSeconds) {
+    freed = TakeFree(surplus_->least);
   }
   const auto acquired = std::count_if(entries_.begin(), entries_.end(),
                                       [](const Entry& entry) { return entry.acquired; });
   return std::ssize(entries_) > std::max<int64_t>(reserve_, acquired) ||
          std::any_of(entries_.begin(), entries_.end(), [](const Entry& e) { return e.holds > 0; });
+}
+
+void BufferPool::FreeIdle() {
+  std::list<Entry> freed;  // Destroyed after the lock is released.
+  const MutexLock lock(mutex_);
+  freed = TakeFree(NoteSurplus());
+}
+
+int BufferPool::NoteSurplus() {
+  const int now = CountWithoutReaders() - reserve_;
+  if (now <= 0) {
+    surplus_.reset();
+  } else if (surplus_) {
+    surplus_->least = std::min(surplus_->least, now);
+  } else {
+    surplus_ = Surplus{now};
+  }
+  return now;
+}
+
+std::list<BufferPool::Entry> BufferPool::TakeFree(int count) {
+  std::list<Entry> taken;
+  // The newest first, since Acquire prefers the oldest, which are warm.
+  for (auto end = entries_.end(); end != entries_.begin() && std::ssize(taken) < count;) {
+    if (const auto entry = std::prev(end); entry->IsFree()) {
+      taken.splice(taken.end(), entries_, entry);
+    } else {
+      end = entry;
+    }
+  }
+  surplus_.reset();
+  return taken;
 }
 
 BufferPool::Usage BufferPool::usage() const {

@@ -17,15 +17,15 @@ namespace ema {
 // The equal buffers that a model's tracks take turns in. It keeps a reserve of them that no reader
 // holds, so that an update always finds one, and recycles a buffer only when nobody can see it.
 // Thread-safe. Its lock is never held while memory is allocated, touched or freed.
-class BufferPool : public std::enable_shared_from_this<BufferPool> {
+class BufferPool final : public Cache, public std::enable_shared_from_this<BufferPool> {
  public:
   struct Usage {
     int64_t bytes = 0;
     int64_t reader_bytes = 0;
   };
 
-  // Own it with a shared_ptr. `device` outlives it. The reserve starts at 0.
-  BufferPool(Device& device, int64_t buffer_bytes);
+  // `device` outlives it. The reserve starts at 0.
+  static std::shared_ptr<BufferPool> Create(Device& device, int64_t buffer_bytes);
 
   // A buffer to write. It comes back when the last copy of the pointer is gone.
   absl::StatusOr<std::shared_ptr<Buffer>> Acquire();
@@ -45,6 +45,9 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   // Returns whether it should be called again soon.
   bool Tend();
 
+  // Frees all that are surplus now.
+  void FreeIdle() override;
+
   Usage usage() const;
 
  private:
@@ -58,6 +61,18 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
     bool IsFree() const { return !acquired && !HasReaders(); }
   };
 
+  // A stretch of time through which some buffers have been surplus.
+  struct Surplus {
+    int least = 0;
+    Stopwatch time;
+  };
+
+  BufferPool(Device& device, int64_t buffer_bytes);
+
+  // Returns the buffers that are surplus now.
+  int NoteSurplus() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Up to `count` free entries, to be destroyed once the lock is released.
+  std::list<Entry> TakeFree(int count) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int CountWithoutReaders() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Buffer> Lease(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Buffer> TakeUntouched();
@@ -68,7 +83,7 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
   mutable Mutex mutex_;
   int reserve_ ABSL_GUARDED_BY(mutex_) = 0;
   std::list<Entry> entries_ ABSL_GUARDED_BY(mutex_);
-  std::optional<Stopwatch> surplus_since_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Surplus> surplus_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ema

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <iterator>
 #include <unordered_map>
 #include <utility>
 
 #include "absl/strings/str_join.h"
 #include "common/status.h"
+#include "common/wrapped_names.h"
 
 namespace ema {
 namespace {
@@ -31,9 +33,20 @@ std::string Difference(const TensorSpec& file, const TensorSpec& model) {
   return text("dtype", Quoted(file.dtype_name()), Quoted(model.dtype_name()));
 }
 
+// For each of the file's tensors, its name in the model, which may be wrapped in another way.
+std::vector<std::string> NamesFor(const Manifest& file, const Manifest& model) {
+  std::vector<std::string> saved;
+  std::vector<std::string> own;
+  saved.reserve(file.size());
+  for (const TensorSpec& tensor : file) saved.push_back(tensor.name);
+  for (const TensorSpec& tensor : model) std::ranges::move(tensor.names(), std::back_inserter(own));
+  return NamesInModel(saved, own);
+}
+
 absl::StatusOr<Sources> Match(const Manifest& file, const Manifest& model) {
+  const std::vector<std::string> names = NamesFor(file, model);
   std::unordered_map<std::string, size_t> unused;
-  for (size_t i = 0; i < file.size(); ++i) unused.emplace(file[i].name, i);
+  for (size_t i = 0; i < file.size(); ++i) unused.emplace(names[i], i);
   Sources sources(model.size());
   std::vector<size_t> missing;
   std::vector<std::string> differences;
@@ -55,7 +68,7 @@ absl::StatusOr<Sources> Match(const Manifest& file, const Manifest& model) {
   if (!missing.empty()) differences.push_back("the file lacks " + TensorsText(model, missing));
   std::vector<size_t> extra;
   for (size_t i = 0; i < file.size(); ++i) {
-    if (unused.contains(file[i].name)) extra.push_back(i);
+    if (unused.contains(names[i])) extra.push_back(i);
   }
   if (!extra.empty()) differences.push_back("the model lacks " + TensorsText(file, extra));
   if (differences.empty()) return sources;

@@ -27,8 +27,9 @@ void SetDecay(TrackStats& stats, double log_decay_per_step) {
 }  // namespace
 
 Model::Model(const Placement& placement, const Registration& registration, Version first,
-             std::function<void()> on_change)
+             TrainerOrder& order, std::function<void()> on_change)
     : placement_(placement),
+      order_(order),
       on_change_(std::move(on_change)),
       imported_(registration.imported()),
       version_(std::make_shared<const Version>(std::move(first))),
@@ -42,7 +43,8 @@ Model::Model(const Placement& placement, const Registration& registration, Versi
              .device = placement.shadow().name(),
              .shadow_dtype = registration.shadow},
       tracker_id_(RandomId()),
-      since_(Now()),
+      since_(registration.recovery ? registration.recovery->since : order.Next()),
+      granted_here_(!registration.recovery),
       awaits_first_update_(!registration.recovery),
       connection_id_(registration.connection_id),
       transient_(registration.transient) {
@@ -51,7 +53,6 @@ Model::Model(const Placement& placement, const Registration& registration, Versi
   if (const std::optional<RunIdentity>& run = registration.recovery) {
     stats_.run_id = run->run_id;
     tracker_id_ = run->tracker_id;
-    since_ = run->since;
   }
   if (registration.saved) {
     last_step_ = registration.saved->step;
@@ -251,6 +252,8 @@ void Model::Publish(const Update& update, std::vector<std::string>& warnings) {
   stats_.skipped += most_skipped;
   stats_.last_update_seconds = update.seconds();
   stats_.total_update_seconds += update.seconds();
+  // A reservation or a checkpoint may keep the pool of the old rules, but has no use for spares.
+  if (version_->pool != update.next().pool) version_->pool->SetReserve(0);
   // `update` still holds the old version, so no memory is freed under the lock.
   version_ = std::make_shared<const Version>(update.next());
 }
@@ -271,6 +274,7 @@ void Model::CheckPrecision(size_t track, double log_decay, std::vector<std::stri
 void Model::Retire(absl::Status reason) {
   const MutexLock lock(mutex_);
   retired_ = std::move(reason);
+  version_->pool->SetReserve(0);
 }
 
 bool Model::RetireIfSpent(absl::Status reason) {

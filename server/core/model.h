@@ -21,6 +21,7 @@
 #include "server/core/saved_run.h"
 #include "server/core/shadow_gate.h"
 #include "server/core/snapshot.h"
+#include "server/core/trainer_order.h"
 #include "server/core/update.h"
 #include "server/core/upload.h"
 
@@ -75,8 +76,9 @@ struct ArchiveDuty {
 class Model {
  public:
   // `on_change` is called, with no lock held, after the step or the run's state has changed.
+  // `order` outlives it.
   Model(const Placement& placement, const Registration& registration, Version first,
-        std::function<void()> on_change);
+        TrainerOrder& order, std::function<void()> on_change);
 
   // What the model's present trainer needs to know.
   Registered Welcome(bool resumed);
@@ -177,7 +179,7 @@ class Model {
   bool Tend();
 
  private:
-  static int64_t Now();  // For RunIdentity::since.
+  bool IsTakenFrom(const RunIdentity& run) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   RunMark MarkLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Without the manifest, and with the version as it lies.
   SavedRun TakeRun() const;
@@ -198,6 +200,7 @@ class Model {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const Placement placement_;
+  TrainerOrder& order_;
   const std::function<void()> on_change_;
   const bool imported_;
   Lineage lineage_;  // Set by the constructor alone.
@@ -217,6 +220,8 @@ class Model {
   bool handed_over_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t tracker_id_ ABSL_GUARDED_BY(mutex_);
   int64_t since_ ABSL_GUARDED_BY(mutex_);
+  // Whether the trainer got the model from this daemon, and not from an earlier one.
+  bool granted_here_ ABSL_GUARDED_BY(mutex_);
   std::optional<Stopwatch> awaited_ ABSL_GUARDED_BY(mutex_);
   // Whether the trainer has yet to show that its steps are the model's.
   bool awaits_first_update_ ABSL_GUARDED_BY(mutex_);

@@ -1,7 +1,6 @@
 // The methods of Model by which trainers come to a run and leave it.
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "common/random_id.h"
@@ -51,9 +50,10 @@ absl::Status CheckSameTracks(const std::vector<TrackSpec>& given,
 
 }  // namespace
 
-int64_t Model::Now() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
+// A trainer that this daemon has let in came after all the others, also after one whose number the
+// daemon could not know.
+bool Model::IsTakenFrom(const RunIdentity& run) const {
+  return since_ > run.since || (granted_here_ && tracker_id_ != run.tracker_id);
 }
 
 Registered Model::Welcome(bool resumed) {
@@ -108,7 +108,8 @@ absl::StatusOr<Registered> Model::Resume(const Registration& registration) {
     tracks_ = registration.tracks;
     warned_of_precision_.assign(tracks_.size(), false);
     tracker_id_ = RandomId();
-    since_ = std::max(Now(), since_);
+    since_ = order_.Next();
+    granted_here_ = true;
     awaits_first_update_ = true;
     connection_id_ = registration.connection_id;
     transient_ = registration.transient;
@@ -128,7 +129,7 @@ absl::StatusOr<Registered> Model::Rejoin(const Registration& registration) {
     const ShadowGate::Turn after_last_update(gate_, ShadowGate::Caller::kTrainer);
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(retired_);
-    if (since_ > run.since) return TakenOver();
+    if (IsTakenFrom(run)) return TakenOver();
     if (stats_.run_id != run.run_id || imported_) {
       return absl::NotFoundError("the daemon has only an earlier run of it");
     }
@@ -147,7 +148,7 @@ absl::StatusOr<Registered> Model::Rejoin(const Registration& registration) {
 
 absl::Status Model::CheckNotTakenFrom(const RunIdentity& run) const {
   const MutexLock lock(mutex_);
-  return since_ > run.since ? TakenOver() : absl::OkStatus();
+  return IsTakenFrom(run) ? TakenOver() : absl::OkStatus();
 }
 
 absl::Status Model::CheckTrainer(uint64_t tracker_id) const {
@@ -188,7 +189,7 @@ absl::StatusOr<std::shared_ptr<Model>> Model::Successor(const Placement& placeme
   }
   absl::StatusOr<Version> fitted = FitToTrainer(placement, *version, trainer);
   EMA_RETURN_IF_ERROR(WithContext(fitted.status(), "cannot go on from the file that was imported"));
-  return std::make_shared<Model>(placement, own, *std::move(fitted), on_change_);
+  return std::make_shared<Model>(placement, own, *std::move(fitted), order_, on_change_);
 }
 
 absl::Status Model::CheckReplaceableBy(const Registration& import) const {

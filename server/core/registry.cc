@@ -1,11 +1,15 @@
 #include "server/core/registry.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <utility>
 
+#include "common/process_limits.h"
 #include "common/shadow_device.h"
 #include "common/shards.h"
 #include "common/status.h"
+#include "server/compute/headroom.h"
 #include "server/core/imported.h"
 
 namespace ema {
@@ -14,6 +18,9 @@ namespace {
 // The kernel does not announce that a reader has let go, so buffers that are out are looked at
 // this often. With none out, the thread sleeps.
 constexpr std::chrono::milliseconds kTendingInterval(500);
+// The heap keeps what manifests and messages took, in pieces that free() does not give back. It is
+// trimmed no more often than this, since a stream then faults its messages' buffers in again.
+constexpr double kTrimSeconds = 2;
 // Far more than the models that one process reads.
 constexpr size_t kMaxHolds = 4096;
 
@@ -24,10 +31,15 @@ absl::Status Replaced() { return absl::PermissionDeniedError("another trainer ha
 // A run on the host gives up its spare buffers when it ends, and needs them again to go on.
 absl::Status CheckRoomForSpares(const Model& model, MemoryBudget& budget) {
   const ModelStats stats = model.Stats();
-  const BufferPool::Usage usage = model.version()->pool->usage();
-  const int64_t lacking = 2 * std::ssize(stats.tracks) * stats.tracks.front().bytes -
-                          (usage.bytes - usage.reader_bytes);
-  return stats.device == "cpu" && lacking > 0 ? budget.Reserve(lacking).status() : absl::OkStatus();
+  const std::shared_ptr<BufferPool> pool = model.version()->pool;
+  const auto lacking = [&] {
+    const BufferPool::Usage usage = pool->usage();
+    return 2 * std::ssize(stats.tracks) * stats.tracks.front().bytes -
+           (usage.bytes - usage.reader_bytes);
+  };
+  if (stats.device != "cpu" || lacking() <= 0) return absl::OkStatus();
+  pool->FreeIdle();  // Or Reserve could make room by freeing spares that were counted on.
+  return budget.Reserve(lacking()).status();
 }
 
 absl::Status CheckMayReplace(const Registration& registration, const Model& earlier) {
@@ -62,8 +74,12 @@ Registry::~Registry() {
 }
 
 absl::Status Registry::CheckCount(const Registration& registration) const {
-  const MutexLock lock(mutex_);
-  return CheckRoomForName(registration);
+  {
+    const MutexLock lock(mutex_);
+    EMA_RETURN_IF_ERROR(CheckRoomForName(registration));
+    if (registration.recovery || models_.contains(registration.name)) return absl::OkStatus();
+  }
+  return devices_.budget().WithRoom([] { return CheckNextDescriptor(kModelFileParts); });
 }
 
 absl::Status Registry::CheckRoomForName(const Registration& registration) const {
@@ -147,6 +163,7 @@ absl::StatusOr<Registered> Registry::Resume(const Registration& registration) {
 absl::StatusOr<std::variant<Registered, Placement>> Registry::Admit(
     const Registration& registration) {
   EMA_RETURN_IF_ERROR(ValidateRegistration(registration));
+  if (registration.recovery) order_.Observe(registration.recovery->since);
   if (registration.recovery && !registration.saved) {
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(registration.name));
     EMA_ASSIGN_OR_RETURN(Registered rejoined, model->Rejoin(registration));
@@ -194,14 +211,16 @@ absl::StatusOr<Registered> Registry::Install(const Registration& registration,
   }
   std::vector<std::string> warnings;
   if (registration.imported()) warnings = WarningsAbout(first);
-  auto model =
-      std::make_shared<Model>(placement, registration, std::move(first), [this] { NoteChange(); });
-  Registered registered = model->Welcome(false);
-  registered.warnings.insert(registered.warnings.end(), warnings.begin(), warnings.end());
+  Registered registered;
+  std::shared_ptr<Model> model;
   std::map<std::string, std::shared_ptr<Model>> rivals;
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));  // It may have been taken meanwhile.
+    // Under the lock, so that of two that replace a model at once, the later has the higher number.
+    model = std::make_shared<Model>(placement, registration, std::move(first), order_,
+                                    [this] { NoteChange(); });
+    registered = model->Welcome(false);
     rivals = Rivals(registration.name);
     for (const auto& rival : rivals) models_.erase(rival.first);
     model.swap(models_[registration.name]);
@@ -209,6 +228,8 @@ absl::StatusOr<Registered> Registry::Install(const Registration& registration,
   if (model) model->Retire(Replaced());
   for (const auto& rival : rivals) rival.second->Retire(Replaced());
   NoteChange();
+  if (model || !rivals.empty()) RequestTending();
+  registered.warnings.insert(registered.warnings.end(), warnings.begin(), warnings.end());
   return registered;
 }
 
@@ -234,6 +255,7 @@ absl::Status Registry::Delete(const std::string& name) {
   }
   model->Retire(Deleted());
   NoteChange();
+  RequestTending();
   return absl::OkStatus();
 }
 
@@ -286,7 +308,9 @@ std::vector<std::string> Registry::DeleteSpent() {
     }
     for (const std::string& name : names) models_.erase(name);
   }
-  if (!names.empty()) NoteChange();
+  if (names.empty()) return names;
+  NoteChange();
+  RequestTending();
   return names;
 }
 
@@ -318,15 +342,26 @@ void Registry::RequestTending() {
 
 void Registry::TendBuffers() {
   bool again = false;
+  Stopwatch interval;
+  int trims_due = 0;
   while (true) {
     {
       const MutexLock lock(mutex_);
       if (again && !tend_ && !stopping_) tending_requested_.WaitFor(mutex_, kTendingInterval);
       while (!again && !tend_ && !stopping_) tending_requested_.Wait(mutex_);
       if (stopping_) return;
-      tend_ = false;
+      // The work behind a request may outlast it, so each is followed by a whole interval.
+      if (std::exchange(tend_, false)) {
+        if (trims_due == 0) interval = Stopwatch();
+        trims_due = std::min(trims_due + 1, 2);
+      }
     }
-    again = false;
+    if (trims_due > 0 && interval.Seconds() >= kTrimSeconds) {
+      malloc_trim(0);
+      --trims_due;
+      interval = Stopwatch();
+    }
+    again = trims_due > 0;
     for (const auto& [name, model] : All()) again |= model->Tend();
   }
 }

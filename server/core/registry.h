@@ -29,8 +29,10 @@ class Registry {
 
   Devices& devices() const { return devices_; }
   const Limits& limits() const { return limits_; }
+  TrainerOrder& order() { return order_; }
 
-  // Refuses one model too many, which needs no manifest. Admit and Install check it again.
+  // Refuses one model too many for the limit or for the descriptors, which needs no manifest. Admit
+  // and Install check the limit again.
   absl::Status CheckCount(const Registration& registration) const;
 
   // The first half of a registration, before any weights: it checks the request and the name.
@@ -65,8 +67,8 @@ class Registry {
   uint64_t changes() const;
   void WaitForChange(uint64_t seen, std::chrono::milliseconds time) const;
 
-  // Has the background thread look after the models' buffers, until nothing is left to do. Call it
-  // after a snapshot and at the end of a run.
+  // Has the background thread look after the models' buffers, until nothing is left to do, and trim
+  // the heap. Call it after a snapshot, a checkpoint and the end of a run.
   void RequestTending();
 
  private:
@@ -91,6 +93,7 @@ class Registry {
 
   Devices& devices_;
   const Limits limits_;
+  TrainerOrder order_;
   mutable Mutex mutex_;
   mutable CondVar changed_;
   CondVar tending_requested_;

@@ -21,7 +21,7 @@ absl::StatusOr<StreamedWeights> StreamedWeights::For(Update& update) {
     weights.capacity_ += RoundUp(tensor.bytes(), kTensorAlignment);
   }
   if (update.placement().in_place()) {
-    EMA_RETURN_IF_ERROR(CheckMemoryAvailable(weights.capacity_));
+    EMA_RETURN_IF_ERROR(update.placement().host->CheckRoom(weights.capacity_));
     weights.charge_ = update.placement().host->budget().Charge(weights.capacity_);
   } else {
     weights.capacity_ = std::min(kWindowBytes, weights.capacity_);

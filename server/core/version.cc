@@ -24,7 +24,7 @@ absl::StatusOr<Version> AllocateVersion(Device& device, Layout layout, size_t tr
     buffer->Prefault();
     version.constants = std::move(buffer);
   }
-  version.pool = std::make_shared<BufferPool>(device, version.layout->track_bytes);
+  version.pool = BufferPool::Create(device, version.layout->track_bytes);
   version.tracks.resize(tracks);
   for (TrackVersion& track : version.tracks) {
     EMA_ASSIGN_OR_RETURN(track.buffer, version.pool->Acquire());
@@ -44,7 +44,7 @@ absl::StatusOr<Version> AllocateUntouched(HostDevice& host, Layout layout,
   }
   Version version{.layout = std::make_shared<const Layout>(std::move(layout)),
                   .constants = std::move(constants)};
-  version.pool = std::make_shared<BufferPool>(host, version.layout->track_bytes);
+  version.pool = BufferPool::Create(host, version.layout->track_bytes);
   version.pool->SetReserve(static_cast<int>(tracks.size()));
   EMA_RETURN_IF_ERROR(version.pool->Replenish());
   version.pool->SetReserve(0);

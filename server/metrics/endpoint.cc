@@ -21,7 +21,6 @@ namespace {
 // Past this the oldest connection makes way, so clients that stall cannot shut out a scrape.
 constexpr size_t kMostConnections = 16;
 constexpr size_t kMaxRequestBytes = 16 << 10;
-constexpr std::chrono::milliseconds kPauseWithoutDescriptors(100);
 
 absl::StatusOr<Fd> Listen(absl::string_view host, const std::string& port) {
   const std::string bare(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
@@ -116,8 +115,6 @@ void MetricsEndpoint::Serve() const {
       scrapes.push_back({Fd(accepted)});
     } else if (errno == EINVAL || (polled.back().revents & POLLHUP) != 0) {
       return;  // The listener is shut down.
-    } else if (errno == EMFILE || errno == ENFILE) {
-      std::this_thread::sleep_for(kPauseWithoutDescriptors);
     }
   }
 }

@@ -82,6 +82,14 @@ absl::StatusOr<Right> Access::RightOf(absl::string_view token) const {
   return absl::UnauthenticatedError("the token is not one of the daemon's");
 }
 
+std::vector<std::string> Access::ExpiryWarnings() const {
+  std::vector<std::string> warnings = {
+      ChainExpiry(identity_.certificates, "the certificate in --tls-cert"),
+      AuthoritiesExpiry(client_ca_, "the certificate in --tls-client-ca")};
+  std::erase(warnings, "");
+  return warnings;
+}
+
 std::string Access::Summary() const {
   const std::string tls = needs_certificate() ? "mutual-tls" : "tls";
   if (!needs_token()) return uses_tls() ? tls : "none";

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -46,6 +47,9 @@ class Access {
 
   // UNAUTHENTICATED for a token that is needed, and is empty or wrong.
   absl::StatusOr<Right> RightOf(absl::string_view token) const;
+
+  // One for each of its files of certificates that has expired or is about to.
+  std::vector<std::string> ExpiryWarnings() const;
 
   // What a client needs, for the log: "none", or the likes of "tls,token".
   std::string Summary() const;

@@ -6,8 +6,10 @@
 #include <utility>
 
 #include "common/commit_word.h"
+#include "common/process_limits.h"
 #include "common/random_id.h"
 #include "common/status.h"
+#include "server/compute/headroom.h"
 #include "server/log.h"
 
 namespace ema {
@@ -32,6 +34,7 @@ absl::StatusOr<Region> Region::OfMemfd(const Fd& memfd, uint64_t size, bool writ
   absl::StatusOr<Mapping> mapping =
       Mapping::OfFile(memfd, static_cast<int64_t>(size),
                       writable ? Mapping::Access::kWrite : Mapping::Access::kRead);
+  if (absl::IsResourceExhausted(mapping.status())) return mapping.status();
   if (!mapping.ok()) return InvalidError(mapping.status().message());
   const auto owner = std::make_shared<const Mapping>(*std::move(mapping));
   return Region{{owner, owner->data()}, size, writable};
@@ -111,16 +114,35 @@ void Connections::AdmitTrainer(uint64_t id) {
   reading_.erase(id);
 }
 
+absl::Status Connections::CheckRoomForReader() {
+  return WithContext(devices().budget().WithRoom([&] {
+    EMA_RETURN_IF_ERROR(CheckNextDescriptor(kReaderFileParts));
+    const int64_t bytes = kReaderSpareBytes + readers_.used() * kBytesPerReader;
+    return CheckAddressSpace(bytes, bytes);
+  }),
+                     "there is no room for a reader");
+}
+
 absl::Status Connections::AdmitReader(uint64_t id) {
+  const absl::Status room = CheckRoomForReader();  // It may free memory, so not under the lock.
   const MutexLock lock(mutex_);
   const auto is_it = [id](const Stranger& one) { return one.id == id; };
   if (std::none_of(strangers_.begin(), strangers_.end(), is_it)) return absl::OkStatus();
-  EMA_ASSIGN_OR_RETURN(reading_[id], AdmitStream());
+  EMA_RETURN_IF_ERROR(room);
+  EMA_ASSIGN_OR_RETURN(reading_[id], CountReader());
   ForgetStranger(id);
   return absl::OkStatus();
 }
 
 absl::StatusOr<Claim> Connections::AdmitStream() {
+  const MutexLock one_at_a_time(probing_);
+  EMA_RETURN_IF_ERROR(CheckRoomForReader());
+  EMA_RETURN_IF_ERROR(
+      WithContext(PrepareThreads(kReaderSpareThreads), "there is no room for a reader"));
+  return CountReader();
+}
+
+absl::StatusOr<Claim> Connections::CountReader() {
   if (Claim claim = readers_.TryTake(1)) return claim;
   return absl::ResourceExhaustedError("readers have too many connections open" +
                                       registry_.limits().connections.Text());
@@ -128,6 +150,7 @@ absl::StatusOr<Claim> Connections::AdmitStream() {
 
 absl::StatusOr<Claim> Connections::AdmitSnapshot() {
   devices().budget().Sweep();  // Also so that a quick reader's old copies do not pile up.
+  EMA_RETURN_IF_ERROR(CheckRoomForReader());
   if (Claim claim = snapshots_.TryTake(1)) return claim;
   return absl::ResourceExhaustedError("readers hold too many snapshots" +
                                       registry_.limits().snapshots.Text());

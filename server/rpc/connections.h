@@ -107,12 +107,17 @@ class Connections {
     std::function<void()> hang_up;
   };
 
+  absl::StatusOr<Claim> CountReader();
   void ForgetStranger(uint64_t id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Whether the process's limits allow a reader more.
+  absl::Status CheckRoomForReader();
 
   Registry& registry_;
   const Access access_;
   Quota readers_;
   Quota snapshots_;
+  Mutex probing_;  // Readers that tried threads at once would take those that they are to leave.
   mutable Mutex mutex_;
   std::deque<Stranger> strangers_ ABSL_GUARDED_BY(mutex_);  // The oldest first.
   std::map<uint64_t, std::weak_ptr<Reservation>> reservations_ ABSL_GUARDED_BY(mutex_);

@@ -4,7 +4,6 @@
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
-#include <cerrno>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -18,9 +17,6 @@
 
 namespace ema {
 namespace {
-
-// Out of descriptors, a listener stays readable. Waiting keeps the thread from spinning on it.
-constexpr int kAcceptRetryMilliseconds = 100;
 
 absl::Status HandleOffer(Connection& connection, const v1::FdRequest::Offer& offer,
                          const std::vector<Fd>& fds, v1::FdResponse& response) {
@@ -76,7 +72,10 @@ absl::Status Handle(Connection& connection, Connections& connections, const Pack
   EMA_RETURN_IF_ERROR(request.has_hold()
                           ? CheckRight(connection.right(), Right::kRead, "a hold")
                           : CheckRight(connection.right(), Right::kFull, "sharing memory"));
-  if (request.has_offer()) return HandleOffer(connection, request.offer(), packet.fds, response);
+  if (request.has_offer()) {
+    return connections.devices().budget().WithRoom(
+        [&] { return HandleOffer(connection, request.offer(), packet.fds, response); });
+  }
   if (request.has_offer_gpu()) {
     return HandleOfferGpu(connection, request.offer_gpu(), connections.devices(), response);
   }
@@ -139,12 +138,10 @@ FdServer::~FdServer() {
 
 void FdServer::Serve() {
   std::vector<std::shared_ptr<Connection>> clients;
-  bool accepting = true;
   while (true) {
-    std::vector<pollfd> polled = {{stop_.get(), POLLIN},
-                                  {accepting ? listener_.get() : -1, POLLIN}};
+    std::vector<pollfd> polled = {{stop_.get(), POLLIN}, {listener_.get(), POLLIN}};
     for (const auto& client : clients) polled.push_back({client->socket().get(), POLLIN});
-    if (poll(polled.data(), polled.size(), accepting ? -1 : kAcceptRetryMilliseconds) < 0) continue;
+    if (poll(polled.data(), polled.size(), -1) < 0) continue;
     if (polled[0].revents != 0) return;
 
     for (size_t i = 0; i < clients.size(); ++i) {
@@ -154,13 +151,9 @@ void FdServer::Serve() {
     }
     std::erase(clients, nullptr);
 
-    accepting = true;
     if (polled[1].revents == 0) continue;
     Fd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-    if (!socket.valid()) {
-      accepting = errno != EMFILE && errno != ENFILE;
-      continue;
-    }
+    if (!socket.valid()) continue;
     const Connection& client = *clients.emplace_back(connections_.Open(std::move(socket)));
     v1::FdResponse hello;
     hello.mutable_hello()->set_connection_id(client.id());

@@ -17,8 +17,10 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "common/grpc_status.h"
+#include "common/process_limits.h"
 #include "common/release.h"
 #include "common/text.h"
 #include "common/wire.h"
@@ -26,6 +28,7 @@
 #include "server/log.h"
 #include "server/rpc/handlers.h"
 #include "server/rpc/releases.h"
+#include "server/rpc/watched_calls.h"
 
 namespace ema {
 namespace {
@@ -46,7 +49,8 @@ absl::string_view FieldOf(const grpc::ServerContext& context, const char* name) 
   return {field->second.data(), field->second.size()};
 }
 
-absl::Status Authorize(const Access& access, const grpc::ServerContext& context, const char* rpc) {
+absl::Status Authorize(const Access& access, const grpc::ServerContext& context, const char* rpc,
+                       Right needed) {
   // gRPC has verified any certificate that came.
   if (access.needs_certificate() &&
       context.auth_context()->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty()) {
@@ -56,7 +60,7 @@ absl::Status Authorize(const Access& access, const grpc::ServerContext& context,
   }
   const absl::string_view token = absl::StripPrefix(FieldOf(context, kTokenField), kTokenPrefix);
   EMA_ASSIGN_OR_RETURN(const Right right, access.RightOf(token));
-  return CheckRight(right, RightFor(rpc), rpc);
+  return CheckRight(right, needed, rpc);
 }
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Access& access) {
@@ -118,8 +122,11 @@ class Service final : public v1::EmaService::Service {
   grpc::Status Push(grpc::ServerContext* context, grpc::ServerReader<v1::PushRequest>* reader,
                     v1::PushResponse* response) override {
     return Run(context, "Push", [&](CallContext& call) {
-      return HandlePush(
+      absl::Status status = HandlePush(
           call, [&](v1::PushRequest& message) { return reader->Read(&message); }, *response);
+      if (const auto step = checkpointer_.DurableStep(call.model))
+        response->set_durable_step(*step);
+      return status;
     });
   }
 
@@ -243,27 +250,50 @@ class Service final : public v1::EmaService::Service {
     });
   }
 
+  grpc::Status Inquire(grpc::ServerContext* context, const v1::InquireRequest* request,
+                       v1::InquireResponse* response) override {
+    // A reader may ask about a reader's call, and may end none.
+    const Right needed = request->give_up() ? Right::kFull : watched_.RightOf(request->call_id());
+    return Run(context, "Inquire", needed, [&](CallContext& /*call*/) {
+      if (request->give_up()) watched_.GiveUp(request->call_id());
+      const auto [under_way, at_work] = watched_.Inquire(request->call_id());
+      response->set_under_way(under_way);
+      response->set_at_work(at_work);
+      return absl::OkStatus();
+    });
+  }
+
  private:
-  // Checks the caller's right, counts the call, and names the model in its error and logs that.
   grpc::Status Run(grpc::ServerContext* context, const char* rpc,
+                   absl::FunctionRef<absl::Status(CallContext&)> handler) {
+    return Run(context, rpc, RightFor(rpc), handler);
+  }
+
+  // Checks the caller's right, counts the call, and names the model in its error and logs that.
+  grpc::Status Run(grpc::ServerContext* context, const char* rpc, Right needed,
                    absl::FunctionRef<absl::Status(CallContext&)> handler) {
     ++begun_;
     const absl::Cleanup count = [this] { ++ended_; };
     if (const char* refusal = refusal_) return {grpc::StatusCode::UNAVAILABLE, refusal};
-    const auto cancelled = [context] { return context->IsCancelled(); };
+    uint64_t id = 0;
+    if (!absl::SimpleAtoi(FieldOf(*context, kCallField), &id)) id = 0;
+    const absl::string_view name = rpc;
+    watched_.Begin(id, needed, /*needs_disk=*/name != "Push" && name != "Register");
+    const absl::Cleanup unwatch = [&] { watched_.End(id); };
+    const auto cancelled = [&] { return context->IsCancelled() || watched_.IsGivenUp(id); };
     CallContext call{registry_, connections_, cancelled, checkpointer_.archiver()};
-    absl::Status status = Authorize(connections_.access(), *context, rpc);
+    absl::Status status = Authorize(connections_.access(), *context, rpc, needed);
     if (status.ok()) releases_.Note(FieldOf(*context, kReleaseField));
-    if (status.ok() && checkpointer_.read_only() && RightFor(rpc) > Right::kRead) {
+    if (status.ok() && checkpointer_.read_only() && needed > Right::kRead) {
       status = absl::PermissionDeniedError(absl::StrCat(
           rpc, " is refused, since this daemon only reads its state folder (--read-only)"));
     }
-    if (status.ok()) status = handler(call);
+    if (status.ok()) status = CatchBadAlloc([&] { return handler(call); });
     if (status.ok()) return grpc::Status::OK;
     if (!call.model.empty()) status = AboutModel(status, call.model);
     // Readers come early and leave without a word all the time.
     const bool routine = absl::IsNotFound(status) || absl::IsCancelled(status) ||
-                         (absl::IsOutOfRange(status) && absl::string_view(rpc) == "Reserve");
+                         (absl::IsOutOfRange(status) && name == "Reserve");
     Log(routine ? LogLevel::kDebug : LogLevel::kWarning, "refused",
         {{"rpc", rpc},
          {"code", absl::StatusCodeToString(status.code())},
@@ -275,6 +305,7 @@ class Service final : public v1::EmaService::Service {
   Connections& connections_;
   Checkpointer& checkpointer_;
   ClientReleases releases_;
+  WatchedCalls watched_;
   std::atomic<const char*> refusal_ = "it is restoring its checkpoints";
   std::atomic<uint64_t> begun_ = 0;
   std::atomic<uint64_t> ended_ = 0;

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "common/byte_stream.h"
 #include "common/shards.h"
 #include "common/wire.h"
@@ -134,6 +135,8 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
   const absl::StatusOr<HeldSnapshot> snapshot =
       TakeSnapshot(call, request, filter, *first.mutable_header());
   call.registry.RequestTending();
+  // Again at the end, which for a slow reader is much later.
+  const absl::Cleanup tend = [&] { call.registry.RequestTending(); };
   EMA_RETURN_IF_ERROR(snapshot.status());
 
   if (local) EMA_RETURN_IF_ERROR(SendBuffers(*connection, snapshot->buffers, held));

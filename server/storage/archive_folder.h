@@ -65,6 +65,8 @@ class ArchiveFolder {
 
   // Stops using an entry, and returns a text that says so.
   std::string SetAside(const std::string& path, absl::string_view reason);
+  // Stops using one that is there no more.
+  void Forget(const std::string& path);
 
  private:
   absl::Status Fill(const std::string& folder, CheckpointManifest& manifest, const Version& version,
@@ -72,7 +74,6 @@ class ArchiveFolder {
   bool LinkConstants(const std::string& path, const Version& version);
   void Add(std::string path, CheckpointManifest manifest);
   absl::Status Remove(const std::string& path);
-  void Forget(const std::string& path);
 
   StateFolder& state_;
   std::string name_;

@@ -4,12 +4,14 @@
 #include <ranges>
 #include <utility>
 
+#include "common/process_limits.h"
 #include "common/shards.h"
 #include "common/status.h"
 #include "common/stopwatch.h"
 #include "common/text.h"
 #include "common/thread_pool.h"
 #include "server/log.h"
+#include "server/storage/version_folder.h"
 
 namespace ema {
 namespace {
@@ -74,13 +76,16 @@ struct Archiver::Slot {
   std::vector<std::string> warnings;
 };
 
+Archiver::Archiver(Registry& registry, StateFolder& state)
+    : registry_(registry), state_(state), thread_([this] { Run(); }) {}
+
 Archiver::~Archiver() {
   {
     const MutexLock lock(mutex_);
     stopping_ = true;
     changed_.NotifyAll();
   }
-  if (thread_.joinable()) thread_.join();
+  thread_.join();
 }
 
 std::shared_ptr<Archiver::Slot> Archiver::SlotOf(const std::string& name) {
@@ -164,7 +169,6 @@ std::vector<std::string> Archiver::AfterPush(const std::string& name, Model& mod
       waiting_bytes_ += BytesIn(job.run);
       ++slot->jobs_made;
       jobs_.push_back(std::move(job));
-      if (!thread_.joinable()) thread_ = std::thread([this] { Run(); });
       changed_.NotifyAll();
     }
   }
@@ -183,7 +187,7 @@ void Archiver::Do(const Job& job) {
   if (!job.run) return;
   const Stopwatch time;
   absl::StatusOr<std::shared_ptr<const ArchiveEntry>> entry =
-      loaded.ok() ? folder.Write(*job.run, *job.host) : loaded;
+      loaded.ok() ? CatchBadAlloc([&] { return folder.Write(*job.run, *job.host); }) : loaded;
   if (!entry.ok()) {
     NoteMissed(slot, job.run->mark.step, entry.status().message());
     return;
@@ -229,8 +233,8 @@ void Archiver::Flush(const std::string& name) {
   const MutexLock lock(mutex_);
   const auto found = slots_.find(name);
   if (found == slots_.end()) return;
-  const Slot& slot = *found->second;
-  for (const int64_t made = slot.jobs_made; slot.jobs_done < made;) changed_.Wait(mutex_);
+  const std::shared_ptr<const Slot> slot = found->second;
+  for (const int64_t made = slot->jobs_made; slot->jobs_done < made;) changed_.Wait(mutex_);
 }
 
 absl::StatusOr<Synthesized> Archiver::Synthesize(const SavedRun& present,
@@ -286,6 +290,38 @@ void Archiver::Erase(const std::string& name, absl::FunctionRef<void()> erase) {
   const MutexLock lock(mutex_);
   ++slot->erasures;
   slot->entries.clear();
+}
+
+void Archiver::Forget(const std::string& name) {
+  const MutexLock lock(mutex_);
+  const auto found = slots_.find(name);
+  if (found != slots_.end() && found->second.use_count() == 1) slots_.erase(found);
+}
+
+void Archiver::ForgetRemoved(Slot& slot) {
+  const ArchiveEntries entries = slot.folder->entries();
+  for (const auto& entry : entries) {
+    if (!IsRemoved(state_.files(), entry->path)) continue;
+    slot.folder->Forget(entry->path);
+    NoteMissed(slot, entry->step(), entry->path + " was removed");
+  }
+  Publish(slot);
+}
+
+void Archiver::Audit() {
+  std::vector<std::pair<std::shared_ptr<Slot>, std::string>> oldest;
+  {
+    const MutexLock lock(mutex_);
+    for (const auto& [name, slot] : slots_) {
+      if (!slot->entries.empty()) oldest.emplace_back(slot, slot->entries.front()->path);
+    }
+  }
+  // The oldest stands for all, since the rest are looked at whenever they are used.
+  for (const auto& [slot, path] : oldest) {
+    if (!IsRemoved(state_.files(), path)) continue;
+    const MutexLock disk(slot->disk);
+    ForgetRemoved(*slot);
+  }
 }
 
 void Archiver::Describe(const Model& model, ModelStats& stats) const {

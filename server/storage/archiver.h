@@ -24,7 +24,7 @@ namespace ema {
 class Archiver {
  public:
   // Both outlive it.
-  Archiver(Registry& registry, StateFolder& state) : registry_(registry), state_(state) {}
+  Archiver(Registry& registry, StateFolder& state);
   // Writes what is waiting.
   ~Archiver();
 
@@ -46,6 +46,12 @@ class Archiver {
   // folder while nothing is written to it.
   void Erase(const std::string& name, absl::FunctionRef<void()> erase);
 
+  // For a model that has left the registry. Drops what it knows of the name, unless that is in use.
+  void Forget(const std::string& name);
+
+  // Finds the entries that somebody has removed from the disk, and counts them as missed.
+  void Audit();
+
   // Fills in the fields about the archive.
   void Describe(const Model& model, ModelStats& stats) const;
 
@@ -63,10 +69,11 @@ class Archiver {
   std::shared_ptr<Slot> SlotOf(const std::string& name);
   bool HasRoom(const Slot& slot) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void NoteMissed(Slot& slot, int64_t step, absl::string_view reason);
-  // These three need the slot's `disk`.
+  // These four need the slot's `disk`.
   absl::Status LoadFolder(Slot& slot);
   void Publish(Slot& slot);
   void Do(const Job& job);
+  void ForgetRemoved(Slot& slot);
   void Run();
 
   Registry& registry_;
@@ -77,7 +84,7 @@ class Archiver {
   std::deque<Job> jobs_ ABSL_GUARDED_BY(mutex_);
   int64_t waiting_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread thread_;  // Started by the first job, under `mutex_`.
+  std::thread thread_;
 };
 
 }  // namespace ema

@@ -4,9 +4,11 @@
 #include <chrono>
 #include <utility>
 
+#include "common/process_limits.h"
 #include "common/status.h"
 #include "common/stopwatch.h"
 #include "server/log.h"
+#include "server/storage/version_folder.h"
 
 namespace ema {
 namespace {
@@ -23,6 +25,9 @@ constexpr double kLockSeconds = 2;
 constexpr std::chrono::milliseconds kPause(20);
 constexpr std::chrono::milliseconds kLongestSleep(500);
 constexpr std::chrono::milliseconds kUntilChange = std::chrono::days(1);
+// While there is a model, the folder is looked at this often. No notice of a removal would come
+// from a network's file system.
+constexpr std::chrono::seconds kAuditInterval(1);
 
 bool IsSameVersion(const RunMark& a, const RunMark& b) {
   return !a.version.owner_before(b.version) && !b.version.owner_before(a.version);
@@ -48,6 +53,7 @@ struct Checkpointer::Slot {
   struct Progress {
     std::string run_id;
     std::optional<RunMark> durable;
+    std::string path;       // Of that checkpoint.
     Stopwatch since_saved;  // Or since the run was first seen.
     Stopwatch since_failed;
     double retry_seconds = 0;
@@ -78,7 +84,7 @@ struct Checkpointer::Slot {
 Checkpointer::Checkpointer(Registry& registry, FileSystem& files, CheckpointOptions options)
     : registry_(registry),
       options_(std::move(options)),
-      state_(files, options_.folder, options_.read_only),
+      state_(files, options_.folder, options_.read_only, options_.prepare_folder),
       archiver_(registry, state_) {}
 
 Checkpointer::~Checkpointer() { Interrupt(); }
@@ -116,6 +122,11 @@ absl::Status Checkpointer::Lock() {
 absl::Status Checkpointer::Start(int threads) {
   if (options_.folder.empty()) return absl::OkStatus();
   if (enabled()) EMA_RETURN_IF_ERROR(Lock());
+  if (const absl::StatusOr<int64_t> since = state_.ReadOrder(); since.ok()) {
+    registry_.order().Observe(tried_order_ = *since);
+  } else {
+    Log(LogLevel::kWarning, "order_not_kept", {{"error", since.status().message()}});
+  }
   const absl::StatusOr<std::vector<std::string>> paths = state_.ListModels();
   if (!paths.ok()) {
     Log(LogLevel::kError, "restore_failed", {{"error", paths.status().message()}});
@@ -185,12 +196,13 @@ void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
     {
       const MutexLock lock(slot->mutex);
       slot->Of(slot->last_mark).durable = slot->last_mark;
+      slot->progress.path = slot->last.path;
     }
     const MutexLock lock(mutex_);
     slots_[manifest.run.name] = slot;
     return absl::OkStatus();
   };
-  const absl::Status status = restore();
+  const absl::Status status = CatchBadAlloc(restore);
   if (status.ok()) return;
   Log(LogLevel::kError, "restore_failed", {{"error", status.message()}});
   const MutexLock lock(mutex_);
@@ -253,7 +265,10 @@ absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name
   const MutexLock disk(slot->disk);
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, find());
   const Stopwatch time;
-  const absl::StatusOr<const char*> event = Write(*slot, *model, pinned);
+  NoteIfLost(*slot);
+  const absl::StatusOr<const char*> event =
+      CatchBadAlloc([&] { return Write(*slot, *model, pinned); });
+  registry_.RequestTending();
   // The daemon is stopping, or the model is being replaced. Neither is the disk's fault.
   if (absl::IsCancelled(event.status()) || absl::IsAborted(event.status())) return event.status();
 
@@ -280,14 +295,16 @@ absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name
     progress.since_failed = Stopwatch();
     progress.retry_seconds =
         std::clamp(2 * progress.retry_seconds, kFirstRetrySeconds, kLongestRetrySeconds);
-    // NOT_FOUND would say that there is no such model.
-    return absl::IsNotFound(event.status()) ? absl::InternalError(progress.error) : event.status();
+    // These two would be taken to be about the model.
+    const bool misleads = absl::IsNotFound(event.status()) || absl::IsAlreadyExists(event.status());
+    return misleads ? absl::InternalError(progress.error) : event.status();
   }
   if (*event != nullptr && absl::string_view(*event) == "checkpoint") {
     ++progress.checkpoints;
     progress.seconds = time.Seconds();
   }
   progress.durable = slot->last_mark;
+  progress.path = slot->last.path;
   progress.since_saved = Stopwatch();
   progress.retry_seconds = 0;
   progress.error.clear();
@@ -321,6 +338,8 @@ absl::Status Checkpointer::Delete(const std::string& name, bool checkpoints) {
   const std::shared_ptr<Slot> slot = SlotOf(name);
   const MutexLock disk(slot->disk);
   absl::Status deleted = registry_.Delete(name);
+  slot->last = {};
+  slot->last_mark = {};
   absl::StatusOr<bool> found;
   if (checkpoints) {
     archiver_.Erase(name, [&] { found = slot->folder.Erase(); });
@@ -350,6 +369,16 @@ ModelStats Checkpointer::StatsOf(const Model& model) const {
   stats.checkpoint_error = progress.error;
   stats.last_checkpoint_seconds = progress.seconds;
   return stats;
+}
+
+std::optional<int64_t> Checkpointer::DurableStep(const std::string& name) const {
+  const std::shared_ptr<Slot> slot = FindSlot(name);
+  const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(name);
+  if (!slot || !model.ok()) return std::nullopt;
+  const std::string run_id = (*model)->identity().run_id;
+  const MutexLock lock(slot->mutex);
+  if (slot->progress.run_id != run_id || !slot->progress.durable) return std::nullopt;
+  return slot->progress.durable->step;
 }
 
 std::optional<std::string> Checkpointer::WarningFor(const std::string& name) const {
@@ -401,6 +430,8 @@ absl::Status Checkpointer::ForgetTheGone() {
     const absl::Status marked = slot->folder.MarkDeleted().status();
     status.Update(AboutModel(marked, name));
     if (!marked.ok()) continue;
+    archiver_.Forget(name);
+    slot->last = {};
     slot->last_mark = {};
     {
       const MutexLock lock(slot->mutex);
@@ -412,14 +443,70 @@ absl::Status Checkpointer::ForgetTheGone() {
   return status;
 }
 
+bool Checkpointer::IsLost(const std::string& path, const absl::Status& claim) const {
+  return !path.empty() && (absl::IsAlreadyExists(claim) || IsRemoved(state_.files(), path));
+}
+
+void Checkpointer::NoteIfLost(Slot& slot) {
+  if (!IsLost(slot.last.path, state_.Claim())) return;
+  const Checkpoint lost = std::exchange(slot.last, {});
+  slot.last_mark = {};
+  slot.folder.ForgetContents();
+  Log(LogLevel::kWarning, "checkpoint_lost",
+      {{"model", lost.manifest.run.name}, {"path", lost.path}});
+  const MutexLock lock(slot.mutex);
+  Slot::Progress& progress = slot.progress;
+  progress.durable.reset();
+  progress.path.clear();
+  progress.error = lost.path + " was removed";
+  // Not at once, since whoever removes the folder may still be at it.
+  progress.since_failed = Stopwatch();
+  progress.retry_seconds = kFirstRetrySeconds;
+}
+
+void Checkpointer::Audit() {
+  // If it fails, so does the next checkpoint, which says why.
+  const absl::Status claim = state_.Claim();
+  for (const auto& [name, model] : registry_.All()) {
+    const std::shared_ptr<Slot> slot = FindSlot(name);
+    if (!slot) continue;
+    std::string path;
+    {
+      const MutexLock lock(slot->mutex);
+      path = slot->progress.path;
+    }
+    if (!IsLost(path, claim)) continue;  // Without `disk`, which a long checkpoint may hold.
+    const MutexLock disk(slot->disk);
+    NoteIfLost(*slot);
+  }
+  archiver_.Audit();
+  SaveOrder();
+}
+
+// A checkpoint has its trainer's number too, but a run may have none yet, or be transient.
+void Checkpointer::SaveOrder() {
+  const int64_t since = registry_.order().last();
+  const absl::Status saved = state_.WriteOrder(since);
+  if (std::exchange(tried_order_, since) == since || saved.ok()) return;
+  Log(LogLevel::kWarning, "order_not_kept", {{"error", saved.message()}});
+}
+
 void Checkpointer::Run() {
+  Stopwatch since_audit;
   while (true) {
     const uint64_t seen = registry_.changes();
     if (interrupted_) return;
+    if (registry_.order().last() != tried_order_) SaveOrder();
+    if (std::chrono::duration<double>(since_audit.Seconds()) >= kAuditInterval) {
+      Audit();
+      since_audit = Stopwatch();
+    }
     std::vector<std::string> due;
+    bool any = false;
     bool settled = true;
     for (const auto& [name, model] : registry_.All()) {
       const RunMark now = model->Mark();
+      any |= !now.transient;
       if (now.transient || IsDurable(*SlotOf(name), now)) continue;
       settled = false;
       if (IsDue(*SlotOf(name), now)) due.push_back(name);
@@ -430,7 +517,8 @@ void Checkpointer::Run() {
     }
     settled &= ForgetTheGone().ok();
     std::this_thread::sleep_for(kPause);
-    registry_.WaitForChange(seen, settled ? kUntilChange : kLongestSleep);
+    const std::chrono::milliseconds at_rest = any ? kAuditInterval : kUntilChange;
+    registry_.WaitForChange(seen, settled ? at_rest : kLongestSleep);
   }
 }
 
@@ -442,7 +530,9 @@ void Checkpointer::Interrupt() {
 
 absl::Status Checkpointer::SaveAtStop() {
   at_rest_ = true;
-  return enabled() ? SaveAll().status() : absl::OkStatus();
+  if (!enabled()) return absl::OkStatus();
+  SaveOrder();
+  return SaveAll().status();
 }
 
 }  // namespace ema

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -27,6 +28,8 @@ struct CheckpointOptions {
   int64_t steps = 0;     // 0 means never by steps.
   Retention retention;
   bool read_only = false;  // Restores the folder, even one that is in use, and changes nothing.
+  // Called before a folder that has been removed is made again. It may make it itself.
+  std::function<absl::Status()> prepare_folder;
 };
 
 // Thread-safe. No lock that a push takes is held while the disk is used.
@@ -64,6 +67,8 @@ class Checkpointer {
 
   // The model's stats, with the fields about checkpoints and its archive.
   ModelStats StatsOf(const Model& model) const;
+  // The one of those fields that is cheap enough for every push.
+  std::optional<int64_t> DurableStep(const std::string& name) const;
   // If the name has checkpoints that could not be restored, a warning for its next trainer.
   std::optional<std::string> WarningFor(const std::string& name) const;
 
@@ -87,6 +92,13 @@ class Checkpointer {
   static bool IsDurable(Slot& slot, const RunMark& now);
   bool IsDue(Slot& slot, const RunMark& now) const;
   absl::Status ForgetTheGone();
+  // Whether the checkpoint at `path`, if any, will not be restored, given the folder's claim.
+  bool IsLost(const std::string& path, const absl::Status& claim) const;
+  // Needs the slot's `disk`.
+  void NoteIfLost(Slot& slot);
+  // Looks for what others have done to the folder.
+  void Audit();
+  void SaveOrder();
   void Run();
 
   Registry& registry_;
@@ -95,6 +107,8 @@ class Checkpointer {
   Archiver archiver_;
   std::atomic<bool> interrupted_ = false;
   std::atomic<bool> at_rest_ = false;
+  // For the thread, and for whoever has joined it.
+  int64_t tried_order_ = 0;
   mutable Mutex mutex_;
   std::map<std::string, std::shared_ptr<Slot>> slots_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, absl::Status> unrestored_ ABSL_GUARDED_BY(mutex_);  // By path.

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <climits>
 #include <filesystem>
@@ -19,6 +20,11 @@ namespace {
 
 constexpr mode_t kFileMode = 0660;
 constexpr mode_t kFolderMode = 0770;
+// How far a file's writes may run ahead of the disk. It bounds the last sync, which shows no
+// progress, and so would look like a hang on a slow disk.
+constexpr int64_t kMostUnwrittenBytes = int64_t{128} << 20;
+
+std::atomic<uint64_t> operations = 0;
 
 absl::Status Failure(const char* action, const std::string& path) {
   const int error = errno;
@@ -42,6 +48,7 @@ int64_t Transfer(decltype(preadv) call, const Fd& fd, int64_t offset,
     const ssize_t moved = call(fd.get(), left.data(), count, offset + total);
     if (moved < 0 && errno == EINTR) continue;
     if (moved <= 0) return moved < 0 ? -1 : total;
+    ++operations;
     total += moved;
     for (auto rest = static_cast<size_t>(moved); rest > 0;) {
       const size_t taken = std::min(rest, left[0].iov_len);
@@ -59,6 +66,14 @@ int64_t SizeOf(std::span<const Bytes> parts) {
   return size;
 }
 
+absl::StatusOr<Fd> TakeLock(Fd fd, int kind, const std::string& path) {
+  if (flock(fd.get(), kind | LOCK_NB) == 0) return fd;
+  if (errno == EWOULDBLOCK) return absl::AlreadyExistsError(path + " is locked");
+  const bool unsupported = errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP;
+  absl::Status status = Failure("lock", path);
+  return unsupported ? absl::UnimplementedError(status.message()) : status;
+}
+
 class RealNewFile final : public NewFile {
  public:
   RealNewFile(Fd fd, std::string path) : fd_(std::move(fd)), path_(std::move(path)) {}
@@ -70,11 +85,19 @@ class RealNewFile final : public NewFile {
     // The disk starts now, so that gigabytes of dirty pages do not stall the trainer's own writes.
     sync_file_range(fd_.get(), size_, bytes, SYNC_FILE_RANGE_WRITE);
     size_ += bytes;
+    const int64_t due = size_ - kMostUnwrittenBytes;
+    // A failed write is reported only once, so the sync would not tell of it again.
+    if (due > 0 && sync_file_range(fd_.get(), 0, due, SYNC_FILE_RANGE_WAIT_BEFORE) != 0 &&
+        (errno == EIO || errno == ENOSPC || errno == EDQUOT)) {
+      return Failure("write", path_);
+    }
     return absl::OkStatus();
   }
 
   absl::Status Sync() override {
-    return fsync(fd_.get()) == 0 ? absl::OkStatus() : Failure("sync", path_);
+    if (fsync(fd_.get()) != 0) return Failure("sync", path_);
+    ++operations;
+    return absl::OkStatus();
   }
 
  private:
@@ -173,16 +196,33 @@ class Real final : public FileSystem {
 
   absl::StatusOr<Fd> Lock(const std::string& path) override {
     Fd fd(open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, kFileMode));
+    if (fd.valid()) return TakeLock(std::move(fd), LOCK_EX, path);
+    absl::Status unwritable = Failure("open", path);
+    // Over NFS, a file that is open for reading takes only a shared lock.
+    Fd reader(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_CLOEXEC));
+    absl::Status taken = TakeLock(std::move(reader), LOCK_SH, path).status();
+    return absl::IsAlreadyExists(taken) ? taken : unwritable;
+  }
+
+  absl::StatusOr<Fd> LockFolder(const std::string& path) override {
+    Fd fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     if (!fd.valid()) return Failure("open", path);
-    if (flock(fd.get(), LOCK_EX | LOCK_NB) == 0) return fd;
-    if (errno == EWOULDBLOCK) return absl::AlreadyExistsError(path + " is locked");
-    const bool unsupported = errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP;
-    absl::Status status = Failure("lock", path);
-    return unsupported ? absl::UnimplementedError(status.message()) : status;
+    return TakeLock(std::move(fd), LOCK_EX, path);
+  }
+
+  bool IsGone(const Fd& lock, const std::string& path) override {
+    struct stat held{};
+    struct stat there{};
+    if (fstat(lock.get(), &held) != 0 || stat(path.c_str(), &there) != 0) {
+      return errno == ENOENT || errno == ENOTDIR || errno == ESTALE;
+    }
+    return held.st_dev != there.st_dev || held.st_ino != there.st_ino;
   }
 };
 
 }  // namespace
+
+uint64_t DiskOperations() { return operations; }
 
 FileSystem& RealFileSystem() {
   static Real real;

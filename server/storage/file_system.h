@@ -67,10 +67,18 @@ class FileSystem {
 
   // Locks a file, which it creates if need be, until the result is closed or the process ends.
   // ALREADY_EXISTS if another has the lock, and UNIMPLEMENTED if the file system has no locks.
+  // The first also holds for a file that it can only read.
   virtual absl::StatusOr<Fd> Lock(const std::string& path) = 0;
+  // The same for a folder, which need only be readable. Other machines may not see this lock.
+  virtual absl::StatusOr<Fd> LockFolder(const std::string& path) = 0;
+  // Whether what `lock` was taken on has been removed from `path`, or replaced there.
+  virtual bool IsGone(const Fd& lock, const std::string& path) = 0;
 };
 
 FileSystem& RealFileSystem();
+
+// How many of its reads, writes and syncs have ended. It stands still while the disk hangs.
+uint64_t DiskOperations();
 
 }  // namespace ema
 

@@ -160,6 +160,11 @@ bool ModelFolder::Has(const Checkpoint& checkpoint) {
          files_.Open(checkpoint.path + kManifestFile).ok();
 }
 
+void ModelFolder::ForgetContents() {
+  summaries_.clear();
+  copies_.clear();
+}
+
 absl::Status ModelFolder::Rotate() {
   EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
   std::set<std::string> runs;
@@ -207,8 +212,7 @@ absl::StatusOr<bool> ModelFolder::Erase() {
     EMA_RETURN_IF_ERROR(files_.Remove(partial));
     EMA_RETURN_IF_ERROR(files_.Rename(path_, partial));
   }
-  summaries_.clear();
-  copies_.clear();
+  ForgetContents();
   to_keep_.clear();
   EMA_RETURN_IF_ERROR(files_.SyncFolder(state_.models_path()));
   EMA_RETURN_IF_ERROR(files_.Remove(partial));

@@ -58,6 +58,8 @@ class ModelFolder {
   absl::Status Amend(const Checkpoint& checkpoint);
   // Whether its files are there. It does not read them.
   bool Has(const Checkpoint& checkpoint);
+  // Forgets what it knows of the checkpoints here, after somebody else has changed them.
+  void ForgetContents();
   // Removes the checkpoints that the retention does not cover.
   absl::Status Rotate();
 

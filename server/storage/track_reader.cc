@@ -104,6 +104,7 @@ TrackReader::Map TrackReader::Factory::Select(const Layout& stored,
     const int64_t scalars = ScalarsOf(wanted_, i);
     const bool mixes = wanted_.manifest[i].rule == Rule::kAverage && IsFloat(place.dtype) &&
                        stored.manifest[found->second].rule != Rule::kMask &&
+                       stored.manifest[found->second].shape == wanted_.manifest[i].shape &&
                        ScalarsOf(stored, found->second) == scalars;
     if (!whole && !mixes) continue;
     map.places[i] = place;

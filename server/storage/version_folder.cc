@@ -61,6 +61,10 @@ absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& paren
   return listing;
 }
 
+bool IsRemoved(FileSystem& files, const std::string& folder) {
+  return absl::IsNotFound(files.Open(folder + kManifestFile).status());
+}
+
 absl::Status WriteText(FileSystem& files, const std::string& path, std::string text) {
   EMA_ASSIGN_OR_RETURN(const std::unique_ptr<NewFile> file, files.Create(path));
   if (!text.empty()) EMA_RETURN_IF_ERROR(file->Append(std::array{BytesOf(text)}));

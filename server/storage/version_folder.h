@@ -35,6 +35,9 @@ struct Listing {
 // A folder that is not there is empty.
 absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& parent);
 
+// Whether a checkpoint or an entry is known to be there no more. One that cannot be read is not.
+bool IsRemoved(FileSystem& files, const std::string& folder);
+
 // Writes and syncs a file.
 absl::Status WriteText(FileSystem& files, const std::string& path, std::string text);
 

@@ -1,5 +1,6 @@
 #include "common/cgroup.h"
 
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -36,6 +37,26 @@ TEST_F(CgroupTest, TheMemoryIsTheLeastLimitOfItsCgroupsAndThoseAbove) {
   EXPECT_EQ(MemoryOfThisProcess(root), machine);
   Put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "7000");
   EXPECT_EQ(MemoryOfThisProcess(root), 7000);
+}
+
+TEST_F(CgroupTest, WhatIsLeftIsTheLimitLessWhatIsUsedAndNotJustCached) {
+  Put("/proc/self/cgroup", "0::/job/step");
+  Put("/sys/fs/cgroup/job/step/memory.max", "max");
+  EXPECT_TRUE(CheckCgroupMemory(1 << 30, root).ok());
+  Put("/sys/fs/cgroup/job/memory.max", "5000");
+  Put("/sys/fs/cgroup/job/memory.current", "4900");
+  Put("/sys/fs/cgroup/job/memory.stat",
+      "file 2300\nshmem 2000\ninactive_file 200\nactive_file 100");
+  EXPECT_TRUE(CheckCgroupMemory(400, root).ok());
+  EXPECT_THAT(std::string(CheckCgroupMemory(401, root).message()),
+              testing::EndsWith("/sys/fs/cgroup/job/memory.max)"));
+
+  Put("/proc/self/cgroup", "4:memory:/docker/name\n0::/");
+  Put("/sys/fs/cgroup/memory/memory.limit_in_bytes", "7000");
+  Put("/sys/fs/cgroup/memory/memory.usage_in_bytes", "7000");
+  Put("/sys/fs/cgroup/memory/memory.stat", "inactive_file 50\ntotal_inactive_file 60");
+  EXPECT_TRUE(CheckCgroupMemory(60, root).ok());
+  EXPECT_TRUE(absl::IsResourceExhausted(CheckCgroupMemory(61, root)));
 }
 
 TEST_F(CgroupTest, TheCpusAreTheLeastQuotaRoundedUp) {

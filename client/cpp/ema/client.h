@@ -18,6 +18,7 @@
 #include <limits>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -86,6 +87,8 @@ struct WatchOptions {
   bool ignore_finished = false;
   // The longest wait for one snapshot, in seconds.
   double timeout = kForever;
+  // Hears, inside Watcher::Next, that the run was over before Watch was called. By default stderr.
+  std::function<void(const std::string&)> on_warning;
 };
 
 // A file that Snapshot::Save wrote has its own step, samples and track, which are the defaults.
@@ -171,8 +174,8 @@ class Client {
   std::vector<std::shared_ptr<Channel>> daemons_;
 };
 
-// Follows a run. It takes the newest version each time, so a slow reader skips steps. For one
-// thread.
+// Follows a run. It takes the newest version each time, so a slow reader skips steps. When the run
+// goes on from a saved state, the steps that were taken before are passed over. For one thread.
 class Watcher {
  public:
   // Waits for the next snapshot. The run's last one always comes. After it there is nothing if the
@@ -182,15 +185,29 @@ class Watcher {
  private:
   friend class Client;
 
-  Watcher(Client client, std::string name, WatchOptions options, RunStatus ignored);
+  Watcher(Client client, std::string name, WatchOptions options);
 
   int64_t Target(const std::string& run_id) const;
+  bool IsStale(const RunStatus& status) const;
+  bool IsNews(const RunStatus& status);
+  // With no run, if that has just come back to a new daemon.
+  absl::StatusOr<RunStatus> AwaitNews();
+  // Nothing, if that run has gone meanwhile.
+  absl::StatusOr<std::optional<ModelStats>> StatsOf(const RunStatus& status) const;
+  // Goes over to a run that has taken the place of the last.
+  absl::Status Follow(const RunStatus& status);
+  // Nothing, if there is more to wait for after all.
+  absl::StatusOr<std::optional<Snapshot>> Take(const RunStatus& status);
 
   Client client_;
   std::string name_;
   WatchOptions options_;
-  RunStatus ignored_;
-  std::optional<RunStatus> last_;
+  int64_t began_;  // As ModelStats::since.
+  // The run that was over before the watch began, or one with no id. Unset until a daemon answers.
+  std::optional<RunStatus> stale_;
+  std::optional<RunStatus> last_;  // How far the watch has come.
+  bool has_last_ = false;          // Whether the reader was given that very version.
+  std::set<int64_t> taken_;        // The steps that it was given, since a run last began at 0.
 };
 
 // The stats as a JSON array, with null for a number that is not finite.

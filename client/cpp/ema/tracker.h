@@ -50,7 +50,7 @@ struct ShardOptions {
   int rank = 0;
   int count = 1;
   // The same for all the shards, and new for each job. So that their runs stay alike, each must
-  // call LoadState as often as the others.
+  // call LoadState and Refresh as often as the others.
   std::string job_id;
 };
 
@@ -149,7 +149,9 @@ class Tracker {
   // These three see every earlier push. An empty `track` means the first.
   virtual absl::StatusOr<Snapshot> GetSnapshot(const std::string& track) = 0;
   virtual absl::StatusOr<TrackerState> SaveState() = 0;
-  // Replaces the averages and the step, and starts a new run. On an error nothing changes.
+  // Replaces the averages and the step, and starts a new run. On an error nothing changes. But a
+  // call that timed out or was interrupted may have reached the daemon: the next call finds that
+  // out, and then goes on from the state, with a warning.
   virtual absl::Status LoadState(const TrackerState& state) = 0;
 
   // While it is set, the model holds something other than its training weights, and Push fails.
@@ -158,6 +160,7 @@ class Tracker {
 
   // Waits for the pushes, ends the run and moves lent weights back. The averages are then durable,
   // unless they are transient. With `failed`, watchers see the run as crashed. Harmless to repeat.
+  // If the daemon is gone, the error or warning names the steps that are lost.
   virtual absl::Status Close(bool failed) = 0;
   absl::Status Close() { return Close(false); }
 
@@ -176,6 +179,18 @@ class Tracker {
 
   // The tensors, with the rules that the next push asks for. Empty once it is closed.
   virtual Manifest manifest() const = 0;
+
+  // Adopts the model as it now is, and returns the names of the tensors that have changed. One that
+  // is new, or has another shape, starts at its present value, and one that has gone is dropped.
+  // The others keep their averages, and the step goes on. Those that are stored once are stored
+  // anew, also if only their values have changed. If any has changed, it starts a new run.
+  virtual absl::StatusOr<std::vector<std::string>> Refresh() {
+    return absl::UnimplementedError("this tracker cannot adopt a changed model");
+  }
+
+  // Reads all of each tensor that is stored once, and warns of those that have changed. A push
+  // reads only some of their bytes, so call it before an average is kept.
+  virtual absl::Status CheckFrozen() { return absl::OkStatus(); }
 };
 
 }  // namespace ema

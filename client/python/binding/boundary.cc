@@ -71,6 +71,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
       nb::cast<pthread_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
   module.attr("version") = ema::Release();
   ema::python::BindMemory(module);
+  ema::python::BindCompletion(module);
   ema::python::BindSchedules(module);
   ema::python::BindClient(module);
   ema::python::BindTracker(module);

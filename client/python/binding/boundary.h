@@ -47,6 +47,7 @@ auto WithoutGil(Call call) {
 // With a check that lets Python's signal handlers run during a wait, so that Ctrl-C ends it.
 ClientOptions InterruptibleOptions(std::string address, double timeout);
 
+void BindCompletion(nb::module_& module);
 void BindSchedules(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindTracker(nb::module_& module);

@@ -5,6 +5,10 @@
 
 #include "client/python/binding/tuples.h"
 #include "common/shards.h"
+#include "common/text.h"
+#include "common/typed.h"
+#include "common/units.h"
+#include "common/wrapped_names.h"
 
 namespace ema::python {
 namespace {
@@ -99,6 +103,14 @@ std::vector<Snapshot> Synthesize(const Client& client, const std::string& name,
   return snapshots;
 }
 
+// The extension has no frame, so the warning is at the line that asks for the next snapshot.
+void WarnInPython(const std::string& text) {
+  InPython([&] {
+    const nb::object kind = nb::module_::import_("ema_sidecar._errors").attr("AverageWarning");
+    nb::module_::import_("warnings").attr("warn")(Printable(text), kind);
+  }).IgnoreError();  // WithoutGil raises it.
+}
+
 }  // namespace
 
 void BindClient(nb::module_& module) {
@@ -107,6 +119,10 @@ void BindClient(nb::module_& module) {
     return ShardName{model, rank, count}.Text();
   });
   module.def("matches_any", MatchesAny);
+  module.def("bare_name", BareName);
+  module.def("names_in_model", NamesInModel);
+  module.def("keyword", [](const std::string& text) { return Keyword(text); });
+  module.def("doubt_about_size", [](const std::string& text) { return DoubtAboutSize(text); });
   module.def("check_tiling", [](const std::vector<std::vector<SpecTuple>>& ranks) {
     std::vector<Manifest> shards;
     for (const std::vector<SpecTuple>& specs : ranks) {
@@ -157,8 +173,9 @@ void BindClient(nb::module_& module) {
       .def("watch",
            [](const Client& self, const std::string& name, const Selection& selection,
               int64_t every, bool ignore_finished, double timeout) {
-             return WithoutGil(
-                 [&] { return self.Watch(name, {selection, every, ignore_finished, timeout}); });
+             return WithoutGil([&] {
+               return self.Watch(name, {selection, every, ignore_finished, timeout, WarnInPython});
+             });
            })
       .def("stats",
            [](const Client& self, const std::string& name) {

@@ -5,7 +5,9 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 
+#include <atomic>
 #include <cstdlib>
+#include <iostream>
 
 #include "client/python/binding/census.h"
 #include "client/python/binding/tuples.h"
@@ -25,12 +27,15 @@ class PythonSource final : public WeightSource {
     weights_.reset();
   }
 
+  // Has the next Refresh scan the model, since the census may see a new tensor a few pushes late.
+  void DistrustCensus() { distrusted_ = true; }
+
   absl::StatusOr<bool> Refresh(std::vector<Weight>& weights) override {
     using Row =
         std::tuple<SpecTuple, Role, uintptr_t, std::vector<int64_t>, bool, bool, std::string, int>;
     bool changed = false;
     EMA_RETURN_IF_ERROR(InPython([&] {
-      changed = !census_ || !census_->IsCurrent();
+      changed = std::exchange(distrusted_, false) || !census_ || !census_->IsCurrent();
       if (!changed) return;
       census_.reset();
       const nb::object scan = weights_.attr("scan")();
@@ -99,13 +104,20 @@ class PythonSource final : public WeightSource {
  private:
   nb::object weights_;
   std::optional<Census> census_;
+  bool distrusted_ = false;
 };
 
 using Notices = std::vector<std::pair<Notice::Kind, std::string>>;
 
 struct BoundTracker {
   std::shared_ptr<Tracker> tracker;
+  std::shared_ptr<PythonSource> source;
 };
+
+// Set once Python is gone, and so takes nothing out of an inbox any more.
+std::atomic<bool> exiting = false;
+
+void PrintAtExit(absl::string_view text) { std::cerr << "ema-sidecar: " << text << '\n'; }
 
 // What the tracker has to say waits here, until Python can raise or log it in the right place.
 struct Inbox {
@@ -169,7 +181,10 @@ nb::list RulesOf(const BoundTracker& self) {
 void PrepareForExit(BoundTracker& self) {
   on_exit(
       [](int status, void* tracker) {
-        (*static_cast<std::shared_ptr<Tracker>*>(tracker))->EndRunAtExit(status != 0).IgnoreError();
+        exiting = true;
+        const absl::Status ended =
+            (*static_cast<std::shared_ptr<Tracker>*>(tracker))->EndRunAtExit(status != 0);
+        if (absl::IsUnavailable(ended)) PrintAtExit(ended.message());
       },
       new std::shared_ptr<Tracker>(self.tracker));
   WithoutGil([&] { return self.tracker->PrepareForExit(); });
@@ -222,6 +237,8 @@ void BindOptions(nb::module_& module) {
                                 .on_error = raise_errors ? OnError::kRaise : OnError::kContinue,
                                 .on_notice = [notices = inbox.notices](const Notice& notice) {
                                   notices->emplace_back(notice.kind, notice.text);
+                                  if (exiting && notice.kind != Notice::Kind::kInfo)
+                                    PrintAtExit(notice.text);
                                 }};
            })
       .def("set_credentials",
@@ -250,7 +267,8 @@ void BindTracker(nb::module_& module) {
       .def("__init__",
            [](BoundTracker* self, nb::object weights, const TrackerOptions& options) {
              const auto source = std::make_shared<PythonSource>(std::move(weights));
-             new (self) BoundTracker{WithoutGil([&] { return Tracker::Create(source, options); })};
+             new (self)
+                 BoundTracker{WithoutGil([&] { return Tracker::Create(source, options); }), source};
            })
       .def_prop_ro("samples", [](const BoundTracker& self) { return self.tracker->samples(); })
       .def_prop_ro("step", [](const BoundTracker& self) { return self.tracker->step(); })
@@ -266,6 +284,7 @@ void BindTracker(nb::module_& module) {
       .def("fence", Forward<&Tracker::Fence>)
       .def("end_loan", Forward<&Tracker::EndLoan>)
       .def("end_idle_loan", Forward<&Tracker::EndIdleLoan>)
+      .def("check_frozen", Forward<&Tracker::CheckFrozen>)
       .def("wait", Forward<&Tracker::Wait>)
       .def("snapshot",
            [](BoundTracker& self, const std::string& track) {
@@ -274,8 +293,11 @@ void BindTracker(nb::module_& module) {
       .def("rules", RulesOf)
       .def("save_state", SaveState)
       .def("load_state", LoadState, nb::arg(), nb::arg(), nb::arg(), nb::arg() = "")
-      .def("set_average_in_use",
-           [](BoundTracker& self, bool in_use) { self.tracker->SetAverageInUse(in_use); })
+      .def("refresh",
+           [](BoundTracker& self) {
+             self.source->DistrustCensus();
+             return WithoutGil([&] { return self.tracker->Refresh(); });
+           })
       .def("close", [](BoundTracker& self,
                        bool failed) { WithoutGil([&] { return self.tracker->Close(failed); }); })
       .def_prop_ro("closed", [](const BoundTracker& self) { return self.tracker->closed(); })

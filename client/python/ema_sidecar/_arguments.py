@@ -3,12 +3,14 @@
 import functools
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ema_sidecar import _native
 from ema_sidecar._errors import InvalidArgument
+
+_Word = TypeVar("_Word", bound=str)
 
 
 def text(argument: str, value: object) -> str:
@@ -77,11 +79,13 @@ def seconds(argument: str, value: Any) -> float:
     return float("inf") if value is None else number(argument, value)
 
 
-def choice(argument: str, value: object, *allowed: str) -> str:
-    if value not in allowed:
+def choice(argument: str, value: object, *allowed: _Word) -> _Word:
+    """Returns it as `allowed` spells it, so compare only the result."""
+    word = _native.keyword(value) if isinstance(value, str) else value
+    if word not in allowed:
         options = ", ".join(map(repr, allowed))
         raise InvalidArgument(f"{argument} must be one of {options}, not {value!r}")
-    return str(value)
+    return allowed[allowed.index(word)]
 
 
 def transport(value: object) -> str:

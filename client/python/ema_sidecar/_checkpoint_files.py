@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ema_sidecar._errors import Error, InvalidArgument, NotFound
@@ -20,6 +21,39 @@ from ema_sidecar._errors import Error, InvalidArgument, NotFound
 # Within a folder, the first of these that matches anything must match one file.
 _IN_A_FOLDER = "*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*model.bin"
 _PYTORCH_MAGIC = b"PK\x03\x04", b"\x80"
+
+
+class _Unread:
+    """Takes the place of a value that no average needs, so that nothing is built from its bytes."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def _plain_data() -> dict[str, Any]:
+    """What scripts save beside the weights, by its name in a pickle: arguments, scores, seeds."""
+    dtypes = {type(np.dtype(code)) for code in "?U" + np.typecodes["AllInteger"] + "efdFD"}
+    classes: list[type] = [argparse.Namespace, np.dtype, *dtypes]
+    known: dict[str, Any] = {f"{one.__module__}.{one.__qualname__}": one for one in classes}
+    unread = ["numpy.ndarray", "datetime.date", "datetime.datetime", "datetime.timedelta"]
+    for module in "numpy.core.multiarray", "numpy._core.multiarray":  # Before and since NumPy 2.
+        known[f"{module}.scalar"] = np.float64().__reduce__()[0]
+        unread.append(f"{module}._reconstruct")
+    for module in "pathlib", "pathlib._local":  # The second is Python 3.13's.
+        unread += f"{module}.PosixPath", f"{module}.WindowsPath"
+    return known | dict.fromkeys(unread, _Unread)
+
+
+def _not_yet_allowed() -> list[Any]:
+    """Leaving torch's context would also take away what the script itself has allowed."""
+    allowed = {
+        one[1] if isinstance(one, tuple) else f"{one.__module__}.{one.__qualname__}"
+        for one in torch.serialization.get_safe_globals()
+    }
+    return [(value, name) for name, value in _plain_data().items() if name not in allowed]
 
 
 @contextlib.contextmanager
@@ -72,7 +106,8 @@ def _start_of(file: Path, size: int) -> bytes:
 
 def _weights_in(folder: Path) -> Path:
     for pattern in _IN_A_FOLDER:
-        found = sorted(folder.glob(pattern))
+        # A Mac leaves a hidden "._" file beside each one that it copies.
+        found = sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
         if len(found) > 1:
             names = ", ".join(file.name for file in found)
             raise InvalidArgument(f"{folder}: it holds {names}; name one of them")
@@ -112,11 +147,10 @@ def _read_pytorch(file: Path, trusted: bool) -> object:
     # Mapping leaves the optimizer's state, which is most of a training checkpoint, on the disk.
     options: dict[str, Any] = {"map_location": "cpu", "mmap": zipfile.is_zipfile(file)}
     try:
-        # timm's checkpoints hold the script's arguments.
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        with torch.serialization.safe_globals(_not_yet_allowed()):
             return torch.load(file, weights_only=not trusted, **options)
     except Exception as error:  # Unpickling raises all kinds.
-        needed = re.search(r"GLOBAL (\S+)", str(error))
+        needed = re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and needed:
             raise InvalidArgument(
                 f"it holds a {needed[1]}, which takes full unpickling; that can run any code, so "

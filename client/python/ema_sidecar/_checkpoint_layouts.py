@@ -61,16 +61,26 @@ def _fme(flat: Flat) -> SavedAverage:
     return SavedAverage(tensors, flat.get("num_updates"), "trainable")
 
 
+def _averaged_model(flat: Flat) -> SavedAverage:
+    return SavedAverage(_tensors(flat, "module."), flat["n_averaged"])
+
+
+def _weight_averaging(flat: Flat) -> SavedAverage:
+    """Lightning moves the training weights aside, and puts the average in their place."""
+    return SavedAverage(_tensors(flat, "state_dict."), flat["averaging_state.n_averaged"])
+
+
 def _own_state(_: Flat) -> SavedAverage:
     raise InvalidArgument(OWN_STATE)
 
 
-# By a key that marks a class's state: how to read that state.
+# By a key that marks a class's state: how to read that state. The first that a key ends in counts.
 _LAYOUTS: dict[str, Callable[[Flat], SavedAverage]] = {
     "shadow_params.0": _parameter_list,
     "faster_decay_at_start": _fme,
     "initted": lambda flat: SavedAverage(_tensors(flat, "ema_model."), flat.get("step")),
-    "n_averaged": lambda flat: SavedAverage(_tensors(flat, "module."), flat["n_averaged"]),
+    "averaging_state.n_averaged": _weight_averaging,
+    "n_averaged": _averaged_model,
     "format": _own_state,
 }
 # fme's config has its mark too, and a quantizer's codebook has an `initted`.
@@ -94,6 +104,7 @@ def find_average(
             prefix = name.removesuffix(mark)
             if f".{name}".endswith(f".{mark}") and prefix + _ALSO_NEEDED.get(mark, mark) in flat:
                 found[prefix] = layout
+                break
     # timm and Dreambooth save a plain state dict, which only its place tells from the weights.
     tensors = _tensors(flat)
     if not found and not any(map(is_a_name, tensors)):

@@ -173,7 +173,8 @@ class Client:
 
         It waits for the daemon and the model, so it may start first. The run's last version is
         always yielded. After that the loop ends if the run finished, and raises `TrainerCrashed`
-        if it did not.
+        if it did not. It warns if the run was over before this call. When the run goes on from a
+        saved state, the steps that were yielded before are passed over.
 
         Args:
             name: The model.

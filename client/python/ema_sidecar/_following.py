@@ -10,6 +10,8 @@ from ema_sidecar import _native, _ranks
 from ema_sidecar._client import Client
 from ema_sidecar._errors import AlreadyExists, Error, NotFound, StepError, Unavailable
 
+_LONGEST_WAIT_FOR_A_TURN = 30
+
 
 def await_leader(client: Client, name: str, step: int, everys: Sequence[int]) -> int:
     """Waits until the pushes up to `step` have been answered, and returns the last applied."""
@@ -52,28 +54,41 @@ def furthest_step(seat: _ranks.Seat) -> int:
     return max((int(note["step"]) for note in notes), default=0)
 
 
-class Leading:
-    """Tells the followers how the leader's registration, and each of its loads, has gone."""
+def describe(tracker: _native.Tracker) -> dict[str, Any]:
+    """What followers need to know of a run that has just begun."""
+    note: dict[str, Any] = {"step": tracker.step, "samples": tracker.samples}
+    try:
+        tracker.wait()
+    except AlreadyExists as error:
+        rules = [(names, rule.name) for names, rule in tracker.rules()]
+        note |= {"taken": str(error), "rules": rules}
+    return note
 
-    def __init__(self, seat: _ranks.Seat) -> None:
-        self._board = seat.board
+
+def _check_other_shards(seat: _ranks.Seat, run: int, timeout: float) -> None:
+    """Raises what a load has met on any shard. Ranks may also take turns to load."""
+    deadline = time.monotonic() + min(timeout, _LONGEST_WAIT_FOR_A_TURN)
+    for board in seat.all_boards if run > 0 else ():
+        if board.read(f"run-{run}-begun", deadline - time.monotonic()):
+            _ranks.check_note(board.read(f"run-{run}", float("inf")))
+
+
+class Leading:
+    """Tells the other ranks how the leader's registration, and each of its loads, has gone."""
+
+    def __init__(self, seat: _ranks.Seat, timeout: float) -> None:
+        self._seat, self._timeout = seat, timeout
         self._runs = 0
 
     def begin(self) -> None:
-        self._board.post(f"run-{self._runs}-begun", True)
+        self._seat.board.post(f"run-{self._runs}-begun", True)
 
-    def announce(self, outcome: _native.Tracker | BaseException) -> None:
-        if isinstance(outcome, BaseException):
-            note: dict[str, Any] = _ranks.to_note(outcome)
-        else:
-            note = {"step": outcome.step, "samples": outcome.samples}
-            try:
-                outcome.wait()
-            except AlreadyExists as error:
-                rules = [(names, rule.name) for names, rule in outcome.rules()]
-                note |= {"taken": str(error), "rules": rules}
-        self._board.post(f"run-{self._runs}", note)
+    def announce(self, note: Mapping[str, Any]) -> None:
+        self._seat.board.post(f"run-{self._runs}", note)
         self._runs += 1
+
+    def hear_from_other_shards(self) -> None:
+        _check_other_shards(self._seat, self._runs - 1, self._timeout)
 
 
 class Following:
@@ -85,15 +100,10 @@ class Following:
         self._seat, self._client, self._everys = seat, client, everys
         self._name = _native.shard_name(seat.name, seat.shard, seat.shards)
         self._runs = 0
-        self._averages_in_use = 0
         self._hear_from_leader()
 
     def push(self, step: int | None, _decay: object, _decays: object, samples: int | None) -> None:
         self._check()
-        if self._averages_in_use:
-            raise Error(
-                f'model "{self._name}": the model holds its average, which must not be pushed'
-            )
         step = self.step + 1 if step is None else step
         if step < self.step:
             raise StepError(f'model "{self._name}": step {step} is not ahead of step {self.step}')
@@ -126,8 +136,9 @@ class Following:
     def load_state(self, *_state: object) -> None:
         self._hear_from_leader()
 
-    def set_average_in_use(self, in_use: bool) -> None:
-        self._averages_in_use += 1 if in_use else -1
+    def refresh(self) -> list[str]:
+        self._hear_from_leader()
+        return []
 
     def close(self, _failed: bool) -> None:
         self.closed = True
@@ -135,7 +146,7 @@ class Following:
     def fence(self) -> None:
         """Nothing is lent, and nothing is pending."""
 
-    end_loan = end_idle_loan = prepare_for_exit = fence
+    end_loan = end_idle_loan = check_frozen = prepare_for_exit = fence
 
     def _check(self) -> None:
         if self.closed:
@@ -149,10 +160,11 @@ class Following:
         if self._runs > 0 and board.read(f"{title}-begun", self._client._timeout) is None:
             raise Unavailable(
                 f'model "{self._name}": rank {self._seat.leader} pushes it, and has not called '
-                "load_state_dict; every rank must"
+                "load_state_dict or refresh; every rank must"
             )
-        note = board.read(title, float("inf"))
         self._runs += 1
+        note = board.read(title, float("inf"))
         _ranks.check_note(note)
         self._run = note
         self.step, self.samples = note["step"], note["samples"]
+        _check_other_shards(self._seat, self._runs - 1, self._client._timeout)

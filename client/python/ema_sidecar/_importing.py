@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor, nn
 
 from ema_sidecar import _arguments, _checkpoint_files, _native, _state
@@ -15,8 +17,6 @@ from ema_sidecar._entries import Entry, Source, entries_of, parameters_for
 from ema_sidecar._errors import Error, InvalidArgument, Mismatch
 from ema_sidecar._tracker import Tracker
 from ema_sidecar._values import is_finite, overflows
-
-_WRAPPER_PARTS = "module", "_orig_mod"
 
 
 def import_checkpoint(
@@ -30,8 +30,9 @@ def import_checkpoint(
     """Replaces every track's average, and the step, with those that another EMA class saved.
 
     It reads what each class of `ema_sidecar.compat` and its original save, also inside a training
-    checkpoint. A tensor that the class does not average starts from the model's present value. The
-    tracker keeps its own schedules. On an error nothing has changed.
+    checkpoint, and a checkpoint of Lightning's ``WeightAveraging``. A tensor that the class does
+    not average starts from the model's present value. The tracker keeps its own schedules. On an
+    error nothing has changed.
 
     Args:
         path: A PyTorch or safetensors file, a sharded set's index, or a ``save_pretrained`` folder.
@@ -47,6 +48,7 @@ def import_checkpoint(
     if not isinstance(tracker, Tracker):
         raise TypeError(f"tracker must be a Tracker, not {type(tracker).__name__}")
     step = _arguments.optional_integer("step", step)
+    path = os.path.expanduser(path)
     # Beside it, a Trainer's checkpoint has the training weights, which would pass for an average.
     if (own := Path(path, _state.FILE_NAME)).exists():
         raise InvalidArgument(f"{own}: {OWN_STATE}")
@@ -56,9 +58,9 @@ def import_checkpoint(
     with _checkpoint_files.naming(path):
         source = tracker._weights.source
         entries = {entry.name: entry for entry in entries_of(source)}
-        bare = {_bare(name) for name in entries}
+        bare = {_native.bare_name(name) for name in entries}
         place = _arguments.optional_text("key", key)
-        saved = find_average(checkpoint, place, lambda name: _bare(name) in bare)
+        saved = find_average(checkpoint, place, lambda name: _native.bare_name(name) in bare)
         values, rules = _values(_named(saved, source, entries), saved, entries, tracker)
         arguments = _step(saved, step), tracker._everys, values, rules, tracker._shadow_dtype
         tracker._call(_state.load_averages, tracker._native, *arguments)
@@ -76,7 +78,7 @@ def _step_in_config(path: Path) -> int | None:
 
 def _step(saved: SavedAverage, given: int | None) -> int:
     step = saved.step if given is None else given
-    if isinstance(step, Tensor) and step.numel() == 1:
+    if isinstance(step, Tensor | np.generic) and math.prod(step.shape) == 1:
         step = step.item()
     if step is None:
         raise InvalidArgument("it does not say how many steps its average has seen; pass step=")
@@ -85,19 +87,10 @@ def _step(saved: SavedAverage, given: int | None) -> int:
     return step
 
 
-def _bare(name: str) -> str:
-    """A file shows no types, so there a wrapper is known by its attribute's name."""
-    *path, leaf = name.split(".")
-    return ".".join([*(part for part in path if part not in _WRAPPER_PARTS), leaf])
-
-
 def _named(saved: SavedAverage, source: Source, entries: Mapping[str, Entry]) -> dict[str, Tensor]:
     """The saved tensors, under the model's names as far as they can be matched."""
     if saved.holds != "positions":
-        by_bare = {_bare(name): name for name in entries}
-        names = [n if n in entries else by_bare.get(_bare(n), n) for n in saved.tensors]
-        if len(set(names)) < len(names):
-            return saved.tensors
+        names = _native.names_in_model(list(saved.tensors), list(entries))
         return dict(zip(names, saved.tensors.values(), strict=True))
     count = len(saved.tensors)
     if isinstance(source, nn.Module):

@@ -16,6 +16,7 @@ from ema_sidecar._errors import Error
 class Tracker(Protocol):
     def close(self) -> None: ...
     def wait(self) -> None: ...
+    def _end_loan(self) -> None: ...
     def _end_loan_of(self, tensors: list[torch.Tensor]) -> None: ...
     def _prepare_for_exit(self) -> None: ...
     def _disown(self) -> None: ...
@@ -24,8 +25,8 @@ class Tracker(Protocol):
 # By address and model name. A tracker stays open until it is closed, referenced or not, so that
 # the end of a run never depends on the garbage collector.
 by_name: dict[tuple[str, str], Tracker] = {}
-# One item for each call into a tracker that is under way.
-calls: list[None] = []
+# The trackers that are in a call. An interrupt may leave one here until its next call.
+in_call: set[Tracker] = set()
 _abandoned: list[Tracker] = []
 
 
@@ -36,7 +37,7 @@ def abandon(tracker: Tracker, thread: int) -> None:
     not move under a tracker that has their addresses, or under `thread`, which trains them.
     """
     _abandoned.append(tracker)
-    if not calls and threading.get_ident() == thread:
+    if not in_call and threading.get_ident() == thread:
         close_abandoned()
 
 
@@ -54,6 +55,11 @@ def end_loans(tensors: list[torch.Tensor]) -> None:
         tracker._end_loan_of(tensors)
 
 
+def end_every_loan() -> None:
+    for tracker in list(by_name.values()):
+        tracker._end_loan()
+
+
 def _at_exit() -> None:
     for tracker in list(by_name.values()):
         try:
@@ -63,7 +69,7 @@ def _at_exit() -> None:
 
 
 def _in_forked_child() -> None:
-    calls.clear()
+    in_call.clear()
     while by_name:
         by_name.popitem()[1]._disown()
 

@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from ema_sidecar import _native
 from ema_sidecar._entries import is_instance
 
 
@@ -30,16 +31,17 @@ _DEEPSPEED_GROUPS = "bit16_groups", "fp16_groups", "bf16_groups"
 
 def guards(optimizers: object) -> list[Stepper | str]:
     """The optimizers whose steps write the weights, without wrappers that run no hooks."""
-    if isinstance(optimizers, str) and optimizers == "manual":
-        return [optimizers]
+    if isinstance(optimizers, str) and _native.keyword(optimizers) == "manual":
+        return ["manual"]
     given: Any = optimizers
     if _is_deepspeeds(given):
         return [given]
     inner = getattr(optimizers, "optimizer", None)
     if inner is not optimizers and (_is_deepspeeds(inner) or hasattr(inner, "param_groups")):
         return guards(inner)
-    if isinstance(optimizers, Optimizer):
-        return [optimizers]
+    # A wrapper that steps by itself, such as ScheduleFreeWrapper, may be of any class.
+    if hasattr(given, "param_groups") and callable(getattr(given, "step", None)):
+        return [given]
     if isinstance(optimizers, Iterable) and not isinstance(optimizers, str | torch.Tensor):
         return [found for one in optimizers for found in guards(one)]
     raise TypeError(

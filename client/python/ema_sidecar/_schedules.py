@@ -1,6 +1,7 @@
 """Decay schedules. They are plain data, which the daemon evaluates."""
 
 import abc
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -8,7 +9,7 @@ import torch
 
 from ema_sidecar import _native
 from ema_sidecar._arguments import dtype_choice, integer, number, numbers, optional_number, size
-from ema_sidecar._errors import InvalidArgument
+from ema_sidecar._errors import AverageWarning, InvalidArgument
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,6 +196,8 @@ class PostHoc(Mapping[str, Schedule]):
         object.__setattr__(self, "sigma_rels", tuple(numbers("sigma_rels", self.sigma_rels)))
         if len(self._tracks()) != len(self.sigma_rels):
             raise InvalidArgument(f"sigma_rels has a width twice: {self.sigma_rels}")
+        if doubt := _native.doubt_about_size(str(self.archive_budget)):
+            warnings.warn(f"archive_budget: {doubt}", AverageWarning, stacklevel=3)
 
     def _tracks(self) -> dict[str, Schedule]:
         archive = self.archive_every, self.archive_dtype, self.archive_budget

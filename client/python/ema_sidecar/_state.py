@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -10,7 +11,7 @@ import torch
 from ema_sidecar import _native, _shards
 from ema_sidecar._arguments import integer, text
 from ema_sidecar._entries import Entry, spec_of, why_unreadable
-from ema_sidecar._errors import InvalidArgument
+from ema_sidecar._errors import Error, InvalidArgument
 from ema_sidecar._following import Following
 from ema_sidecar._snapshot import tensors_of
 from ema_sidecar._values import overflows
@@ -88,20 +89,38 @@ def load(
     tracker: AnyTracker,
     state: Mapping[str, Any],
     shadow_dtype: torch.dtype,
-    entries: Sequence[Entry],
+    entries: Callable[[], Sequence[Entry]],
 ) -> None:
-    check_format(state)
-    by_name = {entry.name: entry for entry in entries}
+    """Every call counts as a load, also one that fails, so that the ranks stay in step."""
+    if isinstance(tracker, Following):
+        tracker.load_state()  # The leader's state is the one that counts, and so is its error.
+        return
     alive: list[torch.Tensor] = []
+    try:
+        arguments = _read(state, shadow_dtype, alive, {entry.name: entry for entry in entries()})
+    except BaseException:
+        with contextlib.suppress(Error):
+            tracker.load_state(0, 0, [])
+        raise
+    tracker.load_state(*arguments)
+
+
+def _read(
+    state: Mapping[str, Any],
+    shadow_dtype: torch.dtype,
+    alive: list[torch.Tensor],
+    entries: Mapping[str, Entry],
+) -> tuple[int, int, list[_native.SavedTrack], str]:
+    check_format(state)
     try:
         step, samples = integer("step", state["step"]), integer("samples", state["samples"])
         tracks = [
-            _read_track(name, track, state["rules"], shadow_dtype, alive, by_name)
+            _read_track(name, track, state["rules"], shadow_dtype, alive, entries)
             for name, track in state["tracks"].items()
         ]
     except (KeyError, TypeError, AttributeError) as error:
         raise InvalidArgument(f"the state is damaged: {error!r}") from error
-    tracker.load_state(step, samples, tracks, text("lineage", state.get("lineage", "")))
+    return step, samples, tracks, text("lineage", state.get("lineage", ""))
 
 
 def load_averages(

@@ -70,13 +70,17 @@ def move(tensors: list[torch.Tensor], block: _native.Memory | None) -> int:
     Returns the new storage's address.
     """
     old = tensors[0].untyped_storage()
-    with torch.inference_mode(False), torch.no_grad():
+    with torch._C._InferenceMode(False):
         if block is None:
             new = torch.empty(old.nbytes(), dtype=torch.uint8, device="cpu").untyped_storage()
         else:
             new = torch.frombuffer(block, dtype=torch.uint8, count=old.nbytes()).untyped_storage()
         new.copy_(old)
-        for tensor in tensors:
-            view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-            tensor.data = view.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+        def move_views() -> None:
+            for tensor in tensors:
+                view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+                tensor.data = view.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+        _native.complete(move_views)  # Views that were split up would stop following each other.
     return new.data_ptr()

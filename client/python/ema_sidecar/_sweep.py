@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, SupportsFloat, TypeVar
 
 import torch
 
-from ema_sidecar import _arguments, _entries, _native, _open_trackers, _quantized, _shards
+from ema_sidecar import _arguments, _entries, _shards
 from ema_sidecar._client import Client
 from ema_sidecar._errors import InvalidArgument
 from ema_sidecar._schedules import PowerFunction
 from ema_sidecar._snapshot import Snapshot
 from ema_sidecar._stats import ModelStats
-from ema_sidecar._values import holds
+from ema_sidecar._swap import Kept, swap
 
 Model = TypeVar("Model", bound=_entries.Source)
 
@@ -28,7 +27,6 @@ _PASS_BYTES = 4 << 30
 _PASS_WIDTHS = 64
 _BAR_COLUMNS = 30
 _DOUBTFUL_ERROR = 0.05  # Above which the daemon warns.
-_CONSTANT = _native.Role.frozen, _native.Role.quantized
 
 
 @dataclass(frozen=True)
@@ -127,7 +125,10 @@ def sweep(
     sign = -1 if higher_is_better else 1
     points: list[SweepPoint] = []
     best: tuple[SweepPoint, Snapshot] | None = None
-    with _restoring(model):
+
+    @swap(model, _keep_all, [])
+    def score_all() -> None:
+        nonlocal step, best
         for some in passes:
             snapshots = client.synthesize(name, some, step=step, progress=False if quiet else None)
             step = snapshots[0].step
@@ -140,6 +141,8 @@ def sweep(
                     best = points[-1], snapshot
                 if save_best is None or best is None or best[1] is not snapshot:
                     snapshot.close()
+
+    score_all()
     assert step is not None
     result = Sweep(name, step, points, best[0] if best else None)
     if not quiet:
@@ -194,21 +197,6 @@ def _passes(widths: list[float], stats: ModelStats, at_once: int | None) -> list
     return [widths[first : first + at_once] for first in range(0, len(widths), at_once)]
 
 
-@contextlib.contextmanager
-def _restoring(model: _entries.Source) -> Iterator[None]:
-    entries = [e for e in _shards.local_entries(model) if not _entries.why_unreadable(e.tensor)]
-    saved = {entry.name: entry.tensor.detach().to("cpu", copy=True) for entry in entries}
-    del entries
-    try:
-        yield
-    finally:
-        # By name, since scoring may have moved the model or replaced a buffer.
-        entries, values = _shards.local_entries(model), []
-        for entry in (entry for entry in entries if entry.name in saved):
-            value = saved[entry.name]
-            if _quantized.is_description(entry):
-                values += _quantized.description_writes(entry, value, entries) or []
-            elif not (entry.role in _CONSTANT and holds(entry.tensor, value)):
-                values.append((entry, value))
-        _open_trackers.end_loans([entry.tensor for entry, _ in values])
-        _entries.write(model, values)
+def _keep_all(kept: Kept) -> None:
+    entries = _shards.local_entries(kept.source)
+    kept.keep(entry for entry in entries if not _entries.why_unreadable(entry.tensor))

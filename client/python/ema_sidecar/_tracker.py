@@ -17,20 +17,21 @@ from ema_sidecar import (
     _deltas,
     _entries,
     _fence,
+    _modes,
     _native,
     _open_trackers,
     _optimizers,
     _programs,
     _ranks,
-    _shards,
     _state,
 )
 from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials, native_credentials
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch
-from ema_sidecar._following import Following, Leading, furthest_step
+from ema_sidecar._following import Following, Leading, describe, furthest_step
 from ema_sidecar._schedules import Schedule, by_track, to_native
 from ema_sidecar._snapshot import Snapshot, prepare_load
+from ema_sidecar._swap import Kept, Temporary, swap
 from ema_sidecar._weights import Weights
 
 if TYPE_CHECKING:
@@ -100,6 +101,8 @@ class Tracker:
         credentials: Credentials | None = None,
     ) -> None:
         choice = _arguments.choice
+        frozen = choice("frozen", frozen, "once", "copy", "average", "ignore")
+        if_exists = choice("if_exists", if_exists, "error", "resume", "replace")
         self._inbox = _native.Inbox()
         options = _native.TrackerOptions(
             _arguments.optional_text("address", address),
@@ -118,13 +121,11 @@ class Tracker:
         options.shadow_device = _arguments.optional_device("shadow_device", shadow_device)
         options.rules = _native.RuleOptions(
             _native.Rule[choice("buffers", buffers, "average", "copy")],
-            _native.Rule[choice("frozen", frozen, "once", "copy", "average", "ignore")],
+            _native.Rule[frozen],
             _arguments.globs("copy_names", copy_names),
             ignored := _arguments.globs("ignore_names", ignore_names),
         )
-        options.if_exists = _native.IfExists[
-            choice("if_exists", if_exists, "error", "resume", "replace")
-        ]
+        options.if_exists = _native.IfExists[if_exists]
         options.threads = torch.get_num_threads()
         options.daemon_program = _programs.daemon()
         guards = [] if optimizer is None else _optimizers.guards(optimizer)
@@ -137,6 +138,7 @@ class Tracker:
             self._weights.stores_frozen = lambda one: not _native.matches_any(ignored, one)
         self._lock = threading.RLock()
         self._hooks: list[RemovableHandle] = []
+        self._swaps: list[Kept] = []
         self._closed = threading.Event()
         self._loan_thread: threading.Thread | None = None
 
@@ -195,9 +197,11 @@ class Tracker:
 
         Raises:
             StepError: The step is behind the last one.
-            Mismatch: A tensor's name, shape or dtype is not as registered.
+            Mismatch: A tensor's name, shape or dtype is not as registered. See `refresh`.
             Unavailable: The daemon is gone or hung, and ``on_error`` is ``"raise"``.
         """
+        if self._swaps:
+            self._refuse_push()
         self._call(self._native.push, *_push_arguments(step, decay, samples))
 
     def push_delta(
@@ -221,6 +225,8 @@ class Tracker:
             Mismatch: A name, a shape or a kind of dtype is not the model's.
             InvalidArgument: A row is out of range, or the tensor is stored once.
         """
+        if self._swaps:
+            self._refuse_push()
         alive: list[torch.Tensor] = []
         native = _deltas.to_native(deltas, alive)
         self._call(self._native.push_delta, native, *_push_arguments(step, decay, samples))
@@ -240,6 +246,7 @@ class Tracker:
                 if not isinstance(one, str):
                     self._hooks.append(_fence.install(one, self.fence))
                 self._weights.fences.append(one)
+            _modes.watch(self._weights.fences)
             if not self._weights.is_guarded():
                 _logger.warning(
                     'model "%s": the optimizer has none of its parameters, so all are copied%s',
@@ -265,30 +272,36 @@ class Tracker:
         native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
         return Snapshot(native, self._sharded())
 
-    @contextlib.contextmanager
-    def use_average(self, track: str | None = None) -> Iterator[None]:
-        """Swaps the average into the model, and the training weights back even on an exception.
+    def use_average(self, track: str | None = None) -> Temporary:
+        """A context that swaps the average into the model, and the training weights back.
 
-        It holds a copy of the training weights in host memory meanwhile. A push inside it raises.
+        They come back whole after an exception or Ctrl-C too. It holds a copy of them in host
+        memory meanwhile. A push inside it raises.
         """
-        native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
-        source = self._weights.source
-        averages = prepare_load(native, source, skip_constants=True)
-        del native
-        self._call(self._native.end_loan)
-        distinct = {id(entry.tensor): entry.tensor for entry, _ in averages}
-        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in distinct.items()}
-        kept = {entry.name: copies[id(entry.tensor)] for entry, _ in averages}
-        self._native.set_average_in_use(True)
-        try:
-            _entries.write(source, averages)
-            del averages
-            yield
-        finally:
-            # By name, since the block may have moved the model or replaced a buffer.
-            entries = _shards.local_entries(source)
-            _entries.write(source, [(e, kept[e.name]) for e in entries if e.name in kept])
-            self._native.set_average_in_use(False)
+
+        def begin(kept: Kept) -> None:
+            native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
+            try:
+                averages = prepare_load(native, kept.source, skip_constants=True)
+            except Mismatch as error:
+                raise Mismatch(f"{error}; refresh() adopts the model as it now is") from None
+            self._end_loan()
+            kept.keep(entry for entry, _ in averages)
+            _entries.write(kept.source, averages)
+
+        return swap(self._weights.source, begin, self._swaps)
+
+    def refresh(self) -> None:
+        """Adopts the model as it now is, after tensors have come, gone or changed their shape.
+
+        A tensor that is new, or has another shape, starts at its present value. One that has gone
+        is dropped. The others keep their averages, and the step goes on. Frozen tensors are stored
+        anew, also if only their values have changed. If nothing has changed, nothing happens.
+
+        Raises:
+            Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
+        """
+        self._refresh()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns every track and the step, with every earlier push in them.
@@ -299,6 +312,7 @@ class Tracker:
         Raises:
             Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
         """
+        self._call(self._native.check_frozen)
         try:
             return self._call(_state.save, self._native, self._sharded(), self._is_archived)
         except AlreadyExists:
@@ -314,20 +328,25 @@ class Tracker:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the averages and the step with saved ones, also with earlier ones.
 
-        The tracker keeps its own schedules. On an error nothing has changed.
+        The tracker keeps its own schedules. On an error nothing has changed. But a load that timed
+        out or was interrupted may have reached the daemon: the next call finds that out, and then
+        goes on from the state, with a warning.
 
         Raises:
             Mismatch: The state has other tracks or tensors.
         """
-        entries = self._weights.entries()
         with self._announcing():
-            self._call(_state.load, self._native, state, self._shadow_dtype, entries)
+            self._call(_state.load, self._native, state, self._shadow_dtype, self._weights.entries)
         self._resumed_at = 0
 
     def close(self) -> None:
         """Waits for the pushes, ends the run, and moves lent weights back to ordinary memory.
 
         The daemon has then checkpointed the averages, and goes on serving them. Harmless to repeat.
+
+        Raises:
+            Unavailable: The daemon is gone, and ``on_error`` is ``"raise"``. It names the steps
+                that are lost.
         """
         self._close(failed=False)
 
@@ -366,7 +385,7 @@ class Tracker:
             return Following(seat, client, self._everys)
         if seat is not None:
             options.set_shard(seat.shard, seat.shards, seat.job_id)
-            self._leading = Leading(seat)
+            self._leading = Leading(seat, client._timeout)
         with self._announcing():
             try:
                 self._native = self._call(_native.Tracker, self._weights, options)
@@ -383,13 +402,26 @@ class Tracker:
         if self._leading is None:
             yield
             return
-        self._leading.begin()
         try:
+            self._leading.begin()
             yield
+            note = describe(cast(_native.Tracker, self._native))
         except BaseException as error:
-            self._leading.announce(error)
+            self._leading.announce(_ranks.to_note(error))
             raise
-        self._leading.announce(cast(_native.Tracker, self._native))
+        self._leading.announce(note)
+        self._leading.hear_from_other_shards()
+
+    def _refresh(self) -> list[str]:
+        """Returns the names of the tensors that have changed, in the rank that pushes."""
+        with self._announcing():
+            names = self._call(self._native.refresh)
+        if isinstance(self._native, Following):
+            self._weights.scan()
+        return names
+
+    def _refuse_push(self) -> NoReturn:
+        raise Error(f'model "{self.name}": the model holds its average, which must not be pushed')
 
     def _sharded(self) -> list[_entries.Entry]:
         return [entry for entry in self._weights.scanned if entry.owner is not None]
@@ -397,11 +429,11 @@ class Tracker:
     def _call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Makes a native call, and then passes on what the tracker had to say."""
         with self._lock:
-            _open_trackers.calls.append(None)
             try:
+                _open_trackers.in_call.add(self)
                 return function(*arguments)
             finally:
-                _open_trackers.calls.pop()
+                _open_trackers.in_call.discard(self)
                 for kind, text in self._inbox.take():
                     if kind == _native.NoticeKind.warning:
                         warnings.warn(text, AverageWarning, stacklevel=3)
@@ -410,17 +442,26 @@ class Tracker:
                         _logger.log(logging.INFO if quiet else logging.WARNING, "%s", text)
 
     def _close(self, *, failed: bool) -> None:
+        def check_and_close() -> None:
+            try:
+                if not failed:
+                    self._native.check_frozen()
+            finally:
+                self._native.close(failed)
+
         with self._lock:
             if self._closed.is_set():
                 return
             try:
-                self._call(self._native.close, failed)
+                self._call(check_and_close)
             finally:
                 # It is still open if a signal handler called this from within another call.
                 if self._native.closed:
                     self._detach()
+                    self._join_loan_thread()
 
     def _detach(self) -> None:
+        _open_trackers.in_call.discard(self)
         self._closed.set()
         while self._hooks:
             self._hooks.pop().remove()
@@ -436,14 +477,21 @@ class Tracker:
                 finally:
                     self._lock.release()
 
+    def _join_loan_thread(self) -> None:
+        """Or it could drop the last reference to the tracker while Python exits, which aborts."""
+        if self._loan_thread is not None and self._loan_thread is not threading.current_thread():
+            self._loan_thread.join()
+
+    def _end_loan(self) -> None:
+        self._call(self._native.end_loan)
+
     def _end_loan_of(self, tensors: list[torch.Tensor]) -> None:
         if self._weights.overlaps(tensors):
-            self._call(self._native.end_loan)
+            self._end_loan()
 
     def _prepare_for_exit(self) -> None:
         self._closed.set()
-        if self._loan_thread is not None:
-            self._loan_thread.join()
+        self._join_loan_thread()
         self._call(self._native.prepare_for_exit)
 
     def _disown(self) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ema_sidecar import _cuda, _native, _optimizers, _quantized, _shards, _storage
-from ema_sidecar._entries import Entry, Source, why_unreadable
+from ema_sidecar._entries import Entry, Source, overwrite, why_unreadable
 
 _NEVER_LENT = _native.Role.buffer, _native.Role.exact_buffer, _native.Role.quantized
 
@@ -44,7 +44,12 @@ class Move:
         return [group[0].untyped_storage().nbytes() for group in self.groups]
 
     def into(self, blocks: list[_native.Memory]) -> None:
-        self.addresses.update(map(_storage.move, self.groups, blocks))
+        def move_all() -> None:
+            while blocks:
+                self.addresses.add(_storage.move(self.groups[len(blocks) - 1], blocks[-1]))
+                blocks.pop()
+
+        _native.complete(move_all)  # The tracker would lend a block that `addresses` lacks.
 
 
 class Weights:
@@ -157,9 +162,8 @@ class Weights:
         return self._mirrors[key]
 
     def update_mirrors(self, indices: list[int]) -> None:
-        with torch.inference_mode():
-            for index in self._mirrored.keys() & indices:
-                self._mirrored[index].copy_(self.scanned[index].tensor)
+        for index in self._mirrored.keys() & indices:
+            overwrite(self._mirrored[index], self.scanned[index].tensor)
 
     def current_stream(self, gpu: int) -> int:
         return _cuda.current_stream(gpu)

@@ -116,7 +116,8 @@ def test_the_trainer_settles_each_tensors_rule(name, file, track):
         model.register_buffer(key, buffer.clone())
     options = {"copy_names": "copied", "ignore_names": ["dropped", "absent"]}
     tracker = track(model, if_exists="resume", **options)
-    tracker.push(step=101)
+    with pytest.warns(es.AverageWarning, match='other values than the model for .* "frozen"'):
+        tracker.push(step=101)
     expected = {
         "w": torch.full((2,), 11.0),
         "frozen": torch.full((2,), 10, dtype=torch.bfloat16),
@@ -148,6 +149,57 @@ def test_a_sharded_transformers_model_with_tied_weights_resumes(name, track, tmp
     torch.testing.assert_close(dict(tracker.snapshot().state_dict()), expected)
     tracker.close()
     assert "as step 100" in succeed("import", name, tmp_path, "--replace", *AT_STEP_100)
+
+
+WRAPPINGS = {
+    "compiled": torch.compile,
+    "a compiled part": lambda net: torch.nn.Sequential(torch.compile(net[0]), *net[1:]),
+    "parallel": torch.nn.DataParallel,
+    "both": lambda net: torch.nn.DataParallel(torch.compile(net)),
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize("tracked", ["plain", "wrapped", "as a mapping"])
+def test_a_wrapped_models_file_resumes(imported, track, name, file, wrapping, tracked):
+    wrap, saved, model = WRAPPINGS[wrapping], network(seed=5), network()
+    imported(wrap(saved).state_dict())
+    source = {"plain": model, "wrapped": wrap(model), "as a mapping": wrap(model).state_dict()}
+    tracker = track(source[tracked], if_exists="resume")
+    tracker.push(step=101)
+    found = tracker.snapshot().state_dict().values()
+    oracle = oracle_from(copy_of(saved), model)
+    oracle.update()
+    found = dict(zip(model.state_dict(), found, strict=True))
+    torch.testing.assert_close(found, oracle.values, check_dtype=False, rtol=2e-6, atol=2e-6)
+    tracker.close()
+    succeed("import", name, file, "--replace", *AT_STEP_100)
+
+
+def test_a_compiled_models_file_serves_readers_at_once(imported, client, name):
+    saved, model = network(seed=5), network()
+    imported(torch.compile(saved).state_dict())
+    client.snapshot(name).load_into(model)
+    assert_same_bits(model.state_dict(), saved.state_dict())
+
+
+def test_a_module_of_the_models_own_is_no_wrapper(imported, track, name, file):
+    own = {"w": torch.ones(1), "module.w": torch.full((1,), 2.0), "a.module": torch.zeros(1)}
+    imported({f"_orig_mod.{key}": tensor for key, tensor in own.items()})
+    tracker = track({key: tensor + 5 for key, tensor in own.items()}, if_exists="resume")
+    assert_same_bits(tracker.snapshot().state_dict(), own)
+
+    save_file({"w": torch.ones(1), "_orig_mod.w": torch.zeros(1)}, file)
+    succeed("import", f"{name}-twice", file, *AT_STEP_100)
+    with pytest.raises(es.Mismatch, match=r'the model lacks tensor "_orig_mod\.w"'):
+        track({"w": torch.ones(1)}, name=f"{name}-twice", if_exists="resume")
+
+
+def test_a_trainers_checkpoint_warns_that_its_weights_are_no_average(track, name, file):
+    save_file(small(), file)
+    torch.save(track(small(), name=f"{name}-own").state_dict(), file.with_name("ema_sidecar.pt"))
+    result = emactl("import", name, file.parent, *AT_STEP_100)
+    assert (result.returncode, "its training weights" in result.stderr) == (0, True)
 
 
 def test_a_pulled_file_brings_its_step_samples_track_and_dtypes(name, file, track):

@@ -1,5 +1,7 @@
 // The C++ client over plain arrays, against a real daemon.
 
+#include <gmock/gmock.h>
+
 #include <algorithm>
 #include <cmath>
 #include <thread>
@@ -12,9 +14,13 @@ namespace {
 
 constexpr int64_t kElements = 400'000;
 
-// One tensor, "w", of equal floats.
+// One tensor, "w", of equal floats, and after Grow a second.
 class ArraySource final : public WeightSource {
  public:
+  static constexpr float kNew = 7;
+
+  void Grow() { tensors_ = 2; }
+
   void Fill(float value) {
     std::fill_n(data_, kElements, value);
     ++writes_;
@@ -24,8 +30,10 @@ class ArraySource final : public WeightSource {
 
   absl::StatusOr<bool> Refresh(std::vector<Weight>& weights) override {
     const auto* bytes = reinterpret_cast<const std::byte*>(data_);
-    if (!weights.empty() && weights[0].data == bytes) return false;
+    if (weights.size() == tensors_ && weights[0].data == bytes) return false;
     weights = {{.spec = {.name = "w", .shape = {kElements}}, .data = bytes, .fenced = true}};
+    weights.resize(tensors_,
+                   {.spec = {.name = "new"}, .data = reinterpret_cast<const std::byte*>(&kNew)});
     return true;
   }
 
@@ -53,6 +61,7 @@ class ArraySource final : public WeightSource {
   float* data_ = own_.data();
   std::shared_ptr<const Mapping> block_;
   int64_t writes_ = 0;
+  size_t tensors_ = 1;
 };
 
 // The value that all of a snapshot's elements have, or NaN if they differ.
@@ -94,6 +103,44 @@ TEST_F(CppClient, AveragesOverEachTransportAndLendsOverSharedMemory) {
     EXPECT_TRUE(IsOk(tracker->Close()));
     EXPECT_FALSE(source_->is_shared());
   }
+}
+
+TEST_F(CppClient, ARefreshKeepsTheAverageAndNamesTheNewTensor) {
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, Options()).value();
+  Train(*tracker, 6);
+  EXPECT_THAT(tracker->Refresh().value(), testing::IsEmpty());
+  source_->Grow();
+  EXPECT_TRUE(absl::IsFailedPrecondition(tracker->Push()));
+  EXPECT_THAT(tracker->Refresh().value(), testing::ElementsAre("new"));
+  Train(*tracker, 6);
+  const Snapshot snapshot = tracker->GetSnapshot("").value();
+  EXPECT_FLOAT_EQ(ValueOf(snapshot), RampAverage(12));
+  EXPECT_EQ(*reinterpret_cast<const float*>(snapshot.Find("new")->data), ArraySource::kNew);
+}
+
+TEST_F(CppClient, AWatcherOfARunThatWasOverWarnsOnStderrUnlessItIsHeard) {
+  Tracker::Create(std::make_shared<ArraySource>(), Options()).value().reset();
+  testing::internal::CaptureStderr();
+  const absl::StatusOr<std::optional<Snapshot>> old = MakeClient().Watch("model").value().Next();
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("ignore_finished"));
+  EXPECT_TRUE(old.value().has_value());
+
+  const auto hear = [this](const std::string& text) { warnings_.push_back(text); };
+  Watcher watcher = MakeClient().Watch("model", {.on_warning = hear}).value();
+  EXPECT_TRUE(watcher.Next().value().has_value());
+  EXPECT_FALSE(watcher.Next().value().has_value());
+  EXPECT_THAT(warnings_, testing::ElementsAre(testing::HasSubstr("had finished at step 0")));
+}
+
+TEST_F(CppClient, AnImportJustAfterARestartWorks) {
+  const std::string file = folder_ + "/average.safetensors";
+  const Client client = MakeClient();
+  Tracker::Create(std::make_shared<ArraySource>(), Options()).value().reset();
+  ASSERT_TRUE(client.GetSnapshot("model").value().Save(file).ok());
+  kill(daemon_, SIGKILL);
+  waitpid(daemon_, nullptr, 0);
+  StartDaemon();
+  EXPECT_EQ(client.Import("copy", file, {.schedule = {Constant{0.5}}}).status(), absl::OkStatus());
 }
 
 TEST_F(CppClient, AWatcherThatStartsFirstGetsOnlyRightAveragesAndTheLastOne) {

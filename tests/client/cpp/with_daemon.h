@@ -24,6 +24,10 @@ class WithDaemon : public testing::Test {
   void SetUp() override {
     ASSERT_NE(mkdtemp(folder_.data()), nullptr);
     address_ = "unix:" + folder_ + "/emad.sock";
+    StartDaemon();
+  }
+
+  void StartDaemon() {
     const std::array<const char*, 8> words = {EMAD_PROGRAM,  "--listen",      address_.c_str(),
                                               "--state-dir", folder_.c_str(), "--log-level",
                                               "error",       nullptr};

@@ -1,10 +1,13 @@
 """Other classes' checkpoints start a tracker."""
 
 import argparse
+import datetime
 import fractions
 import json
 import random
+import zipfile
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -12,7 +15,8 @@ from torch import nn
 
 import ema_sidecar as es
 from drop_ins import KINDS, Network, Run, each, eager
-from training import assert_same_bits
+from harness import emactl
+from training import assert_same_bits, copy_of
 
 
 def trained(label, run=None):
@@ -98,6 +102,88 @@ def test_a_save_pretrained_folder_has_its_step_in_its_config(options, track, tmp
     assert_same_bits(tracker.snapshot().state_dict(), saved.state_dict())
 
 
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": "4KB"}])
+def test_the_hidden_files_of_a_mac_are_passed_over(options, track, client, name, tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=64, n_positions=8, n_embd=16, n_layer=1, n_head=2)
+    saved, model = GPT2LMHeadModel(config), GPT2LMHeadModel(config)
+    saved.save_pretrained(tmp_path, **options)
+    for file in list(tmp_path.iterdir()):
+        file.with_name(f"._{file.name}").write_bytes(b"\0\5\x16\7\0\2\0\0Mac OS X")
+    tracker = track(model)
+    es.import_checkpoint(tmp_path, tracker, step=3)
+    assert_same_bits(tracker.snapshot().state_dict(), saved.state_dict())
+
+    emactl("import", f"{name}-served", tmp_path, "--step", 3, "--schedule", "Uniform()")
+    client.snapshot(f"{name}-served").load_into(model)
+    assert_same_bits(model.state_dict(), saved.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")
+@pytest.mark.parametrize(("every", "updates"), [(1, 6), (2, 3)])
+def test_lightnings_weight_averaging_is_imported_with_its_step(every, updates, track, tmp_path):
+    import lightning.pytorch as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self, folder):
+            super().__init__()
+            self.save_hyperparameters({"folder": folder})
+            self.net = Network()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.3)
+
+        def training_step(self, batch):
+            return (self.net(batch) - 1).square().mean()
+
+    averaging = pl.callbacks.EMAWeightAveraging(decay=0.8, update_every_n_steps=every)
+    saving = pl.callbacks.ModelCheckpoint(tmp_path, "last")
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=1, callbacks=[averaging, saving], **quiet)
+    module = Module(tmp_path)
+    trainer.fit(module, torch.utils.data.DataLoader(torch.randn(48, 64), batch_size=8))
+    average = copy_of(module)  # The callback leaves it there.
+
+    tracker = track(Module(tmp_path))
+    es.import_checkpoint(tmp_path / "last.ckpt", tracker)
+    assert tracker.step == updates
+    assert_same_bits(tracker.snapshot().state_dict(), average)
+    es.import_checkpoint(tmp_path / "last.ckpt", tracker, key="current_model_state", step=6)
+    assert not torch.equal(
+        *(x["net.head.bias"] for x in (average, tracker.snapshot().state_dict()))
+    )
+
+
+def as_numpy_1_saves_it(path):
+    with zipfile.ZipFile(path) as file:
+        records = {name: file.read(name) for name in file.namelist()}
+    with zipfile.ZipFile(path, "w") as file:
+        for name, data in records.items():
+            file.writestr(name, data.replace(b"numpy._core.", b"numpy.core."))
+
+
+@pytest.mark.parametrize("rewrite", [lambda _: None, as_numpy_1_saves_it], ids=["2", "1"])
+def test_numpy_values_paths_and_dates_beside_the_average_need_no_trust(rewrite, track, tmp_path):
+    run, ema, state = trained("fme")
+    scalars = np.float64(0.5), np.float32(1), np.float16(1), np.uint8(1), np.True_, np.str_("a")
+    rest = {
+        "best_validation_loss": scalars,
+        "random": np.random.get_state(),
+        "args": argparse.Namespace(out=tmp_path, began=datetime.datetime(2020, 1, 2)),
+    }
+    torch.save({"ema": state | {"num_updates": np.int64(7)}, **rest}, tmp_path / "ckpt.tar")
+    rewrite(tmp_path / "ckpt.tar")
+    tracker = track(run.model)
+    with torch.serialization.safe_globals([np.dtype]):
+        allowed = set(torch.serialization.get_safe_globals())
+        es.import_checkpoint(tmp_path / "ckpt.tar", tracker)
+        assert set(torch.serialization.get_safe_globals()) == allowed
+    assert tracker.step == 7
+    assert torch.equal(tracker.snapshot().state_dict()["head.bias"], KINDS["fme"].head_bias(ema))
+
+
 def test_several_averages_take_a_key(track, tmp_path):
     run, ema, state = trained("diffusers")
     other = trained("swa_utils", Run(seed=1))[2]
@@ -174,6 +260,11 @@ BAD_FILES = {
         lambda p: torch.save({"x": fractions.Fraction(1)}, p),
         es.InvalidArgument,
         "fractions.Fraction.* trusted=True",
+    ),
+    "code in an array": (
+        lambda p: torch.save({"x": np.array([fractions.Fraction(1)])}, p),
+        es.InvalidArgument,
+        "trusted=True",
     ),
     "a tensor": (lambda p: torch.save(torch.ones(1), p), es.InvalidArgument, "holds a Tensor"),
     "no average": (

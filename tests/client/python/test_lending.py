@@ -347,3 +347,10 @@ def test_the_daemon_lets_go_of_the_trainers_memory(track, new_daemon):
     assert daemon.mappings.count("ema-staging") <= 2
     tracker.close()
     wait_until(lambda: "ema-lent" not in daemon.mappings and "ema-staging" not in daemon.mappings)
+
+
+def test_no_thread_outlives_close_and_so_could_free_the_tracker_during_the_exit(lent):
+    thread = lent[1]._loan_thread
+    assert thread.is_alive()
+    lent[1].close()
+    assert not thread.is_alive()

@@ -118,7 +118,8 @@ def test_after_a_ranks_death_there_is_the_last_common_step_or_an_error(shards, r
     shards[2].take(1)
     assert check(reader.snapshot(name)) == 2
     watch = reader.watch(name)
-    assert check(next(watch)) == 2
+    with pytest.warns(es.AverageWarning, match="had crashed at step 2"):
+        assert check(next(watch)) == 2
     with pytest.raises(es.TrainerCrashed):
         next(watch)
     shards[0].take(1)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ema_sidecar as es
-from harness import BIN, ROOT, Daemon, emactl
+from harness import BIN, ROOT, Daemon, emactl, emad
 
 FULL, READ, WRONG = "full-0123456789abcdef", "read-0123456789abcdef", "full-0123456789abcdeX"
 DENIED = "UNAUTHENTICATED"
@@ -28,9 +28,9 @@ def files(tmp_path_factory):
     for file, text in {"full": FULL, "read": READ, "short": "short", "empty": ""}.items():
         (folder / file).write_text(text + "\n")
 
-    def certify(holder, signer=None, names="IP:127.0.0.1"):
+    def certify(holder, signer=None, names="IP:127.0.0.1", days=30):
         command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
-        command += f" -subj /CN={holder} -keyout {holder}.key -out {holder}.pem"
+        command += f" -subj /CN={holder} -keyout {holder}.key -out {holder}.pem -days {days}"
         if signer:
             command += f" -CA {signer}.pem -CAkey {signer}.key -addext subjectAltName={names}"
         subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
@@ -40,6 +40,16 @@ def files(tmp_path_factory):
     certify("daemon", "ca")
     certify("client", "ca", "DNS:client")
     certify("stranger", "other-ca")
+    certify("ending", "ca", days=5)
+    certify("ending-ca", days=5)
+    # Only `openssl ca` takes dates in the past.
+    (folder / "issued").touch()
+    settings = "[own]\ndatabase=issued\nserial=serial\npolicy=any\n[any]\nCN=supplied\n"
+    (folder / "ca.cnf").write_text(settings)
+    command = """openssl ca -batch -config ca.cnf -name own -cert ca.pem -keyfile ca.key -md sha256
+        -rand_serial -outdir . -ss_cert other-ca.pem -notext -out expired.pem
+        -startdate 20200101000000Z -enddate 20200102030400Z"""
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
     return folder
 
 
@@ -99,6 +109,19 @@ def test_a_client_keeps_its_token_to_itself():
     assert FULL not in f"{caught.value} {credentials} {es.Client(credentials=credentials)}"
 
 
+def test_a_reader_may_ask_about_its_own_call_and_may_end_none(guarded, connect, api):
+    stub, reader = connect(guarded).stub, [("authorization", f"Bearer {READ}")]
+    watch = stub.Watch(api.WatchRequest(name="any"), metadata=[*reader, ("ema-call", "7")])
+    next(watch)
+    assert stub.Inquire(api.InquireRequest(call_id=7), metadata=reader).under_way
+    ending = api.InquireRequest(call_id=7, give_up=True)
+    with pytest.raises(grpc.RpcError, match=DENIED):
+        stub.Inquire(ending, metadata=reader)
+    stub.Inquire(ending, metadata=[("authorization", f"Bearer {FULL}")])
+    with pytest.raises((grpc.RpcError, StopIteration)):
+        next(watch)
+
+
 def test_every_rpc_needs_a_token_and_only_readers_take_the_read_only_one(guarded, connect, api):
     channel = connect(guarded).channel
     rpcs = re.findall(r"rpc (\w+)\(", (ROOT / "proto/ema/v1/service.proto").read_text())
@@ -150,7 +173,8 @@ def test_a_trainer_and_an_evaluator_with_their_tokens(guarded, track, name, monk
     with track(WEIGHTS, address=guarded.address, transport="shm") as tracker:
         tracker.push()
     evaluator = client(guarded, token_file="read")
-    assert [snapshot.step for snapshot in evaluator.watch(name)] == [1]
+    with pytest.warns(es.AverageWarning, match="ignore_finished"):
+        assert [snapshot.step for snapshot in evaluator.watch(name)] == [1]
     with pytest.raises(es.AccessDenied, match="read-only, and Delete needs the full token"):
         evaluator.delete(name)
     assert evaluator.stats(name).transport == "shm"
@@ -188,6 +212,81 @@ def test_mutual_tls(new_daemon, track, name):
     track(WEIGHTS, address=daemon.address, credentials=es.Credentials(**own)).close()
     flags = [f"--{key.replace('_', '-')}={file}" for key, file in own.items()]
     assert name in emactl("--address", daemon.address, *flags, "list").stdout
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: "\n  " + text.replace("\n", " \n  "),
+    ],
+    ids=["mark", "mark and CRLF", "CR", "indented"],
+)
+def test_tokens_and_certificates_read_the_same_however_they_were_saved(
+    save, files, new_daemon, tmp_path, monkeypatch
+):
+    for file in files.iterdir():
+        (tmp_path / file.name).write_bytes(save(file.read_text()).encode())
+    both = [(tmp_path / file).read_bytes() for file in ("other-ca.pem", "ca.pem")]
+    (tmp_path / "both.pem").write_bytes(b"".join(both))
+    monkeypatch.chdir(tmp_path)
+    daemon = new_daemon(*TLS, *TOKENS, "--tls-client-ca", "both.pem", address=LOOPBACK).start()
+    own = {"tls_ca": "both.pem", "tls_cert": "client.pem", "tls_key": "client.key"}
+    for token in {"token": READ}, {"token": save(FULL + "\n")}, {"token_file": "full"}:
+        assert client(daemon, **own, **token).models() == []
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for key, file in (own | {"token_file": "read"}).items():
+        monkeypatch.setenv(f"EMA_SIDECAR_{key.upper()}", f"~/{file} \r")
+    assert es.Client(daemon.address).models() == []
+    with pytest.raises(es.AccessDenied, match="not trusted"):
+        client(daemon, tls_ca="System").models()
+
+
+def test_a_certificate_that_is_about_to_expire_brings_warnings(new_daemon, script):
+    flags = "--tls-cert", "ending.pem", "--tls-key", "ending.key"
+    daemon = new_daemon(*flags, address=LOOPBACK).start()
+    assert re.search("event=certificate_expiry .*--tls-cert expires in 4 days, on 2", daemon.log)
+    warning = f"warning: the TLS certificate of the daemon at {daemon.address} expires in 4 days"
+    listed = emactl("--address", daemon.address, "--tls-ca", "ca.pem", "list")
+    assert (listed.returncode, listed.stderr.count(warning)) == (0, 1)
+    code = """
+        with es.Tracker({"w": torch.ones(1)}, name=NAME, schedule=es.Uniform()) as tracker:
+            tracker.push()
+        es.Client().snapshot(NAME)
+    """
+    trainer = script(code, EMA_SIDECAR_ADDRESS=daemon.address, EMA_SIDECAR_TLS_CA="ca.pem")
+    assert trainer.succeed()[1].count(warning) == 1
+
+
+def test_a_certificate_that_has_expired_is_named_on_its_own_side(new_daemon):
+    flags = "--tls-cert", "expired.pem", "--tls-key", "other-ca.key"
+    checked = emad("--listen", LOOPBACK, *flags, "--print-config")
+    assert (
+        "warning: the certificate in --tls-cert expired on 2020-01-02 03:04 UTC" in checked.stderr
+    )
+    daemon = new_daemon(*flags, address=LOOPBACK).start()
+    assert re.search("event=certificate_expiry .*--tls-cert expired on 2", daemon.log)
+    with pytest.raises(es.AccessDenied, match="has expired"):
+        client(daemon, tls_ca="ca.pem").models()
+
+    daemon = new_daemon(*TLS, "--tls-client-ca", "ca.pem", address=LOOPBACK).start()
+    refused = emactl("--address", daemon.address, "--tls-ca", "ca.pem", *flags, "list")
+    assert refused.returncode == 1
+    assert "warning: this client's TLS certificate expired on 2" in refused.stderr
+
+
+def test_authorities_bring_a_warning_only_if_none_of_them_lasts(new_daemon, files, tmp_path):
+    both = tmp_path / "both.pem"
+    both.write_text((files / "ending-ca.pem").read_text() + (files / "ca.pem").read_text())
+    for authorities, warns in (both, False), ("ending-ca.pem", True):
+        daemon = new_daemon(*TLS, "--tls-client-ca", authorities, address=LOOPBACK).start()
+        assert ("--tls-client-ca expires in 4 days" in daemon.log) == warns
+        assert daemon.log.count("certificate_expiry") == warns
+        errors = emactl("--address", daemon.address, "--tls-ca", authorities, "health").stderr
+        assert "this client trusts expires in 4 days" in errors if warns else errors == ""
 
 
 def test_a_certificate_for_another_host_is_not_trusted(new_daemon):

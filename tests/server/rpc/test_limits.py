@@ -9,11 +9,12 @@ import signal
 import subprocess
 from pathlib import Path
 
+import grpc
 import pytest
 import torch
 
 import ema_sidecar as es
-from harness import BIN, emactl, wait_until
+from harness import BIN, SANITIZED, emactl, wait_until
 
 MIB = 1 << 20
 INVALID, EXHAUSTED = "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"
@@ -211,6 +212,36 @@ def test_readers_connections_are_limited_and_a_trainer_still_gets_in(
             read()
     del hold
     assert wait_until(lambda: unless_limited(lambda: daemon.client.snapshot(name))).step == 1
+
+
+@pytest.mark.skipif(SANITIZED, reason="the leak check cannot trace a process of two users")
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can become a user with no other threads")
+def test_watches_leave_threads_for_trainers(new_daemon, track, connect, api, name):
+    daemon = new_daemon("--threads=1", address="127.0.0.1:0")
+    # Only the real user counts for the limit, and only without root's capabilities.
+    user = ["setpriv", f"--ruid={2**30 + os.getpid()}", "--bounding-set=-all", "--inh-caps=-all"]
+    daemon.command = ["prlimit", "--nproc=80", *user, *daemon.command]
+    weights = mebibytes(1)
+    tracker = track(weights, address=daemon.start().address)
+    raw, watches = connect(daemon), []
+
+    def trains(trainer):
+        push(trainer, weights)
+        return daemon.client.checkpoint(trainer.name) == trainer.step
+
+    def watch_and_stay():
+        for _ in range(80):
+            watches.append(raw.stub.Watch(api.WatchRequest(name=name)))
+            next(watches[-1])
+
+    assert trains(tracker)
+    words = "no room for a reader.*ulimit -u of emad is 80"
+    with pytest.raises(grpc.RpcError, match=words) as caught:
+        watch_and_stay()
+    assert caught.value.code().name == EXHAUSTED
+    assert len(watches) > 8
+    assert trains(tracker)
+    assert trains(track(weights, address=daemon.address, name="new"))
 
 
 def test_connections_that_do_nothing_make_way(new_daemon, track, connect, new_link, name):

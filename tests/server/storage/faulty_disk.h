@@ -92,6 +92,8 @@ class FaultyDisk final : public FileSystem {
     EMA_RETURN_IF_ERROR(before_call());
     return Fd();
   }
+  absl::StatusOr<Fd> LockFolder(const std::string& /*path*/) override { return Fd(); }
+  bool IsGone(const Fd& /*lock*/, const std::string& /*path*/) override { return false; }
 
  private:
   struct Node;

@@ -29,7 +29,8 @@ class Gatherer:
         for position, parameter in enumerate(parameters):
             with zero.GatheredParameters(parameter), torch.no_grad():
                 if not with_values:
-                    whole = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+                    zero_like = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+                    whole: Tensor = nn.Parameter(zero_like, False)
                 elif position in self._copies:
                     whole = self._copies[position].copy_(parameter)
                 else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import warnings
@@ -27,10 +28,23 @@ def _gamma_of(sigma_rel: float | None, gamma: float | None) -> float:
     if (sigma_rel is None) == (gamma is None):
         raise AssertionError("give either sigma_rel or gamma")
     if sigma_rel is not None:
-        return _native.power_function_gamma(PowerFunction(sigma_rel).sigma_rel)
-    if gamma is None or not 0 <= gamma < float("inf"):
-        raise InvalidArgument(f"gamma must be a finite number of 0 or more, not {gamma}")
+        try:
+            return _native.power_function_gamma(PowerFunction(sigma_rel).sigma_rel)
+        except InvalidArgument:
+            if not 0 < abs(sigma_rel) < math.inf:
+                raise
+        # Beyond a uniform mean's width: the paper's cubic, by its companion matrix.
+        t = sigma_rel**-2
+        rows = [[-7, t - 16, t - 12], [1, 0, 0], [0, 1, 0]]
+        roots = torch.linalg.eigvals(torch.tensor(rows, dtype=torch.float64, device="cpu"))
+        return float(roots.real.max())
+    if gamma is None or not math.isfinite(gamma):
+        raise InvalidArgument(f"gamma must be a finite number, not {gamma}")
     return gamma
+
+
+class _NoCheckpoints(StepError, ValueError):
+    """The original raises a ``ValueError``."""
 
 
 class KarrasEMA(Wrapper):
@@ -79,9 +93,9 @@ class KarrasEMA(Wrapper):
         if before % self.update_every != 0:
             return
         if self.initted:
-            self.update_moving_average(self._built().shell, self.model)
+            self._blend_in_update(KarrasEMA.update_moving_average, lambda: self.beta)
         else:
-            self._push(self.model, 0, copies_all=True)
+            self._copy_in_update()
             self.initted.fill_(True)
 
     def update_moving_average(self, ma_model: nn.Module, current_model: nn.Module) -> None:
@@ -95,6 +109,9 @@ class KarrasEMA(Wrapper):
         for name, tensor in (*self.get_params_iter(model), *self.get_buffers_iter(model)):
             if self._is_averaged(name):
                 yield tensor
+
+    def _is_frozen(self) -> bool:
+        return self.frozen
 
     def _is_averaged(self, path: str) -> bool:
         return not (
@@ -256,7 +273,7 @@ class PostHocEMA(nn.Module):
             if (match := re.fullmatch(r"(\d+)\.([1-9]\d*)\.pt", path.name))
         )
         if not found:
-            raise StepError(f"{self.checkpoint_folder} has no checkpoints yet")
+            raise _NoCheckpoints(f"{self.checkpoint_folder} has no checkpoints yet")
         if (index := max(index for _, index, _ in found)) >= len(self.gammas):
             raise InvalidArgument(
                 f"{self.checkpoint_folder} has {index + 1} averages, not {len(self.gammas)}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from ema_sidecar import _native
 from ema_sidecar._differences import difference
 from ema_sidecar._entries import Entry, Source, entries_of, members_of, why_unreadable
-from ema_sidecar._errors import InvalidArgument, Mismatch
+from ema_sidecar._errors import Mismatch
 from ema_sidecar._values import can_average, is_finite
 from ema_sidecar._weights import Weights
 from ema_sidecar.compat._naming import Naming
+from ema_sidecar.compat._tensors import ABSENCE, check_has_memory
 
 # The roles that stand for a rule, under a tracker's default options.
 _COPIED, _KEPT = _native.Role.exact_buffer, _native.Role.frozen
@@ -29,22 +30,37 @@ class Rules:
     copied: frozenset[str] = frozenset()
     # These stay as they are, and the weights need not have them.
     kept: frozenset[str] = frozenset()
+    # Those of the kept that are kept only for as long as the weights lack them.
+    lacking: frozenset[str] = frozenset()
+    # The drop-in's own function moves these, in the trainer.
+    custom: frozenset[str] = frozenset()
+    # If it is not empty, why the whole average belongs in the trainer.
+    obstacle: str = ""
 
 
-class Incompatible(Mismatch, ValueError):
-    """The originals that notice a mismatch raise a ``ValueError``."""
-
-
-def check_readable(key: str, tensor: object) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"expected tensors, but {key} is a {type(tensor).__name__}")
-    if problem := why_unreadable(tensor):
-        raise InvalidArgument(f'tensor "{key}" cannot be averaged out of process: {problem}')
+class Incompatible(Mismatch, ValueError, RuntimeError):
+    """An original raises a ``ValueError`` if it notices, and PyTorch a ``RuntimeError`` if not."""
 
 
 def check_alike(name: str, tensor: Tensor, average: Tensor) -> None:
     if problem := difference(average, tensor):
         raise Incompatible(f'the average of tensor "{name}" {problem}')
+
+
+def check_shape(name: str, tensor: Tensor, average: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise Incompatible(f'tensor "{name}" has no values: {why_unreadable(tensor)}')
+    if not tensor.is_nested and tensor.shape != average.shape:
+        check_alike(name, tensor, average)
+
+
+def lacking(source: Source, keys: Collection[str]) -> frozenset[str]:
+    """Those that a module has lost, if it still has others under their names."""
+    if not isinstance(source, nn.Module):
+        return frozenset()
+    saved = {entry.name for entry in entries_of(source)}
+    names = saved | {entry.name for entry in members_of(source)}
+    return frozenset(keys) - names if saved and saved <= set(keys) else frozenset()
 
 
 def find(
@@ -58,6 +74,9 @@ def find(
     entries = members_of(source) if isinstance(source, nn.Module) else entries_of(source)
     found = {entry.name: entry for entry in entries}
     if is_module and not like.keys() - optional <= found.keys():
+        # A tensor that has been tied to another since is a member only under that one's name.
+        found = {entry.name: entry for entry in entries_of(source)} | found
+    if is_module and not like.keys() - optional <= found.keys():
         saved = {id(entry.tensor) for entry in entries_of(source)}
         for candidates in (entries, [entry for entry in entries if id(entry.tensor) in saved]):
             if len(candidates) == len(like):
@@ -66,15 +85,17 @@ def find(
     for key in (key for key in like if key not in optional):
         if key not in found:
             raise Incompatible(f'tensor "{key}" has an average, but is not among the weights')
-        check_readable(key, found[key].tensor)
-        check_alike(key, found[key].tensor, like[key])
+        check_has_memory(key, found[key].tensor)
+        check_shape(key, found[key].tensor, like[key])
         result[key] = found[key]
     return result
 
 
 class Live(Weights):
-    def __init__(self, source: Source, naming: Naming) -> None:
+    def __init__(self, source: Source, naming: Naming, finished: Mapping[str, Tensor]) -> None:
+        """`finished` has what the trainer has averaged itself, which is pushed as a copy."""
         super().__init__(source)
+        self._finished = finished
         self.naming = naming
         self._like: Mapping[str, Tensor] = {}
         self._rules = Rules()
@@ -128,12 +149,23 @@ class Live(Weights):
     def containers(self) -> list[Mapping[str, Any]]:
         return [self._current, *super().containers()]
 
+    def _parameters(self) -> Iterable[Tensor]:
+        """A parent's optimizer has the averaged module's too, and a look at one would fill it."""
+        return (tensor for tensor in super()._parameters() if not hasattr(tensor, ABSENCE))
+
     def _tracked(self) -> list[Entry]:
         found = find(self.source, self._like, self._rules.kept)
+        if self._rules.lacking and not self._rules.lacking <= lacking(self.source, self._like):
+            raise Incompatible("a tensor that the weights lacked is back")
         entries: list[Entry] = []
         for key in self._like:
-            if key in found:
+            place: tuple[Mapping[str, Any], str] | None
+            if key in self._finished:
+                tensor, role, place = self._finished[key], _COPIED, (self._finished, key)
+            elif key in found:
                 tensor, role, place = found[key].tensor, found[key].role, found[key].place
+                if problem := why_unreadable(tensor) or difference(self._like[key], tensor):
+                    raise Incompatible(f'tensor "{key}" cannot be pushed: {problem}')
                 if key in self._rules.copied:
                     role = _COPIED
                 elif role == _native.Role.frozen:

@@ -19,7 +19,7 @@ def _save_child(module: ModuleDropIn, state: dict[str, Any], prefix: str, _: obj
 
 
 class ModuleDropIn(DropIn, nn.Module):
-    """The child is not among ``_modules``, where its empty tensors could be reached.
+    """The child is not among ``_modules``, where saving, loading or moving it would fill it.
 
     Each way to walk a module's children is given it here instead.
     """
@@ -31,6 +31,12 @@ class ModuleDropIn(DropIn, nn.Module):
         self._average = Average(options)
         self._copy: ModelCopy | None = None
         nn.Module.register_state_dict_post_hook(self, _save_child)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._copy is not None:
+            self._copy.take_writes()
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        return state
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != self._CHILD:
@@ -56,16 +62,13 @@ class ModuleDropIn(DropIn, nn.Module):
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        # A parent passes a memo. Its walks, for an optimizer or for DDP, should find no tensors.
+        # A parent passes a memo.
         is_root, memo = memo is None, set() if memo is None else memo
         yield from super().named_modules(memo, prefix, remove_duplicate)
-        if self._copy is None:
-            return
-        path = f"{prefix}.{self._CHILD}" if prefix else self._CHILD
-        if is_root:
-            yield from self._copy.get().named_modules(memo, path, remove_duplicate)
-        else:
-            yield from ((f"{path}.{n}".rstrip("."), mode) for n, mode in self._copy.modes().items())
+        if self._copy is not None:
+            path = f"{prefix}.{self._CHILD}" if prefix else self._CHILD
+            child = self._copy.get() if is_root else self._copy.walk()
+            yield from child.named_modules(memo, path, remove_duplicate)
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
@@ -103,8 +106,9 @@ class ModuleDropIn(DropIn, nn.Module):
             path = f"{prefix}{self._CHILD}."
             keys = [key for key in state_dict if key.startswith(path)]
             state = {key.removeprefix(path): state_dict.pop(key) for key in keys}
+            assign = local_metadata.get("assign_to_params_buffers", False)
             try:
-                missing, unexpected = self._copy.load(state)
+                missing, unexpected = self._copy.load(state, assign)
             except RuntimeError as error:
                 error_msgs.append(f"in {path[:-1]}: {error}")
                 return

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from ema_sidecar import _native
+from ema_sidecar._differences import difference
 from ema_sidecar._schedules import Schedule
+from ema_sidecar._swap import Step, Temporary
 from ema_sidecar.compat._average import Average, DropIn
 from ema_sidecar.compat._live import Incompatible, Rules
 from ema_sidecar.compat._naming import Naming, name_list
 from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._samples import Stamp
+from ema_sidecar.compat._views import Form, TreeCopy, Views
 
 Device: TypeAlias = torch.device | str | int | None
 
@@ -26,11 +29,50 @@ def set_aside(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [parameter.detach().to("cpu", copy=True) for parameter in parameters]
 
 
+def paired(
+    average: Average, like: Mapping[str, Tensor], parameters: Iterable[Tensor], what: str
+) -> dict[str, Tensor]:
+    """By the keys of `like`. As an original's ``zip`` does, it stops at the end of the shorter."""
+    tensors = list(parameters)
+    pairs = dict(zip(like, tensors, strict=False))
+    if len(tensors) != len(like):
+        counts = f"{len(like)} parameters {what}, and {len(tensors)} were given"
+        if any(difference(like[key], tensor) for key, tensor in pairs.items()):
+            raise Incompatible(counts)
+        average.warn(f"{counts}; as in the original, only the first {len(pairs)} count", what)
+    return pairs
+
+
 def put_back(average: Average, saved: Sequence[Tensor], parameters: Iterable[Tensor]) -> None:
-    targets = by_position(parameters)
-    if len(targets) != len(saved):
-        raise Incompatible(f"{len(saved)} parameters were stored, and {len(targets)} were given")
-    average.write(targets, by_position(saved))
+    values, targets = by_position(saved), list(parameters)
+    _native.complete(lambda: average.write(paired(average, values, targets, "were stored"), values))
+
+
+def swapping(
+    average: Average,
+    parameters: Callable[[], Iterable[Tensor]],
+    swap_in: Callable[[list[Tensor]], None],
+) -> Temporary:
+    """The parameters get their values back whatever happens.
+
+    `swap_in` is given a list of those values, which is emptied once they are back.
+    """
+
+    def make() -> tuple[Step, Step]:
+        trained: list[Tensor] = []
+
+        def begin() -> None:
+            trained.extend(set_aside(parameters()))
+            swap_in(trained)
+
+        def undo() -> None:
+            if trained:
+                put_back(average, trained, parameters())
+                trained.clear()
+
+        return begin, undo
+
+    return Temporary(make)
 
 
 def check_tensors(key: str, value: object, error: type[Exception] = ValueError) -> None:
@@ -40,7 +82,14 @@ def check_tensors(key: str, value: object, error: type[Exception] = ValueError) 
         raise error(f"{key} must all be Tensors")
 
 
+def _is_on(tensor: Tensor, device: torch.device) -> bool:
+    return tensor.device.type == device.type and device.index in (None, tensor.device.index)
+
+
 class ParameterList(DropIn):
+    # Of `shadow_params`, if `to` has named one.
+    _dtype: torch.dtype | None = None
+
     def __init__(
         self, parameters: Iterable[Tensor], model: nn.Module | None, options: Options
     ) -> None:
@@ -49,12 +98,13 @@ class ParameterList(DropIn):
         self._average.begin(initial, Naming())
         if model is not None:
             self._average.naming = name_list(model, initial)
-        self._devices = {key: tensor.device for key, tensor in initial.items()}
+        self._devices = {key: t.device for key, t in initial.items() if not t.is_meta}
         self._device: torch.device | None = None
         self._pins = False
         self._weights: dict[str, Tensor] = {}
-        # What `shadow_params` has returned since the last update, and how it was then.
-        self._shown: tuple[list[Tensor], list[Stamp]] | None = None
+        # What `shadow_params` has returned, until an update finds that nothing holds it.
+        self._shown: TreeCopy | None = None
+        self._average.in_trainer.place(self._devices)
 
     def __getstate__(self) -> dict[str, Any]:
         self._take_writes()
@@ -62,60 +112,81 @@ class ParameterList(DropIn):
 
     @property
     def shadow_params(self) -> list[Tensor]:
-        """The average as it is now. What is written to it before the next update counts."""
+        """The average. It follows each update while it is held, and what is written counts."""
         if self._shown is None:
-            tensors = self._landed()
-            self._shown = tensors, [Stamp(tensor) for tensor in tensors]
-        return self._shown[0]
+            values = self._average.peek(self._average.like.keys())
+            forms = {
+                key: Form.of(v, self._home(key), self._dtype if v.is_floating_point() else None)
+                for key, v in values.items()
+            }
+            tensors = Views(self._average).make(forms, values).values()
+            self._show(list(map(self._pinned, tensors)))
+        assert self._shown is not None
+        shown: list[Tensor] = self._shown.tree
+        return shown
 
     @shadow_params.setter
     def shadow_params(self, tensors: Iterable[Tensor]) -> None:
+        tensors = tensors if isinstance(tensors, list) else list(tensors)
         self._load(tensors)
+        self._show(tensors)
+
+    def _show(self, tensors: list[Tensor]) -> None:
+        self._shown = TreeCopy(self._average, tensors, "shadow_params")
 
     def _load(self, tensors: Iterable[Tensor] | None) -> None:
         self._take_writes()
+        if tensors is not None:
+            self._let_go()
         self._average.load(None if tensors is None else by_position(tensors))
-        self._shown = None
+
+    def _let_go(self) -> None:
+        """The original makes a new list here, and the old one stays as it is."""
+        if self._shown is not None:
+            self._shown = None
+            self._average.in_trainer.unshare()
 
     def _take_writes(self) -> None:
-        if self._shown is None:
-            return
-        tensors, stamps = self._shown
-        if len(tensors) != len(stamps):
-            self._average.load(by_position(tensors))
-        else:
-            pairs = enumerate(zip(tensors, stamps, strict=True))
-            self._average.amend({str(i): t for i, (t, stamp) in pairs if not stamp.fits(t)})
-        stamps[:] = map(Stamp, tensors)
+        if self._shown is not None:
+            self._shown.take_writes()
 
     def _read(self) -> dict[str, Tensor]:
         self._take_writes()
         return self._average.read()
 
-    def _landed(self) -> list[Tensor]:
-        """The average, on the device that `to` named, or else where the parameters were."""
-        pins = self._pins and torch.cuda.is_available()
+    def _home(self, key: str) -> torch.device | None:
+        """The device that `to` named, or else the one that the parameter was on."""
+        return self._device or self._devices.get(key)
+
+    def _pinned(self, tensor: Tensor) -> Tensor:
         with torch.inference_mode(False):
-            tensors = [v.to(self._device or self._devices.get(k)) for k, v in self._read().items()]
-            return [t.pin_memory() if pins and t.is_cpu else t for t in tensors]
+            pins = self._pins and tensor.is_cpu and torch.cuda.is_available()
+            return tensor.pin_memory() if pins else tensor
+
+    def _landed(self) -> list[Tensor]:
+        with torch.inference_mode(False):
+            return [self._pinned(v.to(self._home(key))) for key, v in self._read().items()]
 
     def _land_on(self, device: Device, dtype: torch.dtype | None) -> None:
         self._take_writes()
-        self._shown = None
-        self._device = self._device if device is None else torch.device(device)
+        self._dtype = dtype or self._dtype
+        if device is not None:
+            self._device = torch.device(device)
+        for tensor in () if self._shown is None else self._shown.tree:
+            is_cast = tensor.is_floating_point() and dtype not in (None, tensor.dtype)
+            if is_cast or (device is not None and not _is_on(tensor, torch.device(device))):
+                self._let_go()
+        if self._device is not None:
+            self._average.in_trainer.place(dict.fromkeys(self._average.like, self._device))
         self._average.widen(dtype)
 
     def _keyed(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
-        tensors, keys = list(parameters), self._average.like
-        if len(tensors) != len(keys):
-            raise Incompatible(
-                f"{len(keys)} parameters are averaged, and {len(tensors)} were given"
-            )
-        return dict(zip(keys, tensors, strict=True))
+        return paired(self._average, self._average.like, parameters, "are averaged")
 
     def _copy_to(self, parameters: Iterable[Tensor]) -> None:
-        values = self._read()
-        self._average.write(self._keyed(parameters), values)
+        self._take_writes()
+        targets = self._keyed(parameters)
+        self._average.write(targets, self._average.peek(targets.keys()))
 
     def _update(
         self,
@@ -127,11 +198,16 @@ class ParameterList(DropIn):
         copy_frozen: bool,
     ) -> None:
         self._take_writes()
-        self._shown = None
+        if self._shown is not None and not self._shown.is_held():
+            self._shown = None
         weights = self._keyed(parameters)
         if self._average.is_waiting:
             self._weights = {}
         # The same dict each time lets the tracker see at a glance that nothing has changed.
         self._weights.update(weights)
         frozen = [key for key, w in weights.items() if not w.requires_grad] if copy_frozen else ()
-        self._average.update(self._weights, decay, schedule, Rules(frozenset(frozen)), step)
+        like = self._average.like
+        rules = Rules(frozenset(frozen), frozenset(list(like)[len(weights) :]))
+        self._average.update(self._weights, decay, schedule, rules, step)
+        if self._shown is not None:
+            self._shown.refresh()

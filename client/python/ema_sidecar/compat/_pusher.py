@@ -61,8 +61,12 @@ def _close(tracker: Tracker) -> None:
 class Pusher:
     """Has no tracker before the first `load`, and closes it when it is itself collected."""
 
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, options: dict[str, Any], finished: Mapping[str, Tensor]) -> None:
+        """`finished` has, at any time, the values that the trainer averages itself."""
         self.options = options
+        self._finished = finished
+        # With no weight to push, there is none to lend.
+        self._can_lend = True
         self.name: str = options["name"] or f"ema-{uuid.uuid4().hex[:12]}"
         self.tracker: _Tracker | None = None
         self._made_with: object = None
@@ -76,7 +80,7 @@ class Pusher:
     def attach(self, optimizer: _optimizers.Optimizers) -> None:
         guards = _optimizers.guards(optimizer)
         self.options["optimizer"] += guards
-        if self.tracker is not None:
+        if self.tracker is not None and self._can_lend:
             self.tracker.attach(guards)
 
     def check_name_is_free(self) -> None:
@@ -104,7 +108,8 @@ class Pusher:
         rules: Rules,
         naming: Naming,
     ) -> None:
-        made_with = schedule, self.options["shadow_dtype"], naming
+        self._can_lend = not values.keys() <= self._finished.keys()
+        made_with = schedule, self.options["shadow_dtype"], naming, self._can_lend
         if self.tracker is not None and made_with == self._made_with:
             # The tracker that is there goes on lending with no new trials, if the tensors fit it.
             with contextlib.suppress(Mismatch):
@@ -113,9 +118,11 @@ class Pusher:
                 self.tracker.load(step, values)
                 self._count_reload()
                 return
-        live = Live(source, naming)
+        live = Live(source, naming, self._finished)
         live.arrange(values, rules)
         options = self.options | {"name": self.name, "schedule": schedule}
+        if not self._can_lend:
+            options["optimizer"] = None
         with contextlib.ExitStack() as old:
             if self.tracker is not None:
                 # It is closed last, since to watchers that would be the end of the run.
@@ -134,7 +141,7 @@ class Pusher:
         self.tracker.live.follow(source)
         self.tracker.push(step, decay=decay)
         self._pushes_since_load += 1
-        if not self.options["optimizer"] and not self._has_advised:
+        if self._can_lend and not self.options["optimizer"] and not self._has_advised:
             self._has_advised = True
             _logger.warning(
                 'model "%s": each update waits for a copy of the weights (%.1f MiB); pass '

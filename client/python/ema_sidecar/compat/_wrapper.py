@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ema_sidecar._errors import InvalidArgument
 from ema_sidecar._schedules import Schedule
 from ema_sidecar.compat._live import Rules, find
-from ema_sidecar.compat._model_copy import ModelCopy
+from ema_sidecar.compat._model_copy import ModelCopy, is_whole_number
 from ema_sidecar.compat._module import ModuleDropIn
 from ema_sidecar.compat._options import Options
 
@@ -23,6 +22,7 @@ class Wrapper(ModuleDropIn):
     initted: Tensor
     step: Tensor
     move_ema_to_online_device: bool
+    _is_updating = False
 
     def __init__(
         self,
@@ -33,12 +33,6 @@ class Wrapper(ModuleDropIn):
         ignore_startswith_names: Collection[str],
         options: Options,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise InvalidArgument(
-                f"{type(self).__name__} takes a module, not a {type(model).__name__}: a pytree's "
-                "average cannot be kept out of process by this class; give ema_sidecar.Tracker a "
-                "dict of its tensors"
-            )
         if isinstance(param_or_buffer_names_no_ema, str):
             raise AssertionError("param_or_buffer_names_no_ema must be a set or a list of names")
         super().__init__(options)
@@ -48,7 +42,8 @@ class Wrapper(ModuleDropIn):
         self.ignore_startswith_names = ignore_startswith_names or set()
         self.register_buffer("initted", torch.tensor(False))
         self.register_buffer("step", torch.tensor(0))
-        self._known_rules: dict[object, Rules] = {}
+        # By whether all are copied: the rules, and the members and filters that gave them.
+        self._known_rules: dict[bool, tuple[Rules, object, object]] = {}
 
     @property
     def model(self) -> nn.Module:
@@ -59,7 +54,7 @@ class Wrapper(ModuleDropIn):
 
     @property
     def ema_model(self) -> Any:
-        """A module that holds the average. It is built when it is asked for."""
+        """A module that holds the average. Its values are fetched when they are used."""
         return None if self._copy is None else self._copy.get()
 
     def eval(self) -> Any:
@@ -67,7 +62,7 @@ class Wrapper(ModuleDropIn):
         return self.ema_model.eval()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.ema_model(*args, **kwargs)
+        return self._built().fill()(*args, **kwargs)
 
     def restore_ema_model_device(self) -> None:
         """Has `ema_model` live on the device of this module's buffers."""
@@ -91,21 +86,44 @@ class Wrapper(ModuleDropIn):
 
     def copy_params_from_model_to_ema(self) -> None:
         """Sets the average of every float to the model's value, whatever the name filters."""
-        self._built().amend(self._floats_of(self.model))
+        if self._is_updating:
+            self._push(self.model, 0, copies_all=True)
+        else:
+            self._built().settle()
+            self._built().amend(self._floats_of(self.model))
 
     def copy_params_from_ema_to_model(self) -> None:
         """Writes the average of every float into the model, whatever the name filters."""
-        self._average.write(self._floats_of(self.model), self._built().read())
+        values = self._built().read()
+        self._average.write(self._floats_of(self.model), values)
 
     def _schedule(self) -> Schedule:
+        raise NotImplementedError
+
+    def _copy_in_update(self) -> None:
+        """Goes through the method that a subclass may override, and counts as an update."""
+        self._is_updating = True
+        try:
+            self.copy_params_from_model_to_ema()
+        finally:
+            self._is_updating = False
+
+    def _blend_in_update(self, stock: Callable[..., None], decay: Callable[[], float]) -> None:
+        """Calls `update_moving_average` if that is no longer `stock`, which only pushes."""
+        method: Any = self.update_moving_average
+        if getattr(method, "__func__", None) is not stock:
+            method(self.ema_model, self.model)
+        elif not self._is_frozen():
+            self._push(self.model, decay())
+
+    def _is_frozen(self) -> bool:
         raise NotImplementedError
 
     def _build(self, ema_model: nn.Module | None) -> ModelCopy:
         source = self.model if ema_model is None else ema_model
         self._copy = copy = ModelCopy(self._average, source, supplied=ema_model is not None)
-        for parameter in copy.shell.parameters():
-            parameter.detach_()
-        floats = [m for m in copy.members.values() if _is_float(m.kind)]
+        copy.freeze()
+        floats = [member for member in copy.members.values() if not is_whole_number(member)]
         self.parameter_names = {member.path for member in floats if not member.is_buffer}
         self.buffer_names = {member.path for member in floats if member.is_buffer}
         self._known_rules = {}
@@ -128,6 +146,7 @@ class Wrapper(ModuleDropIn):
 
     def _push(self, model: nn.Module, decay: float, *, copies_all: bool = False) -> None:
         copy = self._built()
+        copy.settle()
         if self.move_ema_to_online_device:
             device = next(model.parameters()).device
             if device != next(iter(copy.members.values())).kind.device:
@@ -146,22 +165,22 @@ class Wrapper(ModuleDropIn):
 
     def _rules(self, copies_all: bool) -> Rules:
         """The ignored names follow the weights during the warm-up, and stay from then on."""
-        prefixes = tuple(self.ignore_startswith_names)
-        filters = frozenset(self.ignore_names), frozenset(self.param_or_buffer_names_no_ema)
-        if (known := self._known_rules.get((copies_all, prefixes, filters))) is not None:
-            return known
+        members, prefixes = self._built().members, tuple(self.ignore_startswith_names)
+        ignored, as_they_are = self.ignore_names, self.param_or_buffer_names_no_ema
+        sizes = len(self.parameter_names), len(self.buffer_names)
+        filters = prefixes, frozenset(ignored), frozenset(as_they_are), sizes
+        known = self._known_rules.get(copies_all)
+        if known is not None and known[1] is members and known[2] == filters:
+            return known[0]
         copied: set[str] = set()
         kept: set[str] = set()
-        for key, member in self._built().members.items():
-            if not _is_float(member.kind):
+        for key, member in members.items():
+            if member.path not in self.parameter_names and member.path not in self.buffer_names:
                 kept.add(key)
-            elif member.path in filters[0] or member.path.startswith(prefixes):
+            elif member.path in ignored or member.path.startswith(prefixes):
                 (copied if copies_all else kept).add(key)
-            elif member.path in filters[1]:
+            elif member.path in as_they_are:
                 copied.add(key)
         rules = Rules(frozenset(copied), frozenset(kept))
-        return self._known_rules.setdefault((copies_all, prefixes, filters), rules)
-
-
-def _is_float(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+        self._known_rules[copies_all] = rules, members, filters
+        return rules

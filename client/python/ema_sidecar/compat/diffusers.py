@@ -151,7 +151,7 @@ class EMAModel(ParameterList):
     def to(
         self, device: Device = None, dtype: torch.dtype | None = None, non_blocking: bool = False
     ) -> None:
-        """Sets where returned tensors land. The shadow stays, and never gets narrower."""
+        """Converts `shadow_params`. The daemon's shadow stays, and never gets narrower."""
         self._land_on(device, dtype)
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
@@ -13,6 +13,7 @@ from typing import Any, TypeVar, Unpack
 import torch
 from torch import Tensor, nn
 
+from ema_sidecar import _native
 from ema_sidecar._differences import names_text
 from ema_sidecar._entries import entries_of, is_instance
 from ema_sidecar._errors import AverageWarning
@@ -22,6 +23,7 @@ from ema_sidecar.compat._live import Rules, check_alike
 from ema_sidecar.compat._model_copy import ModelCopy
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._parameter_list import Device
+from ema_sidecar.compat._tensors import is_integral
 
 __all__ = ["EMAModel"]
 
@@ -38,6 +40,7 @@ class _Plan:
     plain: dict[str, str]
     computed: dict[str, str]  # The path of the module whose parametrized weight it is.
     rules: Rules
+    exact: Sequence[str] = ()  # The original refuses another dtype for these.
 
 
 class EMAModel(DropIn):
@@ -60,11 +63,12 @@ class EMAModel(DropIn):
         self._weights: dict[str, Tensor] = {}
 
     def __getstate__(self) -> dict[str, Any]:
+        self._copy.take_writes()
         return self.__dict__ | {"_weights": {}}
 
     @property
     def model(self) -> nn.Module:
-        """A module that holds the average. It is built when it is asked for."""
+        """A module that holds the average. Its values are fetched when they are used."""
         return self._copy.get()
 
     @model.setter
@@ -79,7 +83,7 @@ class EMAModel(DropIn):
         return self.model.state_dict() | {key: values[key] for key in sorted(others)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.model(*args, **kwargs)
+        return self._copy.fill()(*args, **kwargs)
 
     def get_model(self) -> nn.Module:
         """Returns `model`."""
@@ -106,10 +110,13 @@ class EMAModel(DropIn):
 
     def step(self, new_model: nn.Module) -> None:
         """Hands the model's tensors to the daemon."""
+        self._copy.settle()
         state = new_model.state_dict(keep_vars=True)
         if self._plan is None or self._plan.keys != list(state):
             self._plan = self._plan_for(new_model, list(state))
         self._weights.update({key: state[saved] for key, saved in self._plan.plain.items()})
+        for key in self._plan.exact:
+            check_alike(key, self._weights[key], self._average.like[key])
         with torch.no_grad():
             for key, path in self._plan.computed.items():
                 self._weights[key] = torch.as_tensor(new_model.get_submodule(path).weight)
@@ -121,7 +128,7 @@ class EMAModel(DropIn):
         with self._copy.on_host() as module:
             state = module.state_dict()
         self._average.end_loans(list(model.parameters()))
-        model.load_state_dict(state, strict=False)
+        _native.complete(lambda: model.load_state_dict(state, strict=False))
         return model
 
     def save_pretrained(
@@ -164,7 +171,8 @@ class EMAModel(DropIn):
             )
             warnings.warn(message, AverageWarning, stacklevel=3)
         kept = self._average.like.keys() - plain.keys() - computed.keys()
-        return _Plan(saved_keys, plain, computed, Rules(kept=frozenset(kept)))
+        exact = [key for key in plain if is_integral(self._average.like[key])]
+        return _Plan(saved_keys, plain, computed, Rules(kept=frozenset(kept)), exact)
 
 
 def _save_plain(module: nn.Module, folder: Path) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import logging
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,18 +13,39 @@ from typing import Any, Protocol, Unpack
 import torch
 from torch import Tensor, nn
 
-from ema_sidecar import _checkpoint_files
+from ema_sidecar import _checkpoint_files, _entries, _open_trackers
 from ema_sidecar._differences import differences
 from ema_sidecar._errors import AverageWarning, InvalidArgument
 from ema_sidecar._schedules import Constant, Ramp, Schedule
+from ema_sidecar._swap import Temporary
 from ema_sidecar.compat import _curves
 from ema_sidecar.compat._average import Average, DropIn
 from ema_sidecar.compat._live import Incompatible, Rules
 from ema_sidecar.compat._naming import Naming, name_members
 from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._parameter_list import put_back, set_aside
+from ema_sidecar.compat._parameter_list import put_back, set_aside, swapping
+from ema_sidecar.compat._tensors import is_plain, outline, overwrite
 
-__all__ = ["EMAConfig", "EMATracker", "HasNamedParameters"]
+__all__ = [
+    "EMA_CHECKPOINT_KEY",
+    "EMAConfig",
+    "EMATracker",
+    "HasNamedParameters",
+    "load_ema_params_if_available",
+]
+
+EMA_CHECKPOINT_KEY = "ema"
+_logger = logging.getLogger("ema_sidecar")
+
+
+class _Untracked(Incompatible, KeyError):
+    """The original raises a ``KeyError``."""
+
+    __str__ = Exception.__str__
+
+
+class _Frozen(Incompatible, AssertionError):
+    """The original's ``copy_to`` raises an ``AssertionError``."""
 
 
 class HasNamedParameters(Protocol):
@@ -45,18 +66,24 @@ class EMAConfig:
     """
 
     decay: float = 0.9999
+    faster_decay_at_start: bool = True
     resume_ema_ckpt_path: str | os.PathLike[str] | None = None
-    faster_decay_at_start: bool = field(default=True, kw_only=True)
     trusted: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        # Older versions of fme take the path second.
+        second: object = self.faster_decay_at_start
+        if isinstance(second, str | os.PathLike | None) and self.resume_ema_ckpt_path is None:
+            self.resume_ema_ckpt_path, self.faster_decay_at_start = second, True
 
     def build(self, model: HasNamedParameters, **options: Unpack[Options]) -> EMATracker:
         ema = EMATracker(model, self.decay, self.faster_decay_at_start, **options)
         if (path := self.resume_ema_ckpt_path) is not None:
             checkpoint = _checkpoint_files.read(path, trusted=self.trusted)
             with _checkpoint_files.naming(path):
-                if "ema" not in checkpoint:
+                if EMA_CHECKPOINT_KEY not in checkpoint:
                     raise InvalidArgument('it does not contain EMA state, under the key "ema"')
-                ema.load_ema_state_for_finetuning(checkpoint["ema"])
+                ema.load_ema_state_for_finetuning(checkpoint[EMA_CHECKPOINT_KEY])
         return ema
 
 
@@ -82,10 +109,10 @@ class EMATracker(DropIn):
         self.decay = torch.tensor(decay, dtype=torch.float32, device="cpu")
         self.num_updates = torch.tensor(0, dtype=torch.int32, device="cpu")
         self._faster_decay_at_start = faster_decay_at_start
-        self._like = {name: p.detach().to("meta") for name, p in model.named_parameters()}
+        self._like = {name: outline(p) for name, p in model.named_parameters()}
         self._weights: dict[str, Tensor] = {}
         self._stored_params: list[Tensor] = []
-        self._in_context = False
+        self._swapped_out: list[Tensor] = []
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         naming = name_members(model, trainable) if isinstance(model, nn.Module) else Naming()
         self._average = Average(options)
@@ -96,30 +123,34 @@ class EMATracker(DropIn):
 
     def __call__(self, model: HasNamedParameters) -> None:
         """Hands the model's trainable parameters to the daemon."""
-        self._weights.update(self._tracked(model))
+        weights, like = self._tracked(model), self._average.like
+        self._weights.update(weights)
+        rules = Rules(kept=frozenset(like.keys() - weights if len(weights) < len(like) else ()))
         step, decay = int(self.num_updates) + 1, _as_typed(float(self.decay))
         if self._faster_decay_at_start:
             decay = min(decay, _curves.ramp(step))
-        self._average.update(self._weights, decay, self._schedule, Rules(), step)
+        self._average.update(self._weights, decay, self._schedule, rules, step)
         self.num_updates += 1
 
-    @contextlib.contextmanager
-    def applied_params(self, model: HasNamedParameters) -> Iterator[None]:
-        """Swaps the average in, and the training weights back even on an exception."""
-        if self._in_context:
-            raise RuntimeError("Cannot nest EMA contexts")
-        trained = set_aside(model.parameters())
-        self.copy_to(model)
-        self._in_context = True
-        try:
-            yield
-        finally:
-            self._in_context = False
-            put_back(self._average, trained, model.parameters())
+    def applied_params(self, model: HasNamedParameters) -> Temporary:
+        """A context that swaps the average in, and the training weights back whatever happens."""
+
+        def swap_in(trained: list[Tensor]) -> None:
+            if self._in_context:
+                raise RuntimeError("Cannot nest EMA contexts")
+            self._swapped_out = trained
+            self.copy_to(model)
+
+        return swapping(self._average, model.parameters, swap_in)
+
+    @property
+    def _in_context(self) -> bool:
+        return bool(self._swapped_out)
 
     def copy_to(self, model: HasNamedParameters) -> None:
         """Writes the average into the model's trainable parameters."""
-        self._average.write(self._tracked(model), self._average.read())
+        targets = self._tracked(model)
+        self._average.write(targets, self._average.peek(targets.keys()))
 
     def store(self, parameters: Iterable[Tensor]) -> None:
         """Keeps a copy of the parameters in host memory, for `restore`."""
@@ -130,15 +161,15 @@ class EMATracker(DropIn):
         if self._stored_params:
             put_back(self._average, self._stored_params, parameters)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self, include_params: bool = True) -> dict[str, Any]:
         """Returns a state that the original loads too, with its tensors on the host."""
-        return {
+        state = {
             "decay": self.decay.clone(),
             "num_updates": self.num_updates.clone(),
             "faster_decay_at_start": self._faster_decay_at_start,
             "module_name_to_ema_name": self._module_name_to_ema_name,
-            "ema_params": self._ema_params,
         }
+        return state | {"ema_params": self._ema_params} if include_params else state
 
     def load_ema_state_for_finetuning(self, state: Mapping[str, Any]) -> None:
         """Takes a state's average and counter, and keeps its own decay."""
@@ -150,7 +181,7 @@ class EMATracker(DropIn):
         names = state["module_name_to_ema_name"]
         values = {name: state["ema_params"][short] for name, short in names.items()}
         expected = {n: t for n, t in self._like.items() if n in values or n in self._average.like}
-        if problem := differences(values, expected):
+        if problem := differences({n: v for n, v in values.items() if n in expected}, expected):
             raise Incompatible(problem)
         self._average.load(values)
         self.num_updates = count
@@ -168,6 +199,23 @@ class EMATracker(DropIn):
             message = "the state has no ema_params, so the average starts from the model's weights"
             warnings.warn(message, AverageWarning, stacklevel=2)
         return ema
+
+    @classmethod
+    def copy_params_from_state(cls, state: Mapping[str, Any], model: HasNamedParameters) -> bool:
+        """Writes a state's average into the model, if it has one, and says whether it has."""
+        if "ema_params" not in state:
+            return False
+        parameters, names = dict(model.named_parameters()), state["module_name_to_ema_name"]
+        if unknown := names.keys() - parameters.keys():
+            raise Incompatible(
+                f"{min(unknown)} has an average, but is not a parameter of the model"
+            )
+        _open_trackers.end_loans([parameters[name] for name in names if is_plain(parameters[name])])
+        values = state["ema_params"]
+        _entries.write_each(
+            [(parameters[k], values[short]) for k, short in names.items()], overwrite
+        )
+        return True
 
     @property
     def _module_name_to_ema_name(self) -> dict[str, str]:
@@ -188,23 +236,39 @@ class EMATracker(DropIn):
         trainable: dict[str, Tensor] = {
             n: p for n, p in model.named_parameters() if p.requires_grad
         }
-        if trainable.keys() != self._average.like.keys():
-            name = min(trainable.keys() ^ self._average.like.keys())
-            if lost := self._average.like.keys() - dict(model.named_parameters()).keys():
-                raise Incompatible(
+        if trainable.keys() == self._average.like.keys():
+            return trainable
+        missing = self._average.like.keys() - trainable.keys()
+        lost = missing - dict(model.named_parameters()).keys()
+        if new := trainable.keys() - self._average.like.keys():
+            if lost:
+                raise _Untracked(
                     f"the model has no parameter {min(lost)}; wrap or compile it before the "
                     "EMATracker is built, or pass the bare model"
                 )
-            if name in trainable:
-                raise Incompatible(f"parameter {name} is trainable, but has no average")
-            raise Incompatible(
-                f"Expected model parameter {name} to require gradient, but it does not"
+            raise _Untracked(f"parameter {min(new)} is trainable, but has no average")
+        if frozen := missing - lost:
+            raise _Frozen(
+                f"Expected model parameter {min(frozen)} to require gradient, but it does not"
             )
+        self._average.warn_of_lacking(lost)
         return trainable
 
     def _schedule(self) -> Schedule:
         decay = _as_typed(float(self.decay))
         return Ramp(decay) if self._faster_decay_at_start else Constant(decay)
+
+
+def load_ema_params_if_available(
+    checkpoint: Mapping[str, Any], model: HasNamedParameters, checkpoint_path: str
+) -> bool:
+    """As `EMATracker.copy_params_from_state`, for a whole checkpoint. It logs what it has done."""
+    state = checkpoint.get(EMA_CHECKPOINT_KEY, {})
+    if not EMATracker.copy_params_from_state(state, model):
+        _logger.info("%s does not contain EMA weights, so the model keeps its own", checkpoint_path)
+        return False
+    _logger.info("Using EMA weights from %s, of %d updates", checkpoint_path, _counter(state))
+    return True
 
 
 def _counter(state: Mapping[str, Any]) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
+import functools
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -17,10 +17,10 @@ from torch.optim.swa_utils import (
     update_bn,
 )
 
-from ema_sidecar._errors import InvalidArgument
 from ema_sidecar._schedules import Constant, Schedule, Uniform
+from ema_sidecar.compat._in_trainer import elementwise
 from ema_sidecar.compat._live import Rules
-from ema_sidecar.compat._model_copy import ModelCopy
+from ema_sidecar.compat._model_copy import ModelCopy, is_buffer, is_whole_number
 from ema_sidecar.compat._module import ModuleDropIn
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._parameter_list import Device
@@ -36,31 +36,41 @@ __all__ = [
 ]
 
 
-def _code_of(function: Callable[..., Any]) -> object:
-    return getattr(inspect.unwrap(function), "__code__", None)
+def _code_of(function: Any) -> tuple[object, object]:
+    """Of a function and of what it decorates. A wrapper around a stock one has other code."""
+    inner = getattr(function, "__wrapped__", None)
+    return getattr(function, "__code__", None), getattr(inner, "__code__", None)
 
 
+# By whether the function takes lists.
 _EMA = _code_of(get_ema_avg_fn()), _code_of(get_ema_multi_avg_fn())
 _SWA = _code_of(get_swa_avg_fn()), _code_of(get_swa_multi_avg_fn())
 
 
-def _decay_of(function: Callable[..., Any] | None) -> float | None:
-    """None for the plain mean."""
-    if function is None or _code_of(function) in _SWA:
-        return None
-    if _code_of(function) in _EMA:
-        stock: Any = inspect.unwrap(function)
-        cell = stock.__closure__[stock.__code__.co_freevars.index("decay")]
-        return float(cell.cell_contents)
-    raise InvalidArgument(
-        f"the averaging function {getattr(function, '__qualname__', function)} cannot run out of "
-        "process; pass one from get_ema_multi_avg_fn, get_ema_avg_fn, get_swa_multi_avg_fn or "
-        "get_swa_avg_fn, or give ema_sidecar.Tracker.push a decay"
-    )
+def _decay_of(stock: Any) -> float:
+    inner = stock.__wrapped__
+    return float(inner.__closure__[inner.__code__.co_freevars.index("decay")].cell_contents)
+
+
+def _stock_rules(copy: ModelCopy, use_buffers: bool, is_mean: bool) -> Rules:
+    """The stock functions blend integers too and truncate them, which the daemon never does."""
+    copied = frozenset() if use_buffers else copy.keys(is_buffer)
+    # The mean subtracts, which booleans cannot.
+    booleans = copy.keys(lambda member: is_mean and member.kind.dtype == torch.bool)
+    return Rules(copied, custom=copy.keys(is_whole_number) - booleans - copied)
+
+
+def _custom_rules(copy: ModelCopy, use_buffers: bool, name: str) -> Rules:
+    copied = frozenset() if use_buffers else copy.keys(is_buffer)
+    obstacle = f"the daemon cannot run the averaging function {name}"
+    return Rules(copied, custom=frozenset(copy.members) - copied, obstacle=obstacle)
 
 
 class AveragedModel(ModuleDropIn):
-    """Takes the original's arguments, with the stock averaging functions, and the `Options`."""
+    """Takes the original's arguments and the `Options`.
+
+    The daemon does the work of the stock averaging functions. Any other runs in the trainer.
+    """
 
     _CHILD = "module"
     _copy: ModelCopy
@@ -77,7 +87,6 @@ class AveragedModel(ModuleDropIn):
     ) -> None:
         if avg_fn is not None and multi_avg_fn is not None:
             raise AssertionError("Only one of avg_fn and multi_avg_fn should be provided")
-        _decay_of(multi_avg_fn or avg_fn)
         super().__init__(options)
         self.avg_fn = avg_fn
         self.multi_avg_fn = multi_avg_fn
@@ -85,24 +94,49 @@ class AveragedModel(ModuleDropIn):
         self.register_buffer("n_averaged", torch.tensor(0, dtype=torch.long, device=device))
         self._copy = ModelCopy(self._average, model, supplied=False)
         self._copy.move(device)
-        self._buffer_keys = frozenset(key for key, m in self._copy.members.items() if m.is_buffer)
 
     @property
     def module(self) -> nn.Module:
-        """A module that holds the average. It is built when it is asked for."""
+        """A module that holds the average. Its values are fetched when they are used."""
         return self._copy.get()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        return self._copy.fill()(*args, **kwargs)
 
     def update_parameters(self, model: nn.Module) -> None:
         """Hands the model's weights to the daemon. The first update is a copy."""
-        count, decay = int(self.n_averaged), _decay_of(self.multi_avg_fn or self.avg_fn)
-
-        def schedule() -> Schedule:
-            return Uniform() if decay is None else Constant(decay, start=1)
-
-        now = count / (count + 1) if decay is None or count == 0 else decay
-        rules = Rules() if self.use_buffers else Rules(self._buffer_keys)
-        self._copy.update(model, now, schedule, rules, count + 1)
+        copy, count = self._copy, int(self.n_averaged)
+        copy.settle()
+        takes_lists = self.multi_avg_fn is not None
+        function = self.multi_avg_fn if takes_lists else self.avg_fn
+        code = _code_of(function)
+        schedule: Callable[[], Schedule] = Uniform
+        if code == _EMA[takes_lists]:
+            decay = _decay_of(function)
+            schedule = functools.partial(Constant, decay, start=1)
+            rules = copy.rules(_stock_rules, self.use_buffers, False)
+            blend = elementwise(lambda average, weights: decay * average + (1 - decay) * weights)
+        elif function is None or code == _SWA[takes_lists]:
+            decay = count / (count + 1)
+            rules = copy.rules(_stock_rules, self.use_buffers, True)
+            blend = elementwise(lambda mean, weights: mean + (weights - mean) / (count + 1))
+        else:
+            decay, blend = 1.0, self._blend
+            name = getattr(function, "__name__", type(function).__name__)
+            rules = copy.rules(_custom_rules, self.use_buffers, name)
+        copy.update(model, decay if count else 0, schedule, rules, count + 1, blend)
         self.n_averaged.add_(1)
+
+    def _blend(self, averages: list[Tensor], weights: list[Tensor]) -> None:
+        groups: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+        for average, weight in zip(averages, weights, strict=True):
+            if self.multi_avg_fn is None and self.avg_fn is not None:
+                count = self.n_averaged.to(average.device)
+                average.copy_(self.avg_fn(average.detach(), weight.detach(), count))
+            else:
+                ours, theirs = groups.setdefault((average.device, average.dtype), ([], []))
+                ours.append(average.detach())
+                theirs.append(weight.detach())
+        for (device, _), lists in groups.items():
+            assert self.multi_avg_fn is not None
+            self.multi_avg_fn(*lists, self.n_averaged.to(device))

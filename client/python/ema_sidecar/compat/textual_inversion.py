@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from ema_sidecar._schedules import InversePower, Schedule
+from ema_sidecar._swap import Temporary
 from ema_sidecar.compat import _curves
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._parameter_list import (
     Device,
     ParameterList,
     check_tensors,
-    put_back,
     set_aside,
+    swapping,
 )
 
 __all__ = ["EMAModel"]
@@ -68,19 +68,13 @@ class EMAModel(ParameterList):
         self._copy_to(parameters)
 
     def to(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
-        """Sets where returned tensors land. The shadow stays, and never gets narrower."""
+        """Converts `shadow_params`. The daemon's shadow stays, and never gets narrower."""
         self._land_on(device, dtype)
 
-    @contextlib.contextmanager
-    def apply_temporary(self, parameters: Iterable[Tensor]) -> Iterator[None]:
-        """Swaps the average in, and the training weights back even on an exception."""
-        parameters = list(parameters)
-        trained = set_aside(parameters)
-        self.copy_to(parameters)
-        try:
-            yield
-        finally:
-            put_back(self._average, trained, parameters)
+    def apply_temporary(self, parameters: Iterable[Tensor]) -> Temporary:
+        """A context that swaps the average in, and the training weights back whatever happens."""
+        given = list(parameters)
+        return swapping(self._average, lambda: given, lambda _: self.copy_to(given))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a state that the original loads too. Later steps do not change it."""

@@ -1,21 +1,149 @@
-"""A drop-in for ``timm.utils.ModelEmaV3``."""
+"""Drop-ins for ``ModelEmaV3``, ``ModelEmaV2`` and ``ModelEma`` of ``timm.utils``."""
 
 from __future__ import annotations
 
+import logging
+import os
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import torch
 from torch import nn
 
+from ema_sidecar import _checkpoint_files
 from ema_sidecar._schedules import Constant, InversePower, Schedule
 from ema_sidecar.compat import _curves
-from ema_sidecar.compat._live import Rules, find
-from ema_sidecar.compat._model_copy import ModelCopy
+from ema_sidecar.compat._average import Average, DropIn
+from ema_sidecar.compat._in_trainer import elementwise
+from ema_sidecar.compat._live import Incompatible, Rules, find
+from ema_sidecar.compat._model_copy import ModelCopy, is_buffer, is_whole_number
 from ema_sidecar.compat._module import ModuleDropIn
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._parameter_list import Device
 
-__all__ = ["ModelEmaV3"]
+__all__ = ["ModelEma", "ModelEmaV2", "ModelEmaV3"]
+
+
+def _with_buffers(copy: ModelCopy) -> Rules:
+    return Rules(copy.keys(lambda member: member.kind.is_complex()))
+
+
+def _without_buffers(copy: ModelCopy) -> Rules:
+    return Rules(copy.keys(is_buffer))
+
+
+def _with_integers(copy: ModelCopy) -> Rules:
+    return Rules(custom=copy.keys(is_whole_number))
+
+
+def _set(copy: ModelCopy, model: nn.Module) -> None:
+    copy.settle()
+    copy.amend({key: entry.tensor for key, entry in find(model, copy.average.like).items()})
+
+
+def _blend_all(copy: ModelCopy, model: nn.Module, decay: float) -> None:
+    """The older classes blend integers too and truncate them, which the daemon never does."""
+    copy.settle()
+    blend = elementwise(lambda average, weights: decay * average + (1 - decay) * weights)
+    copy.update(model, decay, lambda: Constant(decay), copy.rules(_with_integers), blend=blend)
+
+
+class ModelEma(DropIn):
+    """Takes the original's arguments and the `Options`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: float = 0.9999,
+        device: Device = "",
+        resume: str | os.PathLike[str] = "",
+        **options: Unpack[Options],
+    ) -> None:
+        self.decay = decay
+        self.device = device
+        self._average = Average(options)
+        self._copy = ModelCopy(self._average, model, supplied=False, saved_only=True)
+        self._copy.shell.eval()
+        self._copy.move(device or None)
+        self._copy.freeze()
+        self.ema_has_module = hasattr(self._copy.shell, "module")
+        if resume:
+            self._load_checkpoint(resume)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._copy.take_writes()
+        return self.__dict__
+
+    @property
+    def ema(self) -> nn.Module:
+        """A module that holds the average."""
+        return self._copy.get()
+
+    @ema.setter
+    def ema(self, module: nn.Module) -> None:
+        self._copy.adopt(module)
+
+    @property
+    def module(self) -> nn.Module:
+        """`ema`, under the name by which timm unwraps what is not of its own class."""
+        return self.ema
+
+    def update(self, model: nn.Module) -> None:
+        """Hands the model's weights to the daemon."""
+        _blend_all(self._copy, model, self.decay)
+
+    def _load_checkpoint(self, checkpoint_path: str | os.PathLike[str]) -> None:
+        state = _checkpoint_files.read(checkpoint_path, trusted=False).get("state_dict_ema")
+        if state is None:
+            logging.getLogger("ema_sidecar").warning(
+                "%s has no state_dict_ema, so the average starts from the model's weights",
+                checkpoint_path,
+            )
+            return
+        if self.ema_has_module:
+            state = {k if k.startswith("module") else f"module.{k}": v for k, v in state.items()}
+        missing, unexpected = self._copy.load(state)
+        if missing or unexpected:
+            raise Incompatible(
+                f"{checkpoint_path}: state_dict_ema lacks {missing}, and has {unexpected} besides"
+            )
+
+
+class ModelEmaV2(ModuleDropIn):
+    """Takes the original's arguments and the `Options`."""
+
+    _CHILD = "module"
+    _copy: ModelCopy
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: float = 0.9999,
+        device: Device = None,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(options)
+        self.decay = decay
+        self.device = device
+        self._copy = ModelCopy(self._average, model, supplied=False, saved_only=True)
+        self._copy.shell.eval()
+        self._copy.move(device)
+
+    @property
+    def module(self) -> nn.Module:
+        """A module that holds the average."""
+        return self._copy.get()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._copy.fill()(*args, **kwargs)
+
+    def update(self, model: nn.Module) -> None:
+        """Hands the model's weights to the daemon."""
+        _blend_all(self._copy, model, self.decay)
+
+    def set(self, model: nn.Module) -> None:
+        """Sets the average to the model's weights."""
+        _set(self._copy, model)
 
 
 class ModelEmaV3(ModuleDropIn):
@@ -60,18 +188,14 @@ class ModelEmaV3(ModuleDropIn):
         self._copy = ModelCopy(self._average, model, supplied=False, saved_only=not exclude_buffers)
         self._copy.shell.eval()
         self._copy.move(self.device, dtype)
-        members = self._copy.members.items()
-        self._without_buffers = Rules(frozenset(key for key, m in members if m.is_buffer))
-        # The original blends only real floats.
-        self._with_buffers = Rules(frozenset(key for key, m in members if m.kind.is_complex()))
 
     @property
     def module(self) -> nn.Module:
-        """A module that holds the average. It is built when it is asked for."""
+        """A module that holds the average. Its values are fetched when they are used."""
         return self._copy.get()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
+        return self._copy.fill()(*args, **kwargs)
 
     def get_decay(self, step: int | None = None) -> float:
         """Returns the decay of that step, or with none the constant one."""
@@ -87,20 +211,37 @@ class ModelEmaV3(ModuleDropIn):
 
     def update(self, model: nn.Module, step: int | None = None) -> None:
         """Hands the model's weights to the daemon."""
-        rules = self._without_buffers if self.exclude_buffers else self._with_buffers
-        self._copy.update(model, self.get_decay(step), self._schedule, rules, step)
+        apply: Any = self.apply_update_no_buffers_ if self.exclude_buffers else self.apply_update_
+        method, decay = getattr(apply, "__func__", None), self.get_decay(step)
+        if method is ModelEmaV3.apply_update_:
+            self._update(model, decay, _with_buffers, step)
+        elif method is ModelEmaV3.apply_update_no_buffers_:
+            self._update(model, decay, _without_buffers, step)
+        else:  # A subclass has its own.
+            with torch.no_grad():
+                apply(model, decay)
 
     def apply_update_(self, model: nn.Module, decay: float) -> None:
-        """Updates with this decay, and averages the float buffers."""
-        self._copy.update(model, decay, self._schedule, self._with_buffers)
+        """Updates with this decay, and averages the buffers that are real floats."""
+        self._update(model, decay, _with_buffers)
 
     def apply_update_no_buffers_(self, model: nn.Module, decay: float) -> None:
         """Updates with this decay, and copies the buffers."""
-        self._copy.update(model, decay, self._schedule, self._without_buffers)
+        self._update(model, decay, _without_buffers)
 
     def set(self, model: nn.Module) -> None:
         """Sets the average to the model's weights."""
-        self._copy.amend({key: e.tensor for key, e in find(model, self._average.like).items()})
+        _set(self._copy, model)
+
+    def _update(
+        self,
+        model: nn.Module,
+        decay: float,
+        rules: Callable[[ModelCopy], Rules],
+        step: int | None = None,
+    ) -> None:
+        self._copy.settle()
+        self._copy.update(model, decay, self._schedule, self._copy.rules(rules), step)
 
     def _schedule(self) -> Schedule:
         if not self.use_warmup:

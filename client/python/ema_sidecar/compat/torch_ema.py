@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from ema_sidecar._schedules import Constant, Ramp, Schedule
+from ema_sidecar._swap import Temporary
 from ema_sidecar.compat import _curves
+from ema_sidecar.compat._live import Incompatible
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._parameter_list import (
     Device,
@@ -19,6 +20,7 @@ from ema_sidecar.compat._parameter_list import (
     check_tensors,
     put_back,
     set_aside,
+    swapping,
 )
 
 __all__ = ["ExponentialMovingAverage"]
@@ -71,20 +73,24 @@ class ExponentialMovingAverage(ParameterList):
             )
         put_back(self._average, self.collected_params, self._get_parameters(parameters))
 
-    @contextlib.contextmanager
-    def average_parameters(self, parameters: Iterable[Tensor] | None = None) -> Iterator[None]:
-        """Swaps the average in, and the training weights back even on an exception."""
-        parameters = self._get_parameters(parameters)
-        self.store(parameters)
-        self.copy_to(parameters)
-        try:
-            yield
-        finally:
-            self.restore(parameters)
+    def average_parameters(self, parameters: Iterable[Tensor] | None = None) -> Temporary:
+        """A context that swaps the average in, and the training weights back whatever happens."""
+        given = self._get_parameters(parameters)
+
+        def swap_in(trained: list[Tensor]) -> None:
+            self.collected_params = list(trained)
+            self.copy_to(given)
+
+        return swapping(self._average, lambda: given, swap_in)
 
     def to(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
-        """Sets where returned tensors land. The shadow stays, and never gets narrower."""
+        """Converts `shadow_params` and what `store` kept. The shadow never gets narrower."""
         self._land_on(device, dtype)
+        if self.collected_params is not None:
+            self.collected_params = [
+                tensor.to(device, dtype if tensor.is_floating_point() else None)
+                for tensor in self.collected_params
+            ]
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a state that the original loads too. Later updates do not change it."""
@@ -118,7 +124,11 @@ class ExponentialMovingAverage(ParameterList):
 
     def _get_parameters(self, parameters: Iterable[Tensor] | None) -> list[Tensor]:
         if parameters is not None:
-            return list(self._keyed(parameters).values())
+            self._take_writes()
+            given, count = list(parameters), len(self._average.like)
+            if len(given) != count:
+                raise Incompatible(f"{count} parameters are averaged, and {len(given)} were given")
+            return given
         alive = [tensor for ref in self._params_refs if (tensor := ref()) is not None]
         if len(alive) < len(self._params_refs):
             raise ValueError(

@@ -5,20 +5,33 @@ from __future__ import annotations
 import contextlib
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
-from ema_sidecar import _entries, _optimizers, _quantized, _state
-from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, NotFound
+from ema_sidecar import _entries, _modes, _native, _open_trackers, _optimizers, _quantized, _state
+from ema_sidecar._differences import names_text
+from ema_sidecar._errors import (
+    AverageWarning,
+    Error,
+    InvalidArgument,
+    LimitReached,
+    Mismatch,
+    NotFound,
+    Unavailable,
+)
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import prepare_load
+from ema_sidecar._swap import Kept, Temporary, own_weights, swap
 from ema_sidecar._tracker import Tracker
 from ema_sidecar.integrations import _saved
+from ema_sidecar.integrations._look import Look
 from ema_sidecar.integrations._ranks import Ranks
 from ema_sidecar.integrations._steps import Steps
+
+_Result = TypeVar("_Result")
 
 
 class Average:
@@ -42,25 +55,34 @@ class Average:
         self._state: dict[str, Any] = {}
         # Whether what the daemon has under the name is an earlier run of this very object.
         self._owns_name = False
-        self._swaps = 0
+        self._swaps: list[Kept] = []
+        # The weights and the tracker's step at the last look, and the batches since then in which
+        # no optimizer was seen to step.
+        self._look: Look | None = None
+        self._step_at_look = 0
+        self._idle_batches = 0
 
     @property
     def tracker(self) -> Tracker | None:
         """The tracker, in the main process and while training lasts. Otherwise None."""
         return self._tracker
 
-    @contextlib.contextmanager
-    def use_average(self, track: str | None = None) -> Iterator[None]:
-        """Swaps the average into the model, and the training weights back even on an exception.
+    def use_average(self, track: str | None = None) -> Temporary:
+        """A context that swaps the average into the model, and the training weights back.
 
-        It also works after training has ended. With several processes, all of them must enter it,
-        and all get the same average.
+        They come back whole after an exception or Ctrl-C too. It also works after training has
+        ended. With several processes, all of them must enter it, and all get the same average.
 
         Raises:
             NotFound: There is no average yet, or no such track.
         """
-        with self._swapped(track):
-            yield
+
+        def begin(kept: Kept) -> None:
+            if self._tracker is not None:
+                self._warn_if_stale()
+            self._swap_in(kept, track)
+
+        return self._swap(begin)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what `Tracker.state_dict` does, also after training has ended.
@@ -82,13 +104,15 @@ class Average:
             return
         _state.check_format(state_dict)
         if self._tracker is None:
-            self._state = dict(state_dict)
+            self._state, self._look = dict(state_dict), None
         else:
-            self._tracker.load_state_dict(state_dict)
+            self._adopting(self._tracker.load_state_dict, state_dict)
+            self._idle_batches = 0
 
     def _start(self, optimizers: _optimizers.Optimizers, **defaults: Any) -> None:
         """Opens the tracker, which goes on from the state if there is one."""
         assert self._model is not None
+        _modes.watch(_optimizers.guards(optimizers))
         if not self._ranks.is_main:
             self._state = {}
             return
@@ -103,22 +127,79 @@ class Average:
             options["if_exists"] = "replace"
         try:
             optimizer = self._steps.watch(optimizers)
+            self._steps.watch_model(self._model)
             self._tracker = Tracker(self._model, optimizer=optimizer, **options)
             if self._state:
-                self._tracker.load_state_dict(self._state)
+                self._go_on_from_state(self._tracker)
         except BaseException as error:
             self._close(error)
             raise
-        self._state = {}
+        self._state, self._idle_batches = {}, 0
+        self._warn_if_stale()
+
+    def _go_on_from_state(self, tracker: Tracker) -> None:
+        """The model may have changed since then, as between two calls of a trainer."""
+        try:
+            tracker.load_state_dict(self._state)
+        except Mismatch:
+            rules = {name: rule.name for names, rule in tracker._native.rules() for name in names}
+            state, changed = _saved.fitted(self._state, rules, tracker._weights.entries())
+            if not changed or self._state["rules"].keys() <= set(changed):
+                raise
+            tracker.load_state_dict(state)
+            self._warn_of_change(changed)
+
+    def _adopting(self, call: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
+        """Calls it, and again after a refresh if the model has changed."""
+        assert self._tracker is not None
+        try:
+            return call(*arguments, **keywords)
+        except Mismatch:
+            if not (changed := self._tracker._refresh()):
+                raise
+        self._warn_of_change(changed)
+        return call(*arguments, **keywords)
+
+    def _warn_of_change(self, names: list[str]) -> None:
+        self._warn(
+            f"the model has changed in {names_text(names)}. A tensor that is new or has another "
+            "shape starts at its present value, one that has gone is dropped, and all others keep "
+            "their averages"
+        )
 
     def _push(self, step: int | None = None, **options: Any) -> bool:
         """Pushes if an optimizer has really stepped since the last call, and says whether."""
         if self._tracker is None or not self._steps.take():
             return False
-        if self._swaps:
+        if own_weights(self._swaps):
             raise Error(f'model "{self._name}": an optimizer stepped inside use_average()')
-        self._tracker.push(step, **options)
+        try:
+            self._adopting(self._tracker.push, step, **options)
+        except (Unavailable, LimitReached) as error:  # A refresh raises these under any on_error.
+            self._tolerate(error, "training goes on, and the average does not move")
         return True
+
+    def _warn_if_stale(self) -> None:
+        """Of changes to the weights since the last look that the average has not followed."""
+        if self._model is None or not (self._tracker or self._state) or own_weights(self._swaps):
+            return
+        earlier, self._look = self._look, Look(self._model)
+        changed = [] if earlier is None else self._look.changed_since(earlier)
+        was_idle, self._idle_batches = self._idle_batches > 0, 0
+        if self._tracker is None:
+            if changed:
+                self._warn(
+                    f"the weights have changed since the training ended, in {names_text(changed)}, "
+                    "and the average is still that of the earlier ones. Load the average that goes "
+                    "with them, or use the model's own weights"
+                )
+            return
+        step, self._step_at_look = self._step_at_look, self._tracker.step
+        if changed and was_idle and step == self._tracker.step:
+            self._warn(
+                f"the average has not moved from step {step}, though the weights have: no "
+                "optimizer's step() was called. Use a Tracker, and push after each update"
+            )
 
     def _fence(self) -> None:
         if self._tracker is not None:
@@ -126,12 +207,14 @@ class Average:
 
     def _finish(self, error: BaseException | None = None) -> None:
         """Ends the run, as crashed after an `error`, and keeps its last state."""
-        if self._tracker is None:
-            return
         try:
             # A daemon that is gone must not hide what ended the training.
             with contextlib.suppress(*([] if error is None else [Error])):
                 self._state = self.state_dict()
+            if error is not None:
+                self._look = None
+            elif self._tracker is not None:
+                self._warn_if_stale()
         except BaseException as second:
             error = error or second
             raise
@@ -157,49 +240,63 @@ class Average:
 
     def _tolerate(self, error: Error, consequence: str) -> None:
         """Under ``on_error="continue"``, what a framework asks for must not end the training."""
-        if self._options.get("on_error") != "continue":
+        if _native.keyword(self._options.get("on_error", "raise")) != "continue":
             raise error
         if self._ranks.is_main:
             warnings.warn(f"{error}; {consequence}", AverageWarning, stacklevel=2)
 
-    @contextlib.contextmanager
-    def _swapped(self, track: str | None) -> Iterator[dict[str, torch.Tensor]]:
-        """Yields the training weights that it replaced, by their keys in the state_dict."""
-        model = self._model
-        if model is None:
+    def _swap(
+        self, begin: Callable[[Kept], None], on_undone: Callable[[list[str]], None] | None = None
+    ) -> Temporary:
+        if self._model is None:
             raise NotFound(
                 f'model "{self._name}": the callback has not been given to a trainer yet'
             )
+        return swap(self._model, begin, self._swaps, on_undone)
+
+    def _swap_in(self, kept: Kept, track: str | None) -> None:
+        """If it fails on any rank, it raises on all."""
+        model = cast(nn.Module, kept.source)
         values: dict[str, torch.Tensor] = {}
+        entries: dict[int, _entries.Entry] = {}
+        buffer = torch.empty(0)
 
         def read() -> list[str]:
             values.update((entry.name, value) for entry, value in self._values(model, track))
             return list(values)
 
+        def keep() -> None:
+            nonlocal buffer
+            named = [entry for entry in _plain_entries(model) if entry.name in names]
+            entries.update((id(entry.tensor), entry) for entry in named)
+            _open_trackers.end_every_loan()
+            buffer = self._ranks.buffer_for(entry.tensor for entry in named)
+            kept.keep(named)
+
+        def write() -> None:
+            # A rank that has failed still takes part in the broadcasts, or the others would wait.
+            failures = []
+            for entry in entries.values():
+                value = self._ranks.share_tensor(values.pop(entry.name, None), entry.tensor, buffer)
+                try:
+                    _entries.write(model, [(entry, value)])
+                except BaseException as error:
+                    failures.append(error)
+            if failures:
+                raise failures[0]
+
         names = set(self._ranks.share(read))
-        entries = [entry for entry in _plain_entries(model) if entry.name in names]
-        distinct = {id(entry.tensor): entry for entry in entries}
-        copies = {key: one.tensor.detach().to("cpu", copy=True) for key, one in distinct.items()}
-        kept = {entry.key: copies[id(entry.tensor)] for entry in entries}
-        self._swaps += 1
-        try:
-            for entry in distinct.values():
-                value = self._ranks.share_tensor(values.pop(entry.name, None), entry.tensor)
-                _entries.write(model, [(entry, value)])
-            values.clear()
-            yield kept
-        finally:
-            # By key, since the block may have moved the model or replaced a buffer.
-            entries = _plain_entries(model)
-            _entries.write(model, [(e, kept[e.key]) for e in entries if e.key in kept])
-            self._swaps -= 1
+        self._ranks.agree(keep)
+        self._ranks.agree(write)
 
     def _values(
         self, model: nn.Module, track: str | None
     ) -> list[tuple[_entries.Entry, torch.Tensor]]:
         """What a swap writes, which leaves out the frozen tensors that were stored once."""
-        if self._tracker is not None:
-            return prepare_load(self._tracker.snapshot(track)._open(), model, skip_constants=True)
+        if (tracker := self._tracker) is not None:
+            return self._adopting(
+                lambda: prepare_load(tracker.snapshot(track)._open(), model, skip_constants=True)
+            )
         if not self._state:
             raise NotFound(
                 f'model "{self._name}": there is no average; train first, or load a checkpoint '
@@ -207,7 +304,14 @@ class Average:
             )
         tensors, rules = _saved.tensors_of(self._state, track), self._state["rules"]
         moving = {name: tensor for name, tensor in tensors.items() if rules[name] != "once"}
-        pairs = _saved.pair(moving, _plain_entries(model))
+        entries = _plain_entries(model)
+        fitting = _saved.fitting(moving, entries)
+        pairs = _saved.pair(fitting, entries)
+        if others := [name for name in moving if name not in fitting]:
+            self._warn(
+                f"the model has changed since its average was taken, in {names_text(others)}. It "
+                "keeps its own values where the average has none that fit"
+            )
         for entry, value in pairs:
             if problem := _entries.why_unreadable(entry.tensor):
                 raise InvalidArgument(f'tensor "{entry.name}" cannot be loaded into: {problem}')

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from ema_sidecar import _optimizers
+from ema_sidecar._differences import names_text
 from ema_sidecar._errors import Error, InvalidArgument, StepError
 from ema_sidecar._schedules import HalfLife, Schedule, by_track
+from ema_sidecar._swap import Kept, Temporary, own_weights
 from ema_sidecar._tracker import _tracks
 from ema_sidecar.integrations._average import Average
 from ema_sidecar.integrations._ranks import Ranks
@@ -42,6 +42,8 @@ class Callback(Average):
         self._evaluate = evaluate
         # The trainer's step and the tracker's, when the tracker was opened.
         self._started_at = (0, 0)
+        self._has_warned_of_undone = False
+        self._has_begun = False  # Alike on every rank.
 
     def _bind(self, model: nn.Module, ranks: Ranks) -> None:
         """Another model, as in a cross-validation or a search, gets an average of its own."""
@@ -50,6 +52,13 @@ class Callback(Average):
         self._model, self._ranks = model, ranks
 
     def _begin(self, optimizers: _optimizers.Optimizers, global_step: int, **defaults: Any) -> None:
+        """Every rank calls it, and gets the error if the tracker cannot be opened."""
+        self._ranks.agree(lambda: self._open(optimizers, global_step, defaults))
+        self._has_begun = True
+
+    def _open(
+        self, optimizers: _optimizers.Optimizers, global_step: int, defaults: Mapping[str, Any]
+    ) -> None:
         had_state = bool(self._state)
         self._start(optimizers, **defaults)
         if self._tracker is None:
@@ -68,9 +77,16 @@ class Callback(Average):
             raise
         self._owns_name = True
 
-    def _push_step(self) -> None:
-        if self._tracker is not None:
-            self._push(self._tracker.step + 1)
+    def _push_step(self) -> bool:
+        return self._tracker is not None and self._push(self._tracker.step + 1)
+
+    def _end_batch(self) -> None:
+        if not self._push_step():
+            self._idle_batches += 1
+
+    def _close(self, error: BaseException | None) -> None:
+        self._has_begun = False
+        super()._close(error)
 
     def _end(self, global_step: int) -> None:
         first_global_step, first_step = self._started_at
@@ -82,25 +98,41 @@ class Callback(Average):
                 "without a call of the optimizer's step()"
             )
 
-    @contextlib.contextmanager
-    def _evaluating(self, *, expect_average: bool) -> Iterator[dict[str, torch.Tensor]]:
-        """Like `_swapped`, but it leaves the weights alone if there is no average to be had."""
-        with contextlib.ExitStack() as stack:
-            kept: dict[str, torch.Tensor] = {}
-            # Inside use_average(), the user has chosen the track.
-            if self._evaluate is not False and not self._swaps:
-                exists, is_live = self._ranks.share(
-                    lambda: (bool(self._tracker or self._state), self._tracker is not None)
-                )
-                consequence = "the model is evaluated with its own weights"
-                if exists:
-                    track = self._evaluate if isinstance(self._evaluate, str) else None
-                    try:
-                        kept = stack.enter_context(self._swapped(track))
-                    except Error as error:
-                        if not is_live:
-                            raise
-                        self._tolerate(error, consequence)
-                elif expect_average:
-                    self._warn(f"there is no average, so {consequence}")
-            yield kept
+    def _evaluating(self, *, expect_average: bool) -> Temporary:
+        """Like `use_average`, but it leaves the weights alone if there is no average to be had."""
+
+        def look() -> tuple[bool, bool]:
+            self._warn_if_stale()
+            return bool(self._tracker or self._state), self._tracker is not None
+
+        def begin(kept: Kept) -> None:
+            if own_weights(self._swaps):  # Inside use_average(), the user has chosen the track.
+                return
+            if self._evaluate is False:
+                if self._tracker is not None:
+                    self._warn_if_stale()
+                return
+            exists, is_live = self._ranks.share(look)
+            consequence = "the model is evaluated with its own weights"
+            if exists:
+                track = self._evaluate if isinstance(self._evaluate, str) else None
+                try:
+                    self._swap_in(kept, track)
+                except Error as error:
+                    if not is_live or kept.values:
+                        raise
+                    self._tolerate(error, consequence)
+            elif expect_average:
+                self._warn(f"there is no average, so {consequence}")
+
+        return self._swap(begin, self._warn_of_undone)
+
+    def _warn_of_undone(self, names: list[str]) -> None:
+        if self._has_warned_of_undone:
+            return
+        self._has_warned_of_undone = True
+        self._warn(
+            f"something wrote to {names_text(names)} while an evaluation had the average in the "
+            "model. That is undone with the swap, so training differs from a run with no average. "
+            "Write at another time, list such buffers in ignore_names, or pass evaluate=False"
+        )

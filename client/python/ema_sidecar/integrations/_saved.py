@@ -9,7 +9,7 @@ from ema_sidecar import _state
 from ema_sidecar._differences import difference
 from ema_sidecar._entries import Entry
 from ema_sidecar._errors import InvalidArgument, Mismatch, NotFound
-from ema_sidecar._values import overflows
+from ema_sidecar._values import is_finite, overflows
 
 
 def tensors_of(state: Mapping[str, Any], track: str | None) -> dict[str, torch.Tensor]:
@@ -33,6 +33,34 @@ def pair(
         if problem := difference(value, by_name[name].tensor):
             raise Mismatch(f'the average of tensor "{name}" {problem}')
     return [(by_name[name], value) for name, value in values.items()]
+
+
+def fitting(
+    values: Mapping[str, torch.Tensor], entries: Iterable[Entry]
+) -> dict[str, torch.Tensor]:
+    """Those that `pair` finds an entry for."""
+    tensors = {entry.name: entry.tensor for entry in entries}
+    return {k: v for k, v in values.items() if k in tensors and not difference(v, tensors[k])}
+
+
+def fitted(
+    state: Mapping[str, Any], rules: Mapping[str, str], entries: Iterable[Entry]
+) -> tuple[dict[str, Any], list[str]]:
+    """What `Tracker.refresh` would make of a state, and the names that have changed.
+
+    `rules` are those of the tracker that will load it.
+    """
+    saved = tensors_of(state, None)
+    now = {e.name: e.tensor for e in entries if rules.get(e.name, "ignore") != "ignore"}
+    new = {k: v for k, v in now.items() if k not in saved or difference(saved[k], v)}
+    masks = {k: "mask" for k, v in new.items() if rules[k] == "average" and not is_finite(v)}
+    tracks = {
+        name: {**track, "tensors": {k: new[k] if k in new else track["tensors"][k] for k in now}}
+        for name, track in state["tracks"].items()
+    }
+    all_rules = state["rules"] | {name: rules[name] for name in new} | masks
+    changed = [*new, *(saved.keys() - rules.keys())]
+    return {**state, "rules": all_rules, "tracks": tracks}, sorted(changed)
 
 
 def check_range(name: str, value: torch.Tensor, dtype: torch.dtype) -> None:

@@ -52,7 +52,7 @@ class AcceleratedTracker(Average):
         )
         self._samples = 0
         self._closed = False
-        self._start(self._optimizers)
+        self._ranks.agree(lambda: self._start(self._optimizers))
         # load_state writes to the weights before it comes to the registered objects.
         self._hook = accelerator.register_load_state_pre_hook(lambda *_: self._fence())
 
@@ -74,6 +74,8 @@ class AcceleratedTracker(Average):
             self._samples += _arguments.integer("samples", samples)
         if self._push(step, decay=decay, samples=None if samples is None else self._samples):
             self._samples = 0
+        else:
+            self._idle_batches += 1
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the average with a saved one. An empty state starts it again, with a warning."""

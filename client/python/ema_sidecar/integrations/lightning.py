@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import importlib
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ema_sidecar._schedules import Schedule
+from ema_sidecar._swap import Temporary, own_weights
 from ema_sidecar.integrations._callback import Callback
 from ema_sidecar.integrations._ranks import Ranks
 
@@ -58,7 +59,7 @@ class EMACallback(Callback, _LightningCallback):
         **options: Any,
     ) -> None:
         super().__init__(name, schedule, evaluate, options)
-        self._evaluation = contextlib.ExitStack()
+        self._evaluation: Temporary | None = None
         self._saw_checkpoint = False
 
     @property
@@ -70,6 +71,12 @@ class EMACallback(Callback, _LightningCallback):
         ranks = Ranks(trainer.is_global_zero, trainer.world_size, trainer.strategy.root_device)
         self._bind(pl_module, ranks)
         self._saw_checkpoint = False
+        _wrap(trainer.strategy, "lightning_module_state_dict", self._with_own_weights)
+        _wrap(trainer.strategy, "save_checkpoint", self._save_checkpoint)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        _unwrap(trainer.strategy, "lightning_module_state_dict")
+        _unwrap(trainer.strategy, "save_checkpoint")
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -82,17 +89,15 @@ class EMACallback(Callback, _LightningCallback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         # Not earlier, since hooks up to here load, initialise and freeze weights.
-        if self._tracker is None and self._ranks.is_main:
+        if not self._has_begun:
             self._begin(trainer.optimizers, trainer.global_step)
-        elif self._tracker is None:
-            self._state = {}  # Every rank has loaded the checkpoint's.
-        else:
+        elif self._tracker is not None:
             self._steps.take()  # A tuner's trial steps are none of the run's.
             if replacements := self._steps.watch(trainer.optimizers):
                 self._tracker.attach(replacements)
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self._push_step()
+        self._end_batch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._end(trainer.global_step)
@@ -100,7 +105,7 @@ class EMACallback(Callback, _LightningCallback):
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._evaluation.close()
+        self.on_validation_end(trainer, pl_module)
         self._finish(exception)
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,37 +117,49 @@ class EMACallback(Callback, _LightningCallback):
         # Lightning tells callbacks nothing of a checkpoint that holds only weights.
         if trainer.ckpt_path is not None and not self._saw_checkpoint:
             self._forget()
-        expect_average = trainer.state.fn != "fit"
-        kept = self._evaluation.enter_context(self._evaluating(expect_average=expect_average))
-        if kept:
-            self._evaluation.enter_context(_saving_instead(trainer.strategy, kept))
+        self._evaluation = self._evaluating(expect_average=trainer.state.fn != "fit")
+        self._evaluation.__enter__()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._evaluation.close()
+        if self._evaluation is not None:
+            self._evaluation.__exit__()
+            self._evaluation = None
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
 
+    # A callback's own hooks are not called for a checkpoint that is saved with weights_only.
 
-@contextlib.contextmanager
-def _saving_instead(strategy: Any, weights: Mapping[str, Any]) -> Iterator[None]:
-    """Puts `weights` into any checkpoint that is saved meanwhile.
-
-    A callback's ``on_save_checkpoint`` would miss those that are saved with ``weights_only``.
-    """
-    method = "lightning_module_state_dict"
-    original, was_patched = getattr(strategy, method), method in vars(strategy)
-
-    def with_weights() -> dict[str, Any]:
-        state: dict[str, Any] = original()
-        state.update({key: weights[key] for key in state.keys() & weights.keys()})
+    def _with_own_weights(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """Puts the training weights into a checkpoint that is saved during an evaluation."""
+        state = original()
+        # In the user's own use_average(), the average is what was asked for.
+        if self._evaluation is not None and len(self._swaps) == 1:
+            weights = own_weights(self._swaps)
+            state.update({key: weights[key] for key in state.keys() & weights.keys()})
         return state
 
-    setattr(strategy, method, with_weights)
-    try:
-        yield
-    finally:
-        if was_patched:
-            setattr(strategy, method, original)
-        else:
-            delattr(strategy, method)
+    def _save_checkpoint(
+        self, original: Callable[..., None], checkpoint: dict[str, Any], *more: Any, **named: Any
+    ) -> None:
+        """A checkpoint that was chosen by the average's score must have that average."""
+        lacks_it = "callbacks" not in checkpoint and self._evaluate is not False
+        if lacks_it and (state := self.state_dict()):
+            checkpoint["callbacks"] = {self.state_key: state}
+        original(checkpoint, *more, **named)
+
+
+class _Wrapper(functools.partial[Any]):
+    """Calls a method of the callback, with the strategy's own method as its first argument."""
+
+
+def _wrap(strategy: object, method: str, around: Callable[..., Any]) -> None:
+    _unwrap(strategy, method)  # There is no teardown after an exception.
+    setattr(strategy, method, _Wrapper(around, getattr(strategy, method)))
+
+
+def _unwrap(strategy: object, method: str) -> None:
+    if isinstance(wrapper := vars(strategy).get(method), _Wrapper):
+        delattr(strategy, method)
+        if getattr(strategy, method) != wrapper.args[0]:  # Something else had replaced it.
+            setattr(strategy, method, wrapper.args[0])

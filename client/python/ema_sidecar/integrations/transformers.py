@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -15,6 +16,7 @@ from transformers import Trainer, TrainerCallback
 from ema_sidecar._errors import Error, InvalidArgument
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._state import FILE_NAME
+from ema_sidecar._swap import own_weights
 from ema_sidecar.integrations._callback import Callback
 from ema_sidecar.integrations._ranks import Ranks
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from transformers import TrainerState, TrainingArguments
 
 __all__ = ["EMACallback"]
+
+_logger = logging.getLogger("ema_sidecar")
 
 
 class EMACallback(Callback, TrainerCallback):
@@ -48,6 +52,7 @@ class EMACallback(Callback, TrainerCallback):
         **options: Any,
     ) -> None:
         super().__init__(name, schedule, evaluate, options)
+        self._has_named_weights = False
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         self._join(_trainer_variables()["self"])
@@ -60,7 +65,7 @@ class EMACallback(Callback, TrainerCallback):
         self._join(trainer)
         if checkpoint:
             self._forget()
-            self._load(checkpoint, "so one starts from its weights")
+            self._ranks.share(lambda: self._load(checkpoint, "so one starts from its weights"))
         # No event tells of an exception, so an earlier train() may have left its run open.
         self._finish(Error("the training was interrupted"))
         # The trainer's own checkpoints leave an adapter's base out too.
@@ -68,7 +73,7 @@ class EMACallback(Callback, TrainerCallback):
         self._begin(trainer.optimizer, state.global_step, **defaults)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self._push_step()
+        self._end_batch()
 
     def on_epoch_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         if args.load_best_model_at_end:  # It writes to the weights before on_train_end.
@@ -80,8 +85,9 @@ class EMACallback(Callback, TrainerCallback):
         if not (args.load_best_model_at_end and state.best_model_checkpoint):
             self._end(state.global_step)
             return
+        best, otherwise = state.best_model_checkpoint, "so the average stays that of the last step"
         try:
-            self._load(state.best_model_checkpoint, "so the average stays that of the last step")
+            self._ranks.share(lambda: self._load(best, otherwise))
         except Error as error:
             self._tolerate(error, "the best checkpoint's average is not loaded")
         finally:
@@ -117,14 +123,17 @@ class EMACallback(Callback, TrainerCallback):
     def _evaluation_loop(
         self, original: Callable[..., Any], /, *arguments: Any, **keywords: Any
     ) -> Any:
-        with self._evaluating(expect_average=True):
-            return original(*arguments, **keywords)
+        return self._evaluating(expect_average=True)(original)(*arguments, **keywords)
 
     def _save_model(self, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """``on_save`` comes after older checkpoints are deleted, and never after a SIGTERM."""
         result = original(*arguments, **keywords)
         folder = arguments[0] if arguments else keywords.get("output_dir")
-        if keywords.get("_internal_call") and folder is not None and self._ranks.is_main:
+        if not self._ranks.is_main:
+            return result
+        if not keywords.get("_internal_call") or folder is None:
+            self._name_saved_weights()
+        else:
             self._push_step()  # A callback ahead of this one may save at the end of a step.
             path = Path(folder, FILE_NAME)
             path.unlink(missing_ok=True)  # An earlier run's must not pass for this one's.
@@ -134,11 +143,27 @@ class EMACallback(Callback, TrainerCallback):
                 partial.replace(path)
         return result
 
+    def _name_saved_weights(self) -> None:
+        if (
+            self._has_named_weights
+            or own_weights(self._swaps)
+            or not (self._tracker or self._state)
+        ):
+            return
+        self._has_named_weights = True
+        _logger.warning(
+            'model "%s": save_model() wrote the training weights, and not the average%s. To save '
+            "the average, call it inside use_average(), or call "
+            "ema_sidecar.integrations.export.save_pretrained",
+            self._name,
+            "" if self._evaluate is False else " that the evaluations scored",
+        )
+
     def _load(self, checkpoint: str | os.PathLike[str], otherwise: str) -> None:
         path = Path(checkpoint, FILE_NAME)
         if not path.exists():
             self._warn(f"the checkpoint {checkpoint} has no average, {otherwise}")
-        elif self._ranks.is_main:
+        else:
             self.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
 
 

@@ -20,7 +20,7 @@ def module_of(ema):
 
 
 def is_filled(ema):
-    return ema._copy.shell.body.weight.numel() > 0
+    return ema._copy.is_filled
 
 
 def pair(kind, model):
@@ -59,6 +59,7 @@ def test_whatever_is_held_of_it_follows_every_update(kind, take, bias_of, caplog
     run = Run()
     ours, theirs, _ = pair(kind, run.model)
     held = take(module_of(ours))
+    bias_of(held).sum()
     for _ in range(4):
         run.run(1, kind, ours, theirs)
         assert_within_rounding(bias_of(held).detach(), kind.head_bias(theirs))

@@ -6,7 +6,7 @@ from torch import nn
 
 import ema_sidecar as es
 from drop_ins import KINDS, Network, Run
-from ema_sidecar.compat.fme import EMAConfig, EMATracker
+from ema_sidecar.compat.fme import EMAConfig, EMATracker, load_ema_params_if_available
 from training import assert_same_bits, copy_of
 
 FME = KINDS["fme"]
@@ -38,9 +38,12 @@ def test_a_parameter_that_stops_or_starts_being_trainable_is_an_error():
     run.model.head.bias.requires_grad_(False)
     with pytest.raises(ValueError, match=r"head\.bias to require gradient"):
         ema(run.model)
+    with pytest.raises(AssertionError):
+        ema.copy_to(run.model)
     run.model.requires_grad_(True)
-    with pytest.raises(ValueError, match="frozen is trainable, but has no average"):
-        ema(run.model)
+    for error in (ValueError, KeyError):
+        with pytest.raises(error, match=r"^parameter frozen is trainable, but has no average"):
+            ema(run.model)
     with pytest.raises(ValueError, match=r"no parameter body\.bias; wrap or compile it before"):
         ema(nn.Sequential(run.model))
     assert ema.num_updates == 5
@@ -92,6 +95,39 @@ def test_a_config_takes_the_weights_and_the_counter_from_a_checkpoint(tmp_path):
     torch.save({"stepper": {}}, path)
     with pytest.raises(ValueError, match="does not contain EMA state"):
         EMAConfig(0.5, path).build(Network())
+
+
+def test_a_config_takes_the_flag_or_the_path_second():
+    assert EMAConfig(0.5, False, "a") == EMAConfig(
+        0.5, faster_decay_at_start=False, resume_ema_ckpt_path="a"
+    )
+    assert EMAConfig(0.5, "a") == EMAConfig(0.5, resume_ema_ckpt_path="a")
+
+
+def test_a_checkpoints_average_is_written_into_a_model_if_it_has_one():
+    _, ema = trained()
+    model = Network(seed=2)
+    before = copy_of(model)
+    for checkpoint in ({}, {"ema": ema.get_state(include_params=False)}):
+        assert not load_ema_params_if_available(checkpoint, model, "ckpt.tar")
+    assert_same_bits(model.state_dict(), before)
+    assert load_ema_params_if_available({"ema": ema.get_state()}, model, "ckpt.tar")
+    assert torch.equal(model.head.bias, FME.head_bias(ema))
+    assert torch.equal(model.frozen, before["frozen"])
+    with pytest.raises(ValueError, match="not a parameter of the model"):
+        EMATracker.copy_params_from_state(ema.get_state(), nn.Linear(1, 1))
+
+
+def test_the_average_of_a_parameter_that_has_gone_stays():
+    run, ema = trained()
+    before = ema.get_state()["ema_params"]
+    run.model.head.bias = None
+    ema = EMATracker.from_state(ema.get_state(), run.model)
+    with pytest.warns(es.AverageWarning, match=r'no "head\.bias"'):
+        run.run(2, FME, ema)
+    after = ema.get_state()["ema_params"]
+    assert torch.equal(after["headbias"], before["headbias"])
+    assert not torch.equal(after["headweight"], before["headweight"])
 
 
 def test_a_model_need_not_be_a_module():

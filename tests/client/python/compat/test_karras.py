@@ -52,6 +52,28 @@ def test_the_average_has_the_papers_profile_whatever_update_every_is(every):
     torch.testing.assert_close(weight_of(average), expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:.*is not between 0 and 1")
+@pytest.mark.parametrize("width", [{"sigma_rel": 0.29}, {"sigma_rel": 0.5}, {"gamma": -0.25}])
+def test_a_width_beyond_a_uniform_means_is_taken_as_the_original_takes_it(width):
+    model = network()
+    ours, theirs = (k(model, update_every=1, **width) for k in (KarrasEMA, original.KarrasEMA))
+    assert ours.gamma == pytest.approx(theirs.gamma)
+    run(model, 1, ours, theirs)
+    ours.step += 1
+    run(model, 5, ours, theirs)
+    torch.testing.assert_close(weight_of(ours), weight_of(theirs), rtol=0, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:the checkpoints are too few")
+def test_such_a_width_is_tracked_and_synthesized(tmp_path):
+    model = network()
+    settings = {"sigma_rels": (0.05, 0.29), "checkpoint_every_num_steps": 5, "update_every": 1}
+    average = PostHocEMA(model, checkpoint_folder=tmp_path, **settings)
+    run(model, 20, average)
+    made = average.synthesize_ema_model(sigma_rel=0.29)
+    torch.testing.assert_close(weight_of(made), weight_of(average.ema_models[1]), rtol=0, atol=2e-3)
+
+
 def test_one_step_ahead_it_equals_the_original_and_states_cross():
     model = network()
     filters = {"ignore_names": {"0.bias"}, "param_or_buffer_names_no_ema": {"1.bias"}}

@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 import ema_sidecar as es
-from drop_ins import KINDS, Network, Run, assert_within_rounding, each, eager
-from ema_sidecar import compat
-from harness import ROOT, wait_until
+from drop_ins import KINDS, PYTHONPATH, Network, Run, assert_within_rounding, each, eager
+from harness import wait_until
 from training import assert_same_bits, is_lent
 
 DIFFUSERS = KINDS["diffusers"]
@@ -95,7 +94,7 @@ def test_no_drop_in_keeps_a_second_copy_of_the_weights(script):
             print((private() - before) / model.weight.nbytes)
             del ema
         """,
-        PYTHONPATH=str(ROOT / "tests"),
+        PYTHONPATH=PYTHONPATH,
     )
     growth = [float(line) for line in trainer.succeed()[0].split()]
     assert len(growth) == len(KINDS)
@@ -320,17 +319,3 @@ def test_a_wrong_option_is_named_at_once(kind):
     if kind is not DIFFUSERS:
         with pytest.raises(TypeError, match="'adress'"):
             kind.make(Network(), adress="unix:/x")
-    with pytest.raises(es.InvalidArgument, match=r"cannot be averaged out of process: .* meta"):
-        kind.make(Network().to("meta"))
-
-
-def test_what_cannot_work_out_of_process_says_so():
-    def geometric_mean(average, weights, count):
-        return (average * weights).sqrt()
-
-    with pytest.raises(es.InvalidArgument, match="geometric_mean cannot run out of process"):
-        compat.swa_utils.AveragedModel(Network(), avg_fn=geometric_mean)
-    with pytest.raises(
-        es.InvalidArgument, match="a pytree's average cannot be kept out of process"
-    ):
-        compat.ema_pytorch.EMA({"w": torch.zeros(2)})

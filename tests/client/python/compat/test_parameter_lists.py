@@ -127,14 +127,60 @@ def test_to_moves_no_shadow_and_sets_where_tensors_land(kind, client):
     run.run(1, kind, ema)
     assert {tensor.device.type for tensor in ema.state_dict()["shadow_params"]} == {"meta"}
     ema.to("cpu")
-    assert (ema.shadow_params[1].device.type, ema.shadow_params[1].dtype) == ("cpu", torch.float32)
-    assert client.stats(ema.sidecar_name).applied == 3
+    assert (ema.shadow_params[1].device.type, ema.shadow_params[1].dtype) == ("cpu", torch.float16)
+    assert ema.state_dict()["shadow_params"][1].dtype == torch.float32
+    run.run(1, kind, ema)
+    ema.state_dict()
+    assert client.stats(ema.sidecar_name).applied == 4
 
 
 def test_a_copy_that_would_overflow_is_refused():
     weights = [torch.tensor([1e6], requires_grad=True)]
     with pytest.raises(es.InvalidArgument, match=r'"0": a value overflows torch\.float16'):
         compat.diffusers.EMAModel(weights).copy_to([torch.zeros(1, dtype=torch.float16)])
+
+
+@each("diffusers", "torch_ema")
+def test_a_wrong_shape_in_a_state_raises_the_originals_error_at_its_use(kind):
+    model = nn.Linear(2, 2, bias=False)
+    for flag in (False, True):
+        ema = kind.make(model, original=flag)
+        ema.load_state_dict(ema.state_dict() | {"shadow_params": [torch.zeros(3, 7)]})
+        for use in (ema.copy_to, getattr(ema, "step", None) or ema.update):
+            with pytest.raises(RuntimeError) as caught:
+                use(model.parameters())
+            assert flag or isinstance(caught.value, ValueError)
+
+
+@each("diffusers", "textual_inversion")
+@pytest.mark.parametrize("count", [5, 8])
+def test_a_list_of_another_length_is_zipped_with_one_warning(kind, count):
+    run = Run()
+    both = [kind.make(run.model, original=flag) for flag in (False, True)]
+    given = [*run.model.parameters(), torch.ones(2)][:count]
+    run.run(2, kind, *both)
+
+    def train():
+        for _ in range(3):
+            run.step()
+            for ema in both:
+                ema.step(given)
+
+    with pytest.warns(es.AverageWarning, match=f"averaged, and {count} were given") as caught:
+        train()
+    assert len(caught) == 1
+    run.run(2, kind, *both)
+    assert_within_rounding(*(ema.state_dict() for ema in both))
+
+
+def test_to_converts_what_torch_ema_hands_out_as_its_original_does():
+    kind, model, found = KINDS["torch_ema"], Network(), []
+    for flag in (False, True):
+        ema = kind.make(model, original=flag)
+        ema.store()
+        ema.to(dtype=torch.float16)
+        found.append((ema.shadow_params, ema.collected_params))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def test_an_empty_list_only_counts_its_steps():

@@ -2,7 +2,8 @@
 
 import json
 
-from harness import ROOT, wait_until
+from drop_ins import PYTHONPATH
+from harness import wait_until
 
 RANK = """
     import datetime, json, warnings
@@ -36,6 +37,38 @@ RANK = """
         report[label] = ours.sidecar_name
     if rank == 1:
         ours.module.eval()(torch.zeros(2, 64))
+
+    # Each rank's average has its own statistics, until timm reduces or broadcasts them.
+    from timm.utils import distribute_bn
+    for label in ("timm", "swa_utils", "ema_pytorch", "dreambooth"):
+        kind, run = KINDS[label], Run(rank, Network())
+        both = [kind.make(run.model, original=flag, **eager(kind)) for flag in (False, True)]
+        for step in range(1, 8):
+            run.model.norm.running_mean += 4 * rank + step
+            run.model.head.bias.data += 1
+            for ema in both:
+                kind.update(ema, run.model, step)
+                if label == "timm" and step in (1, 4):
+                    distribute_bn(ema, 2, step == 1)
+            assert_within_rounding(*map(kind.save, both))
+            dist.barrier()
+        report[label + " with statistics"] = both[0].sidecar_name
+
+    # A function that every rank runs itself, and averages that start apart.
+    kind, run = KINDS["swa_utils"], replicated()
+    halve = {"avg_fn": lambda average, weights, count: (average + weights) / 2}
+    both = [kind.make(run.model.module, original=flag, **halve) for flag in (False, True)]
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(3):
+            run.step()
+            for ema in both:
+                ema.update_parameters(run.model.module)
+    assert_within_rounding(*map(kind.save, both))
+    kind = KINDS["torch_ema"]
+    both = [kind.make(Network(seed=rank), original=flag) for flag in (False, True)]
+    run.run(2, kind, *both)
+    agree(kind, *both)
+    del both, ema
 
     # A name, a checkpoint that takes it back, and a step that is left out.
     run = replicated()
@@ -83,7 +116,7 @@ def test_replicas_share_one_model_that_any_rank_reads_alone(script, new_daemon, 
         "MEETING": str(tmp_path / "meeting"),
         "EMA_SIDECAR_ADDRESS": daemon.address,
         "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": PYTHONPATH,
     }
     ranks = [script(RANK, RANK=str(rank), **shared) for rank in (0, 1)]
     first, second = (json.loads(r.stdout.readline() or show_errors(ranks)) for r in ranks)

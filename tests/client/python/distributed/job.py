@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from unittest import TestCase
+from unittest import TestCase, mock
 
 import pytest
 import torch
@@ -234,6 +234,34 @@ def second_thoughts():
     # With no limit on the wait for a leader, this hangs if a rank waits for one of its own name.
     es._ranks._LONGEST_WAIT_FOR_A_LEADER = 600
     es.Tracker(model, timeout=None, **options | {"name": f"{NAME}-{RANK}"})
+
+
+def failures():
+    """What fails on the first rank is raised on all, and the next call works."""
+    replicated = nn.parallel.DistributedDataParallel(Net(), broadcast_buffers=False)
+    for run in Run("fails", replicated), Run("fails-sharded", fully_sharded(Net())):
+        state = run.train(4).tracker.state_dict()
+        for damaged in ({}, state if RANK else {}):
+            with pytest.raises(es.InvalidArgument, match="did not come from"):
+                run.tracker.load_state_dict(damaged)
+        with (
+            mock.patch.object(es._native.Tracker, "wait", side_effect=es.Unavailable("hung"))
+            if RANK == 0
+            else contextlib.nullcontext(),
+            pytest.raises(es.Unavailable, match="hung"),
+        ):
+            run.tracker.load_state_dict(state)
+        values = dict(run.oracle.values)
+        run.train(2).tracker.load_state_dict(state)
+        run.oracle.values, run.oracle.step = values, 4
+        assert run.tracker.step == 4
+        run.train(1).check()
+        dist.barrier()
+
+        getattr(run.model, "module", run.model).register_buffer("late", torch.ones(2))
+        run.tracker.refresh()
+        run.oracle.values["late"] = torch.ones(2).double()
+        run.train(2).check().finish()
 
 
 def deepspeed_engine(model, stage, **config):

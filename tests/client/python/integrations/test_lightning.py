@@ -1,16 +1,24 @@
 import pickle
 import signal
+import warnings
 
 import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    LambdaCallback,
+    LearningRateFinder,
+    ModelCheckpoint,
+    ModelPruning,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
 import ema_sidecar as es
 from ema_sidecar.integrations.lightning import EMACallback
+from interrupts import at_every_line
+from oracle import Oracle
 from training import assert_same_bits, copy_of, is_lent, network
 
 pytestmark = [
@@ -250,9 +258,105 @@ def test_checkpoints_during_and_after_validation_hold_the_training_weights(
     for file in ("during.ckpt", "after.ckpt"):
         checkpoint = torch.load(tmp_path / file, weights_only=True)
         assert_same_bits(checkpoint["state_dict"], module.state_dict())
-        if not weights_only:
-            state = checkpoint["callbacks"]["ema_sidecar"]
-            oracle.check_tensors(state["tracks"]["default"]["tensors"])
+        state = checkpoint["callbacks"]["ema_sidecar"]
+        oracle.check_tensors(state["tracks"]["default"]["tensors"])
+
+
+def test_the_best_weights_only_checkpoint_earns_its_score_again(ema, trainer, tmp_path):
+    best = ModelCheckpoint(tmp_path, monitor="loss", save_weights_only=True)
+    fitted = trainer(ema(), best)
+    fitted.fit(Module())
+    assert "save_checkpoint" not in vars(fitted.strategy)
+    (scores,) = trainer(ema()).validate(Module(), ckpt_path=best.best_model_path, verbose=False)
+    assert scores["loss"] == best.best_model_score
+
+
+@pytest.mark.parametrize("evaluate", [True, False])
+def test_updates_that_no_optimizer_makes_are_warned_of_by_the_first_validation(
+    evaluate, ema, trainer
+):
+    class ByHand(Module):
+        def training_step(self, batch):
+            self.net[0].bias.data.add_(1)
+
+    module = ByHand()
+    module.automatic_optimization = False
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        told = []
+        look = LambdaCallback(on_validation_end=lambda *_: told.extend(map(str, caught)))
+        trainer(ema(evaluate=evaluate), look, max_epochs=1, num_sanity_val_steps=0).fit(module)
+    assert sum("has not moved from step 0, though the weights have" in one for one in told) == 1
+
+
+def test_pruning_is_as_without_the_callback_and_its_end_is_evaluated(ema, trainer):
+    def run(*callbacks):
+        module = Module()
+        module.net[1] = torch.nn.Identity()  # So that every tensor is renamed.
+        pruning = ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False)
+        (fitted := trainer(pruning, *callbacks, max_epochs=3)).fit(module)
+        return module, fitted
+
+    with pytest.warns(es.AverageWarning, match="the model has changed in"):
+        module, fitted = run(ema())
+    assert_same_bits(module.state_dict(), run()[0].state_dict())
+    with pytest.warns(es.AverageWarning, match="changed since its average was taken.*_orig"):
+        fitted.validate(module, verbose=False)
+
+
+@pytest.mark.parametrize("tensor", ["net.0.bias", "net.1.running_mean"])
+def test_a_write_that_an_evaluations_swap_undoes_is_warned_of_once(tensor, ema, trainer):
+    module = Module()
+    write = LambdaCallback(on_validation_epoch_end=lambda *_: module.state_dict()[tensor].add_(1))
+    with pytest.warns(es.AverageWarning, match=f'wrote to "{tensor}" while an eval') as caught:
+        trainer(ema(), write, num_sanity_val_steps=0).fit(module)
+    assert sum(one.category is es.AverageWarning for one in caught) == 1
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_weights_that_change_after_the_training_are_warned_of(trainable, ema, trainer):
+    module, fitted = Module(), trainer(ema(frozen="ignore"), max_epochs=1)
+    module.net[3].requires_grad_(trainable)
+    fitted.fit(module)
+    module.net[3].weight.data.add_(1)  # As loading other weights or merging an adapter does.
+    with pytest.warns(es.AverageWarning, match='since the training ended, in "net.3.weight"'):
+        fitted.validate(module, verbose=False)
+    fitted.validate(module, verbose=False)
+
+
+def prepare_qat(module):
+    module.net.qconfig = torch.ao.quantization.get_default_qat_qconfig("x86")
+    torch.ao.quantization.prepare_qat(module.net.train(), inplace=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*while an evaluation:ema_sidecar.AverageWarning")
+@pytest.mark.filterwarnings("ignore:.*(quantization is deprecated|reduce_range)")
+@pytest.mark.parametrize(
+    "when", ["before", "on_train_epoch_start", "on_validation_start", "between"]
+)
+def test_quantization_aware_training_keeps_the_weights_averages(when, ema, trainer, client, name):
+    module, callback, prepared = Module(), ema(), []
+    weights = dict(module.named_parameters())
+    oracle = Oracle(weights, SCHEDULE)
+
+    def prepare(*_):
+        if not prepared and (when in ("before", "between") or oracle.step == 4):
+            prepared.append(prepare_qat(module))
+
+    hooks = {"on_train_batch_end": lambda *_: oracle.update()}
+    hooks |= {when: prepare} if when.startswith("on_") else {}
+    if when == "between":
+        trainer(callback, LambdaCallback(**hooks), max_epochs=1).fit(module)
+    if not when.startswith("on_"):
+        prepare()
+    with pytest.warns(es.AverageWarning, match='the model has changed in "net.0.'):
+        trainer(LambdaCallback(**hooks), callback, num_sanity_val_steps=0).fit(module)
+    snapshot = client.snapshot(name)
+    assert (snapshot.step, snapshot.state_dict().keys()) == (
+        oracle.step,
+        module.state_dict().keys(),
+    )
+    averages = {key: snapshot.state_dict()[key] for key in weights}
+    torch.testing.assert_close(averages, oracle.values, rtol=2e-6, atol=2e-6, check_dtype=False)
 
 
 def test_a_checkpoint_from_an_earlier_callback_has_the_step_in_it(ema, trainer, tmp_path):
@@ -288,6 +392,21 @@ def test_a_failed_validation_leaves_the_training_weights_and_the_average(
     assert client.stats(name).state == "crashed"
     with callback.use_average():
         oracle.check_tensors(module.state_dict())
+
+
+def test_an_interrupt_at_any_line_of_a_validations_hooks_leaves_the_training_weights(ema, trainer):
+    module, callback = Module(), ema()
+    module.net = torch.nn.Linear(64, 1)
+    fitted = trainer(callback, max_epochs=1)
+    fitted.fit(module)
+    trained = copy_of(module)
+    for interrupt in at_every_line():
+        with interrupt:
+            callback.on_validation_start(fitted, module)
+            assert not torch.equal(module.net.weight, trained["net.weight"])
+            callback.on_validation_end(fitted, module)
+        callback.on_exception(fitted, module, KeyboardInterrupt())
+        assert_same_bits(module.state_dict(), trained)
 
 
 @pytest.mark.parametrize("suffix", ["", "-renamed"])

@@ -163,6 +163,27 @@ def test_evaluation_sees_the_average_and_files_hold_the_training_weights(
         assert_same_bits(saved, {key: weights[key] for key in saved})
 
 
+def test_save_model_says_once_that_it_wrote_the_training_weights(ema, trainer, tmp_path, caplog):
+    made = trainer(gpt2(), callback := ema(), max_steps=2, save_steps=1)
+    made.train()
+    with callback.use_average():
+        made.save_model(tmp_path / "average")
+    assert "save_model" not in caplog.text
+    made.save_model()
+    made.save_model(tmp_path / "again")
+    assert caplog.text.count("save_model() wrote the training weights, and not the average") == 1
+
+
+def test_the_trainers_own_schedule_free_optimizer_trains_as_without_the_callback(ema, trainer):
+    def run(*callbacks):
+        model = gpt2()
+        options = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+        trainer(model, *callbacks, eval_steps=4, max_steps=10, **options).train()
+        return copy_of(model)
+
+    assert_same_bits(run(ema()), run())
+
+
 def test_a_callback_can_be_added_and_removed_later(ema, trainer, followed):
     model, oracle, follow = followed
     seen, made, callback = evaluations_of(model), trainer(model, follow, max_steps=2), ema()

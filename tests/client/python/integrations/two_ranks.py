@@ -3,9 +3,12 @@
 The frameworks are imported once, and the ranks are forked before anything else has happened.
 """
 
+import contextlib
+import itertools
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -131,7 +134,7 @@ def under_accelerate(model, name, folder, resume):
 
 
 def refusal_of_sharded(name):
-    """What the main process says to a module inside FSDP's wrapper, and to one of DTensors."""
+    """What each process says to a module inside FSDP's wrapper, and to one of DTensors."""
     inside, distributed, errors = network(), network(), []
     fsdp.FullyShardedDataParallel(inside, device_id=torch.device("cpu"), use_orig_params=True)
     fsdp.fully_shard(distributed, mesh=dist.init_device_mesh("cpu", (2,)))
@@ -141,6 +144,36 @@ def refusal_of_sharded(name):
             AcceleratedTracker(accelerate.Accelerator(cpu=True), model, name=name, **options)
         except es.InvalidArgument as error:
             errors.append(str(error))
+    return errors
+
+
+def failed_swaps(name, rank):
+    """What this rank is told when one rank's swap fails. The weights must come back."""
+    model, errors = network(), []
+    options = {"schedule": SCHEDULE, "optimizer": torch.optim.SGD(model.parameters())}
+    with AcceleratedTracker(accelerate.Accelerator(cpu=True), model, name=name, **options) as ema:
+        torch.nn.init.ones_(model[0].weight)
+        for failing, place in [
+            (0, "ema_sidecar.Tracker.snapshot"),
+            (1, "ema_sidecar._swap.Kept.keep"),
+            (0, "ema_sidecar._entries.overwrite"),
+            (1, "ema_sidecar._entries.overwrite"),
+        ]:
+            calls = itertools.count()
+
+            def fail_once(*arguments, calls=calls, original=es._entries.overwrite):
+                if next(calls) == 0:
+                    raise MemoryError("no room")
+                original(*arguments)
+
+            try:
+                with mock.patch(place, fail_once) if rank == failing else contextlib.nullcontext():
+                    ema.use_average().__enter__()
+            except MemoryError as error:
+                errors.append(str(error))
+            assert (model[0].weight == 1).all()
+        with ema.use_average():
+            assert torch.equal(model[0].weight, network()[0].weight)
     return errors
 
 
@@ -168,6 +201,7 @@ def rank_main(rank, name, folder):
             Model.save_pretrained = lambda _, place: Path(place, f"rank-{rank}").touch()
             save_pretrained(ema, model, folder / framework / "export")
             dist.barrier()
+    results["failed"] = failed_swaps(name.replace("model", "failing"), rank)
     results["sharded"] = refusal_of_sharded(name)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()

@@ -1,0 +1,32 @@
+"""Tells whether a model's weights have changed, from a few values of each."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from ema_sidecar import _modes
+from ema_sidecar._entries import why_unreadable
+from ema_sidecar._values import can_average, holds, sample
+
+
+class Look:
+    def __init__(self, model: nn.Module) -> None:
+        self._switches = _modes.switches
+        self._samples = {
+            name: sample(one).cpu()
+            for name, one in model.named_parameters()
+            if type(one) is nn.Parameter and can_average(one) and not why_unreadable(one)
+        }
+
+    def changed_since(self, earlier: Look) -> list[str]:
+        """A cast, or an optimizer's change of mode, does not count."""
+        if self._switches != earlier._switches:
+            return []
+        pairs = ((name, now, earlier._samples.get(name)) for name, now in self._samples.items())
+        return [
+            name
+            for name, now, old in pairs
+            if old is not None
+            and (old.dtype, old.shape) == (now.dtype, now.shape)
+            and not holds(now, old)
+        ]
