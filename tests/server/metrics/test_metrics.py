@@ -165,8 +165,16 @@ def test_prometheus_scrapes_fires_an_alert_and_has_data_for_each_panel(own, trac
     weights = {"w": torch.zeros(4)}
     tracker = track(weights, address=own.address)
     wait_until(lambda: prometheus(f'ema_model_step{{model="{tracker.name}"}}'))
-    assert prometheus("ALERTS") == []
+    # An alert is pending until the step is seen to move, and another until that step is durable.
+    (pending,) = wait_until(lambda: prometheus("ALERTS"))
+    assert (pending["metric"]["alertname"], pending["metric"]["alertstate"]) == (
+        "EmaTrainerStalled",
+        "pending",
+    )
     tracker.push()
+    tracker.wait()
+    own.client.checkpoint(tracker.name)
+    wait_until(lambda: prometheus("ALERTS") == [])
     reject_a_push(tracker, weights)
     (alert,) = wait_until(lambda: prometheus('ALERTS{alertstate="firing"}'))
     assert (alert["metric"]["alertname"], alert["metric"]["model"]) == (
