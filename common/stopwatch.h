@@ -2,6 +2,7 @@
 #define EMA_COMMON_STOPWATCH_H_
 
 #include <chrono>
+#include <cstdint>
 
 namespace ema {
 
@@ -14,6 +15,11 @@ class Stopwatch {
   using Clock = std::chrono::steady_clock;
   Clock::time_point start_ = Clock::now();
 };
+
+// On the wall clock, which may be set back. A trainer's `since` is on this scale.
+inline int64_t NanosecondsSince1970() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
 
 }  // namespace ema
 

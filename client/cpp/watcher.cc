@@ -1,7 +1,6 @@
 // Client::Watch.
 
 #include <algorithm>
-#include <chrono>
 #include <iterator>
 #include <utility>
 
@@ -11,16 +10,11 @@
 #include "client/cpp/status_wait.h"
 #include "client/cpp/warning.h"
 #include "common/status.h"
+#include "common/stopwatch.h"
 #include "common/units.h"
 
 namespace ema {
 namespace {
-
-// On the clock of ModelStats::since.
-int64_t Now() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::nanoseconds>(now).count();
-}
 
 bool IsOver(const RunStatus& status) {
   return !status.run_id.empty() && status.state != RunState::kRunning;
@@ -61,7 +55,7 @@ Watcher::Watcher(Client client, std::string name, WatchOptions options)
     : client_(std::move(client)),
       name_(std::move(name)),
       options_(std::move(options)),
-      began_(Now()) {}
+      began_(NanosecondsSince1970()) {}
 
 int64_t Watcher::Target(const std::string& run_id) const {
   const int64_t taken = last_ && last_->run_id == run_id ? last_->step : 0;
@@ -145,7 +139,8 @@ absl::StatusOr<std::optional<Snapshot>> Watcher::Take(const RunStatus& status) {
   has_last_ = taken_.insert(last_->step).second || IsOver(*last_);
   if (!has_last_) return std::nullopt;
   if (ended && IsStale(*last_)) {
-    const double age = static_cast<double>(std::max<int64_t>(Now() - ended->since, 0)) / 1e9;
+    const double age =
+        static_cast<double>(std::max<int64_t>(NanosecondsSince1970() - ended->since, 0)) / 1e9;
     const std::string text =
         absl::StrCat("model ", Quoted(name_), ": its run began ", TimeText(age), " ago, and had ",
                      RunStateName(last_->state), " at step ", last_->step,

@@ -1,7 +1,6 @@
 #include "server/core/trainer_order.h"
 
 #include <algorithm>
-#include <chrono>
 
 namespace ema {
 namespace {
@@ -12,11 +11,11 @@ constexpr int64_t kHighestObserved = 8'000'000'000'000'000'000;
 }  // namespace
 
 int64_t TrainerOrder::Next() {
-  const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
+  const int64_t now = NanosecondsSince1970();
   const MutexLock lock(mutex_);
   // Ahead of a clock that was set back, it goes on at a clock's pace, as other daemons' do.
   const auto elapsed = static_cast<int64_t>(since_last_.Seconds() * 1e9);
-  last_ = std::max<int64_t>(now.count(), last_ + 1 + elapsed);
+  last_ = std::max(now, last_ + 1 + elapsed);
   since_last_ = Stopwatch();
   return last_;
 }

@@ -21,13 +21,24 @@ def check_decay(decay: float) -> None:
 class WarmUp:
     """The decay of ema-pytorch's ``EMA`` and ``EMAPytree``."""
 
-    beta: float
-    update_after_step: int
-    update_every: int
-    inv_gamma: float
-    power: float
-    min_value: float
     step: Tensor
+
+    def _set_curve(
+        self,
+        beta: float,
+        update_after_step: int,
+        update_every: int,
+        inv_gamma: float,
+        power: float,
+        min_value: float,
+    ) -> None:
+        self.beta = beta
+        self.is_frozen = beta == 1
+        self.update_after_step = update_after_step
+        self.update_every = update_every
+        self.inv_gamma = inv_gamma
+        self.power = power
+        self.min_value = min_value
 
     def get_current_decay(self) -> float:
         """Returns the decay of the present step."""

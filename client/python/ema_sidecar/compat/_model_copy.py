@@ -99,6 +99,9 @@ class ModelCopy:
         members: It is replaced when tensors come or go.
     """
 
+    # The buffers that keep their values when the others lose theirs.
+    _staying: frozenset[str]
+
     def __init__(
         self, average: Average, model: nn.Module, *, supplied: bool, saved_only: bool = False
     ) -> None:
@@ -110,8 +113,6 @@ class ModelCopy:
         self.average = average
         self._views = Views(average)
         self._saved_only = saved_only
-        # The buffers that keep their values when the others lose theirs.
-        self._staying: frozenset[str] = frozenset()
         self._is_supplied = supplied
         entries = self._choose(model)
         tensors = {entry.name: entry.tensor for entry in entries}
@@ -198,7 +199,7 @@ class ModelCopy:
         return self.average.read()
 
     def amend(self, values: Mapping[str, Tensor]) -> None:
-        self.settle()
+        """As `Average.amend`. Call `settle` first."""
         self.average.amend(values)
         self._refresh()
 

@@ -117,3 +117,18 @@ class ModuleDropIn(DropIn, nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+class AveragedModule(ModuleDropIn):
+    """One that always has its child, as ``module``, and passes its calls on to that."""
+
+    _CHILD = "module"
+    _copy: ModelCopy
+
+    @property
+    def module(self) -> nn.Module:
+        """A module that holds the average. Its values are fetched when they are used."""
+        return self._copy.get()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._copy.fill()(*args, **kwargs)

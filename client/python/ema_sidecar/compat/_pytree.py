@@ -52,13 +52,7 @@ class EMAPytree(WarmUp, DropIn, nn.Module):
         **options: Unpack[Options],
     ) -> None:
         super().__init__()
-        self.beta = beta
-        self.is_frozen = beta == 1
-        self.update_after_step = update_after_step
-        self.update_every = update_every
-        self.inv_gamma = inv_gamma
-        self.power = power
-        self.min_value = min_value
+        self._set_curve(beta, update_after_step, update_every, inv_gamma, power, min_value)
         self.allow_different_devices = allow_different_devices
         self.coerce_dtype = coerce_dtype
         self.online_pytree = [pytree]

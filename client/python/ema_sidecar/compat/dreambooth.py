@@ -99,6 +99,7 @@ class EMAModel(DropIn):
         values = {keys.get(name, name): value for name, value in (state_dict or {}).items()}
         for key in values.keys() & self._average.like.keys():
             check_alike(key, values[key], self._average.like[key])
+        self._copy.settle()
         self._copy.amend(values)
         self._plan = None
 

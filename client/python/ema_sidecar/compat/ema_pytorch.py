@@ -64,13 +64,7 @@ class EMA(WarmUp, Wrapper):
         filters = param_or_buffer_names_no_ema, ignore_names, ignore_startswith_names
         super().__init__(model, include_online_model, *filters, options)
         self.include_online_model = include_online_model
-        self.beta = beta
-        self.is_frozen = beta == 1
-        self.update_after_step = update_after_step
-        self.update_every = update_every
-        self.inv_gamma = inv_gamma
-        self.power = power
-        self.min_value = min_value
+        self._set_curve(beta, update_after_step, update_every, inv_gamma, power, min_value)
         self.update_model_with_ema_every = update_model_with_ema_every
         self.update_model_with_ema_beta = update_model_with_ema_beta
         self.forward_method_names = forward_method_names

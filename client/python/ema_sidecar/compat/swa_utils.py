@@ -21,7 +21,7 @@ from ema_sidecar._schedules import Constant, Schedule, Uniform
 from ema_sidecar.compat._in_trainer import elementwise
 from ema_sidecar.compat._live import Rules
 from ema_sidecar.compat._model_copy import ModelCopy, is_buffer, is_whole_number
-from ema_sidecar.compat._module import ModuleDropIn
+from ema_sidecar.compat._module import AveragedModule
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._parameter_list import Device
 
@@ -66,14 +66,12 @@ def _custom_rules(copy: ModelCopy, use_buffers: bool, name: str) -> Rules:
     return Rules(copied, custom=frozenset(copy.members) - copied, obstacle=obstacle)
 
 
-class AveragedModel(ModuleDropIn):
+class AveragedModel(AveragedModule):
     """Takes the original's arguments and the `Options`.
 
     The daemon does the work of the stock averaging functions. Any other runs in the trainer.
     """
 
-    _CHILD = "module"
-    _copy: ModelCopy
     n_averaged: Tensor
 
     def __init__(
@@ -94,14 +92,6 @@ class AveragedModel(ModuleDropIn):
         self.register_buffer("n_averaged", torch.tensor(0, dtype=torch.long, device=device))
         self._copy = ModelCopy(self._average, model, supplied=False)
         self._copy.move(device)
-
-    @property
-    def module(self) -> nn.Module:
-        """A module that holds the average. Its values are fetched when they are used."""
-        return self._copy.get()
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._copy.fill()(*args, **kwargs)
 
     def update_parameters(self, model: nn.Module) -> None:
         """Hands the model's weights to the daemon. The first update is a copy."""

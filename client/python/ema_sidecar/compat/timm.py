@@ -17,7 +17,7 @@ from ema_sidecar.compat._average import Average, DropIn
 from ema_sidecar.compat._in_trainer import elementwise
 from ema_sidecar.compat._live import Incompatible, Rules, find
 from ema_sidecar.compat._model_copy import ModelCopy, is_buffer, is_whole_number
-from ema_sidecar.compat._module import ModuleDropIn
+from ema_sidecar.compat._module import AveragedModule
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._parameter_list import Device
 
@@ -109,11 +109,8 @@ class ModelEma(DropIn):
             )
 
 
-class ModelEmaV2(ModuleDropIn):
+class ModelEmaV2(AveragedModule):
     """Takes the original's arguments and the `Options`."""
-
-    _CHILD = "module"
-    _copy: ModelCopy
 
     def __init__(
         self,
@@ -129,14 +126,6 @@ class ModelEmaV2(ModuleDropIn):
         self._copy.shell.eval()
         self._copy.move(device)
 
-    @property
-    def module(self) -> nn.Module:
-        """A module that holds the average."""
-        return self._copy.get()
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._copy.fill()(*args, **kwargs)
-
     def update(self, model: nn.Module) -> None:
         """Hands the model's weights to the daemon."""
         _blend_all(self._copy, model, self.decay)
@@ -146,14 +135,11 @@ class ModelEmaV2(ModuleDropIn):
         _set(self._copy, model)
 
 
-class ModelEmaV3(ModuleDropIn):
+class ModelEmaV3(AveragedModule):
     """Takes the original's arguments and the `Options`.
 
     ``device`` and ``dtype`` are those of `module`. The shadow needs no stochastic rounding.
     """
-
-    _CHILD = "module"
-    _copy: ModelCopy
 
     def __init__(
         self,
@@ -188,14 +174,6 @@ class ModelEmaV3(ModuleDropIn):
         self._copy = ModelCopy(self._average, model, supplied=False, saved_only=not exclude_buffers)
         self._copy.shell.eval()
         self._copy.move(self.device, dtype)
-
-    @property
-    def module(self) -> nn.Module:
-        """A module that holds the average. Its values are fetched when they are used."""
-        return self._copy.get()
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._copy.fill()(*args, **kwargs)
 
     def get_decay(self, step: int | None = None) -> float:
         """Returns the decay of that step, or with none the constant one."""
