@@ -2,11 +2,16 @@ cmake_minimum_required(VERSION 3.25)
 # The one place of the version. The programs, the extension and the wheel all take it from here.
 project(ema_sidecar VERSION 0.1.0 LANGUAGES NONE)
 
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "ema-sidecar runs only on Linux, so install it on a Linux machine or in a "
+                      "Linux container.")
+endif()
+
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
   unset(CMAKE_CXX_COMPILER CACHE)
-  message(FATAL_ERROR "There is no C++ compiler. On Debian or Ubuntu, run:\n  apt-get install g++")
+  message(FATAL_ERROR "There is no C++ compiler. On Debian, run:\n  apt-get install g++")
 endif()
 enable_language(C CXX)
 
@@ -49,7 +54,8 @@ set(CMAKE_JOB_POOL_COMPILE compile)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(EMA_SANITIZE)
   add_compile_options(-fsanitize=${EMA_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=${EMA_SANITIZE})
+  # A sanitizer calls dlopen on the program's behalf, and only the old kind of RPATH reaches it.
+  add_link_options(-fsanitize=${EMA_SANITIZE} LINKER:--disable-new-dtags)
 endif()
 
 include(cmake/dependencies.cmake)

@@ -48,11 +48,11 @@ ema_require(GRPC_CPP_PLUGIN protobuf-compiler-grpc)
 find_path(GRPC_PROTO_DIR grpc/health/v1/health.proto REQUIRED NO_DEFAULT_PATH
           PATHS /usr/share/grpc-proto ${CMAKE_CURRENT_LIST_DIR})
 
-# LibTorch and nanobind come from the wheels of one Python: .venv's, unless another is named.
+# nanobind, nvcc and LibTorch come from the packages of one Python: .venv's, unless another is named.
 if(NOT Python_EXECUTABLE AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
   set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
 endif()
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
 if(EMA_BUILD_PYTHON)
   ema_require(Python_Development.Module_FOUND python3-dev)
 endif()
@@ -60,28 +60,40 @@ endif()
 if(missing_packages)
   list(REMOVE_DUPLICATES missing_packages)
   list(JOIN missing_packages " " missing_packages)
-  message(FATAL_ERROR "System packages are missing. On Debian or Ubuntu, run:\n"
+  message(FATAL_ERROR "System packages are missing. On Debian, run:\n"
                       "  apt-get install ${missing_packages}\n"
                       "With no root, see scripts/wheel in docs/install.md.")
 endif()
 
+# Sets `result` to the folder of a Python package. With no such package it is empty, unless REQUIRED.
 function(ema_find_wheel package result)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c
             "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
     OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET RESULT_VARIABLE failed)
-  if(failed)
+  if(failed AND REQUIRED IN_LIST ARGN)
     message(FATAL_ERROR "${Python_EXECUTABLE} has no ${package} package. Run scripts/setup, or "
                         "name a Python that has it with -DPython_EXECUTABLE=...")
   endif()
   set(${result} ${folder} PARENT_SCOPE)
 endfunction()
+ema_find_wheel(nvidia.cu13 CUDA_DIR)
 
-# Not find_package(Torch), which asks for a CUDA toolkit whenever the wheel was built with one.
-# Link this privately: torch/include has its own fmt, which must not meet spdlog's.
-ema_find_wheel(torch TORCH_DIR)
-add_library(LibTorch INTERFACE)
-add_library(ema_sidecar::torch ALIAS LibTorch)
-target_include_directories(LibTorch SYSTEM INTERFACE
-  ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
-target_link_libraries(LibTorch INTERFACE ${TORCH_DIR}/lib/libtorch_cpu.so ${TORCH_DIR}/lib/libc10.so)
+# The product builds without torch. If there is one, it is emad's default, and C++ trainers link it.
+if(EMA_BUILD_TESTS)
+  ema_find_wheel(torch TORCH_DIR REQUIRED)
+else()
+  ema_find_wheel(torch TORCH_DIR)
+endif()
+if(TORCH_DIR)
+  # conda's is a link, and finds its own libraries only beside the file itself.
+  file(REAL_PATH ${TORCH_DIR}/lib/libtorch_cpu.so libtorch)
+  cmake_path(GET libtorch PARENT_PATH LIBTORCH_FOLDER)
+  # Not find_package(Torch), which asks for a CUDA toolkit whenever the wheel was built with one.
+  # Link this privately: torch/include has its own fmt, which must not meet spdlog's.
+  add_library(LibTorch INTERFACE)
+  add_library(ema_sidecar::torch ALIAS LibTorch)
+  target_include_directories(LibTorch SYSTEM INTERFACE
+    ${TORCH_DIR}/include ${TORCH_DIR}/include/torch/csrc/api/include)
+  target_link_libraries(LibTorch INTERFACE ${TORCH_DIR}/lib/libtorch_cpu.so ${TORCH_DIR}/lib/libc10.so)
+endif()

@@ -1,10 +1,9 @@
 # What a wheel holds, or else what `cmake --install` writes: the programs and the C++ package.
 
 if(SKBUILD)
-  set_target_properties(emad PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
-  install(TARGETS emad emactl DESTINATION ema_sidecar/bin)
+  set_target_properties(emad PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../../torch/lib")
+  install(TARGETS emad emad_library emactl DESTINATION ema_sidecar/bin)
   install(TARGETS _native DESTINATION ema_sidecar)
-  install(PROGRAMS client/python/emad-with-torch DESTINATION ema_sidecar/bin)
   install(FILES client/python/_ema_sidecar_launch.py DESTINATION .)
   return()
 endif()
@@ -14,8 +13,11 @@ include(GNUInstallDirs)
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/ema_sidecar)
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/ema_sidecar)
 
-set_target_properties(emad PROPERTIES INSTALL_RPATH ${TORCH_DIR}/lib)
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(emad PROPERTIES
+  INSTALL_RPATH "$ORIGIN/${bin_to_lib}/ema_sidecar;${LIBTORCH_FOLDER}")
 install(TARGETS emad emactl)
+install(TARGETS emad_library DESTINATION ${CMAKE_INSTALL_LIBDIR}/ema_sidecar)
 
 # Exports ema_NAME as ema_sidecar::NAME, and likewise each library of ours that it links.
 function(ema_export target)

@@ -1,8 +1,11 @@
 # Dependencies point one way: emad -> rpc -> storage -> core -> compute -> libtorch.
 
 add_library(ema_libtorch STATIC compute/libtorch.cc)
-target_compile_definitions(ema_libtorch PRIVATE TORCH_TARGET_VERSION=0x020B000000000000)
-target_link_libraries(ema_libtorch PUBLIC ema_common PRIVATE LibTorch)
+target_link_libraries(ema_libtorch PUBLIC ema_common)
+if(EMA_BUILD_TESTS OR EMA_BUILD_FUZZERS)
+  # For the programs that have no loader.
+  target_link_options(ema_libtorch INTERFACE LINKER:-rpath,${LIBTORCH_FOLDER})
+endif()
 
 add_library(ema_compute STATIC
   compute/cuda/gpu_device.cc compute/cuda/kernel_image.cc compute/cuda/launcher.cc
@@ -38,8 +41,20 @@ target_link_libraries(ema_rpc PUBLIC ema_storage ema_secrets PRIVATE
 add_library(ema_metrics STATIC metrics/endpoint.cc metrics/exposition.cc)
 target_link_libraries(ema_metrics PUBLIC ema_storage PRIVATE PkgConfig::PROMETHEUS)
 
-add_executable(emad
+add_library(emad_library MODULE
   accept.cc bindings.cc config_file.cc detach.cc expiry_log.cc group.cc main.cc options.cc
   process.cc settings.cc socket_claim.cc)
-target_link_libraries(emad PRIVATE
+target_link_libraries(emad_library PRIVATE
   ema_rpc ema_metrics ema_log ema_proto_health CLI11::CLI11 PkgConfig::TOML)
+set_target_properties(emad_library PROPERTIES
+  OUTPUT_NAME emad LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
+add_executable(emad loader.cc)
+add_dependencies(emad emad_library)
+target_include_directories(emad PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(emad PRIVATE -fno-exceptions)
+target_link_libraries(emad PRIVATE ${CMAKE_DL_LIBS})
+# The sanitizers' runtime must find libstdc++ when it starts.
+target_link_options(emad PRIVATE LINKER:--export-dynamic-symbol=accept4
+  LINKER:$<IF:$<BOOL:${EMA_SANITIZE}>,--no-as-needed,--as-needed>)
+set_target_properties(emad PROPERTIES BUILD_RPATH "$ORIGIN;${LIBTORCH_FOLDER}")

@@ -14,6 +14,7 @@
 
 #include "common/process_limits.h"
 #include "server/compute/headroom.h"
+#include "server/loader.h"
 #include "server/log.h"
 
 namespace ema {
@@ -50,9 +51,6 @@ int Accept(int listener, sockaddr* address, socklen_t* size, int flags) {
 }  // namespace
 }  // namespace ema
 
-// The C library's names for the parameters are reserved ones.
-// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
-extern "C" [[gnu::visibility("default")]] int accept4(int listener, sockaddr* address,
-                                                      socklen_t* size, int flags) {
+int EmadAccept(int listener, sockaddr* address, socklen_t* size, int flags) {
   return ema::Accept(listener, address, size, flags);
 }

@@ -23,6 +23,7 @@
 #include "server/detach.h"
 #include "server/expiry_log.h"
 #include "server/group.h"
+#include "server/loader.h"
 #include "server/log.h"
 #include "server/metrics/endpoint.h"
 #include "server/metrics/exposition.h"
@@ -89,6 +90,7 @@ absl::StatusOr<Entrance> Prepare(const Options& options) {
   if (options.no_checkpoints && options.checkpoints.read_only) {
     return InvalidError("--read-only with --no-checkpoints would have nothing to serve");
   }
+  EMA_RETURN_IF_ERROR(PrepareLibTorch());
   EMA_ASSIGN_OR_RETURN(Group group, Group::Adopt(options.group));
   EMA_ASSIGN_OR_RETURN(Address address, ResolveAddress(options.listen));
   EMA_ASSIGN_OR_RETURN(Access access, Access::Load(options.access, address));
@@ -130,7 +132,6 @@ absl::StatusOr<int> Serve(const Options& options) {
   ConfigureProcess();
   EMA_RETURN_IF_ERROR(PrepareThreads(options.threads + GrpcThreads() + kOwnThreads));
   YieldToTrainer();
-  ConfigureLibTorch();
   const std::jthread expiry_log = StartExpiryLog(access);
 
   std::atomic<bool> gpu_failed = false;
@@ -207,7 +208,7 @@ absl::StatusOr<int> Serve(const Options& options) {
 }  // namespace
 }  // namespace ema
 
-int main(int argc, char** argv) {
+int EmadMain(int argc, char** argv) {
   ema::Options options;
   if (const std::optional<int> exit = ema::ParseOptions(argc, argv, options)) return *exit;
   if (options.only_check) {

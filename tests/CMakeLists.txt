@@ -21,7 +21,7 @@ ema_add_test(core_test core
     server/core/decay_test.cc server/core/registry_test.cc server/core/shadow_gate_test.cc
     server/storage/archive_folder_test.cc server/storage/model_folder_test.cc
   LIBRARIES ema_storage ema_libtorch PkgConfig::HWY)
-target_include_directories(core_test SYSTEM PRIVATE ${TORCH_DIR}/../nvidia/cu13/include)
+target_include_directories(core_test SYSTEM PRIVATE ${CUDA_DIR}/include)
 
 if(EMA_WITH_CUDA AND EMA_NVCC AND NOT EMA_CUDA_ALLOW_SPILLS)
   add_test(NAME spill_test

@@ -1,13 +1,10 @@
-ema_find_wheel(nanobind NANOBIND_DIR)
+ema_find_wheel(nanobind NANOBIND_DIR REQUIRED)
 find_package(nanobind CONFIG REQUIRED PATHS ${NANOBIND_DIR}/cmake NO_DEFAULT_PATH)
 
 # The domain shares nothing with other nanobind extensions, whose libstdc++ may be another.
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN ema_sidecar
   binding/boundary.cc binding/census.cc binding/client.cc binding/completion.cc
-  binding/schedules.cc binding/tracker.cc)
-# The one header that is taken from the torch wheel. It is plain C, and includes no other of torch's.
-configure_file(${TORCH_DIR}/include/ATen/dlpack.h dlpack/dlpack.h COPYONLY)
-target_include_directories(_native SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/dlpack)
+  binding/schedules.cc binding/tensor_reader.cc binding/tracker.cc)
 target_link_libraries(_native PRIVATE ema_client)
 # Any other symbol could clash with the gRPC, Protobuf or Abseil inside grpcio.
 target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

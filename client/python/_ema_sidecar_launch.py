@@ -16,10 +16,9 @@ def _folder(package: str) -> str | None:
 
 
 def _become(program: str) -> NoReturn:
-    # emad links LibTorch, and `emactl doctor` may start an emad.
+    # emad loads LibTorch, and `emactl doctor` may start an emad. See ema_sidecar/_programs.py.
     if torch := _folder("torch"):
-        folders = [os.path.join(torch, "lib"), os.environ.get("LD_LIBRARY_PATH")]
-        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+        os.environ["_EMA_SIDECAR_LIBTORCH"] = os.path.realpath(f"{torch}/lib/libtorch_cpu.so")
     elif program == "emad":
         sys.exit(f"emad: {sys.executable} has no torch package; install it with pip")
     # Python ignores these, and the program would inherit that.

@@ -33,6 +33,7 @@ using IpcHandle = std::array<char, 64>;
 // addresses, which a 64-bit ABI passes as it does the integers that cuda.h declares.
 #define EMA_CUDA_ENTRY_POINTS(X)                                                                 \
   X(cuInit, unsigned)                                                                            \
+  X(cuDriverGetVersion, int*)                                                                    \
   X(cuGetErrorString, int, const char**)                                                         \
   X(cuDeviceGetCount, int*)                                                                      \
   X(cuDeviceGet, int*, int)                                                                      \

@@ -221,7 +221,16 @@ absl::Status Gpu::Finish(Stream stream, const Handle& event) const {
   return Wait(event);
 }
 
-absl::StatusOr<void*> Gpu::LoadModule(const void* image) const {
+absl::StatusOr<void*> Gpu::LoadModule(const void* image, int release) const {
+  int version = 0;
+  EMA_RETURN_IF_ERROR(Try("tell its version", &Driver::cuDriverGetVersion, &version));
+  if (version / 1000 < release) {
+    return InvalidError(
+        "this emad's kernels need a driver for CUDA ", release, ", and this one is for ",
+        version / 1000, ".", version % 1000 / 10,
+        "; the wheel of scripts/wheel runs on drivers for CUDA 12.0 (525) and later, "
+        "and shadow_device=\"cpu\" needs no kernels");
+  }
   void* module = nullptr;
   EMA_RETURN_IF_ERROR(Try("load the kernels", &Driver::cuModuleLoadData, &module, image));
   return module;

@@ -92,8 +92,8 @@ class Gpu {
   // The same, for all that is on `stream` now. It records `event`.
   absl::Status Finish(Stream stream, const Handle& event) const;
 
-  // Both last as long as the context.
-  absl::StatusOr<void*> LoadModule(const void* image) const;
+  // Both last as long as the context. `release` is the major release of CUDA that compiled `image`.
+  absl::StatusOr<void*> LoadModule(const void* image, int release) const;
   absl::StatusOr<void*> FindKernel(void* module, const char* name) const;
 
  private:

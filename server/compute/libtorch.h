@@ -1,4 +1,4 @@
-// The daemon's one boundary with LibTorch. Its headers and exceptions stop here.
+// The daemon's one boundary with LibTorch. It goes through the C interface alone.
 
 #ifndef EMA_SERVER_COMPUTE_LIBTORCH_H_
 #define EMA_SERVER_COMPUTE_LIBTORCH_H_
@@ -16,8 +16,9 @@ namespace ema {
 // then spin on cores that the trainer needs.
 inline constexpr int64_t kLibTorchSerialElements = 32000;
 
-// Call it before any thread starts. It changes the environment.
-void ConfigureLibTorch();
+// Fails if there is no LibTorch that will do. Call it before any thread starts, since it changes
+// the environment.
+absl::Status PrepareLibTorch();
 
 // Casts host memory between real float types, exactly as Tensor.to does.
 absl::Status LibTorchCast(const std::byte* from, Dtype from_dtype, std::byte* to, Dtype to_dtype,

@@ -58,6 +58,11 @@ int cuInit(unsigned /*flags*/) {
   return Visible().empty() ? kInvalidValue : 0;
 }
 
+int cuDriverGetVersion(int* version) {
+  *version = IsSet("cuda-11.8") ? 11080 : 99000;
+  return 0;
+}
+
 int cuGetErrorString(int result, const char** text) {
   *text = result == kOutOfMemory      ? "out of memory"
           : result == kIllegalAddress ? "an illegal memory access was encountered"

@@ -8,6 +8,7 @@
 //
 //   fail-SYMBOL   that entry point returns an error
 //   free-bytes    each GPU has this much memory in all
+//   cuda-11.8     the driver is for that release, and otherwise newer than any nvcc
 //   no-peers      memory cannot be imported on another GPU
 //   illegal       a kernel faults, which spoils the process's contexts for good
 //   stall         an update stops after its scan until it is removed, and creates `stalled`

@@ -1,13 +1,12 @@
 #include "client/python/binding/census.h"
 
-#include <dlpack.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <bit>
 #include <unordered_map>
 
+#include "client/python/binding/objects.h"
 #include "client/python/binding/tuples.h"
 
 namespace ema::python {
@@ -24,34 +23,6 @@ void PrefetchLines(const void* start, uintptr_t lines) {
     __builtin_prefetch(ToPointer(reinterpret_cast<uintptr_t>(start) + 64 * line));
   }
   asm volatile("");  // Or GCC finds that a call has no effect, and drops it.
-}
-
-void PrefetchMembers(PyObject* container) {
-  if (!PyDict_Check(container) || PyDict_GET_SIZE(container) == 0) return;
-  PrefetchLines(reinterpret_cast<PyDictObject*>(container)->ma_keys, 3);
-}
-
-int64_t Number(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
-
-const DLPackExchangeAPI* DlpackOf(nb::handle tensor_type) {
-  const nb::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
-  auto* header = static_cast<const DLPackExchangeAPIHeader*>(
-      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-  if (header == nullptr) throw nb::python_error();
-  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) {
-    header = header->prev_api;
-  }
-  const auto* api = reinterpret_cast<const DLPackExchangeAPI*>(header);
-  if (api == nullptr || api->dltensor_from_py_object_no_sync == nullptr) {
-    throw nb::import_error("this PyTorch does not offer version 1 of DLPack's C interface");
-  }
-  return api;
-}
-
-// Null instead of an exception.
-nb::object OrNull(PyObject* result) {
-  if (result == nullptr) PyErr_Clear();
-  return nb::steal(result);
 }
 
 const void* NativeObjectOf(const nb::object& wrapper) {
@@ -76,16 +47,16 @@ void Census::Hints::Prefetch() const {
 
 Census::Census(nb::handle scan)
     : tensor_type_(nb::module_::import_("torch").attr("Tensor")),
-      requires_grad_(nb::steal(PyUnicode_InternFromString("requires_grad"))),
-      version_(nb::steal(PyUnicode_InternFromString("_version"))),
+      reader_(tensor_type_),
+      requires_grad_(Interned("requires_grad")),
+      version_(Interned("_version")),
       containers_(nb::cast<std::vector<nb::object>>(scan.attr("containers"))),
       lists_(nb::cast<Pairs>(scan.attr("lists"))),
       tensors_(nb::cast<std::vector<nb::object>>(scan.attr("tensors"))),
       frozen_(nb::cast<std::vector<nb::object>>(scan.attr("frozen"))),
       places_(nb::cast<Pairs>(scan.attr("places"))) {
-  dlpack_ = DlpackOf(tensor_type_);
   std::erase_if(containers_, [&](const nb::object& container) {
-    const bool empty = PyDict_Check(container.ptr()) && PyDict_GET_SIZE(container.ptr()) == 0;
+    const bool empty = PyDict_Check(container.ptr()) && PyDict_Size(container.ptr()) == 0;
     if (empty) empties_.push_back(container);
     return empty;
   });
@@ -107,7 +78,7 @@ bool Census::IsCurrent() {
 bool Census::NextEmptiesAreEmpty() {
   Py_ssize_t members = 0;
   for (size_t i = 0; i < std::min(kEmptiesAtOnce, empties_.size()); ++i) {
-    members += PyDict_GET_SIZE(empties_[next_empty_].ptr());
+    members += PyDict_Size(empties_[next_empty_].ptr());
     if (++next_empty_ == empties_.size()) next_empty_ = 0;
   }
   return members == 0;
@@ -121,13 +92,12 @@ bool Census::Take(std::vector<int64_t>& record, std::vector<nb::object>* members
   };
   for (size_t i = 0; i < containers_.size(); ++i) {
     if (i + 4 * kAhead < containers_.size()) PrefetchLines(containers_[i + 4 * kAhead].ptr(), 2);
-    if (i + 2 * kAhead < containers_.size()) PrefetchMembers(containers_[i + 2 * kAhead].ptr());
     const nb::object& container = containers_[i];
     const nb::object dict =
         PyDict_Check(container.ptr())
             ? container
             : nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(container.attr("items")());
-    record.push_back(PyDict_GET_SIZE(dict.ptr()));
+    record.push_back(PyDict_Size(dict.ptr()));
     if (record.back() == 0) continue;
     PyObject* key = nullptr;
     PyObject* value = nullptr;
@@ -139,15 +109,7 @@ bool Census::Take(std::vector<int64_t>& record, std::vector<nb::object>* members
   }
   for (size_t i = 0; i < tensors_.size(); ++i) {
     if (i + kAhead < tensors_.size()) tensor_hints_[i + kAhead].Prefetch();
-    DLTensor view;
-    if (dlpack_->dltensor_from_py_object_no_sync(tensors_[i].ptr(), &view) != 0) {
-      PyErr_Clear();  // DLPack has no name for a few dtypes.
-      return false;
-    }
-    record.insert(record.end(), {Number(view.data) + static_cast<int64_t>(view.byte_offset),
-                                 std::bit_cast<int32_t>(view.dtype), view.ndim});
-    record.insert(record.end(), view.shape, view.shape + view.ndim);
-    record.insert(record.end(), view.strides, view.strides + view.ndim);
+    if (!reader_.Describe(tensors_[i], record)) return false;
   }
   return true;
 }
@@ -160,9 +122,6 @@ std::vector<Stamp> Census::Stamps(const std::vector<size_t>& indices) const {
       PrefetchLines(container.ptr(), 2);
       PrefetchLines(key.ptr(), 1);
       place_hints_[indices[i + kAhead]].Prefetch();
-    }
-    if (i + kAhead / 2 < indices.size()) {
-      PrefetchMembers(places_[indices[i + kAhead / 2]].first.ptr());
     }
     stamps[i] = StampOf(indices[i]);
   }
@@ -177,11 +136,7 @@ Stamp Census::StampOf(size_t index) const {
     return {};
   }
   Stamp stamp;
-  if (DLTensor view; dlpack_->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0) {
-    stamp.address = Number(view.data) + view.byte_offset;
-  } else {
-    PyErr_Clear();
-  }
+  stamp.address = reader_.AddressOf(tensor);
   // A tensor that was made in inference mode does not count its writes.
   const nb::object version = OrNull(PyObject_GetAttr(tensor.ptr(), version_.ptr()));
   if (version.is_valid()) stamp.version = nb::cast<int64_t>(version);

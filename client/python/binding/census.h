@@ -8,15 +8,12 @@
 #include <vector>
 
 #include "client/python/binding/boundary.h"
+#include "client/python/binding/tensor_reader.h"
 #include "ema/weight_source.h"
-
-struct DLPackExchangeAPI;
 
 namespace ema::python {
 
-// After a training step the caches are cold, and asking Python for each tensor's address, shape,
-// strides and dtype costs microseconds apiece. DLPack's C interface gives all four in one call,
-// without linking LibTorch. Every method, and destruction, needs the GIL.
+// Every method, and destruction, needs the GIL.
 class Census {
  public:
   // `scan` is an ema_sidecar._weights.Scan.
@@ -49,8 +46,8 @@ class Census {
   // Writes all of that down as numbers. False if something cannot be read this way.
   bool Take(std::vector<int64_t>& record, std::vector<nb::object>* members) const;
 
-  const DLPackExchangeAPI* dlpack_;
   nb::object tensor_type_;
+  TensorReader reader_;
   nb::object requires_grad_;
   nb::object version_;
   std::vector<nb::object> containers_;

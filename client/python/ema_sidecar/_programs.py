@@ -5,17 +5,11 @@ from pathlib import Path
 
 import torch
 
+# conda's is a link, and finds its own libraries only beside the file itself.
+_LIBTORCH = os.path.realpath(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")
+
 
 def daemon() -> str:
-    """Returns a program that runs ``emad`` with this process's LibTorch.
-
-    Start it with this process's environment.
-    """
-    package, torch_package = Path(__file__).parent, Path(torch.__file__).parent
-    wrapper = package / "bin" / "emad-with-torch"
-    # A wheel's emad looks for torch beside this package, and a build folder's knows where it is.
-    if package.parent == torch_package.parent or not wrapper.exists():
-        return str(package / "bin" / "emad")
-    # It is in another site folder, as after `pip install --user` beside a cluster's torch.
-    os.environ["_EMA_SIDECAR_LIBTORCH"] = str(torch_package / "lib")
-    return str(wrapper)
+    """Returns ``emad``, which takes this process's LibTorch if it gets its environment."""
+    os.environ["_EMA_SIDECAR_LIBTORCH"] = _LIBTORCH
+    return str(Path(__file__).parent / "bin" / "emad")

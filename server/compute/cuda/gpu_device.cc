@@ -35,7 +35,7 @@ absl::StatusOr<std::unique_ptr<GpuDevice>> GpuDevice::Open(const cuda::GpuId& id
                                                            OnFailure on_failure) {
   if (GpuKernelImage() == nullptr) return InvalidError("this emad was built without nvcc");
   EMA_ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::Gpu::Open(id.ordinal));
-  EMA_ASSIGN_OR_RETURN(void* module, gpu.LoadModule(GpuKernelImage()));
+  EMA_ASSIGN_OR_RETURN(void* module, gpu.LoadModule(GpuKernelImage(), GpuKernelCudaRelease()));
   Kernels kernels{};
   EMA_ASSIGN_OR_RETURN(kernels.scan, gpu.FindKernel(module, gpu_kernel::kScanKernel));
   EMA_ASSIGN_OR_RETURN(kernels.blend_float, gpu.FindKernel(module, gpu_kernel::kBlendFloatKernel));

@@ -11,6 +11,9 @@ ema_kernel_image:
 extern "C" __attribute__((visibility("hidden"))) const char ema_kernel_image[];
 #else
 constexpr const char* ema_kernel_image = nullptr;
+#define EMA_KERNEL_CUDA 0
 #endif
 
 const void* ema::GpuKernelImage() { return ema_kernel_image; }
+
+int ema::GpuKernelCudaRelease() { return EMA_KERNEL_CUDA; }
