@@ -4,7 +4,6 @@ import shutil
 import signal
 import threading
 import uuid
-import warnings
 
 import pytest
 
@@ -19,7 +18,7 @@ import torch  # noqa: E402
 import ema_sidecar as es  # noqa: E402
 import gpus  # noqa: E402
 from ema_sidecar import _cuda  # noqa: E402
-from harness import Daemon, Script  # noqa: E402
+from harness import Daemon, Script, caught_warnings  # noqa: E402
 
 torch.set_num_threads(2)
 
@@ -168,7 +167,7 @@ def track(name, new_daemon):
 
     yield make
     for tracker in trackers:
-        with contextlib.suppress(es.Error), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(es.Error), caught_warnings():
             close_without_waiting_for_a_new_daemon(tracker)
 
 

@@ -1,5 +1,6 @@
 """Real processes for the tests: daemons, the command line, and Python scripts."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import warnings
 from pathlib import Path
 
 import ema_sidecar as es
@@ -26,6 +28,14 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+@contextlib.contextmanager
+def caught_warnings():
+    """Gives a list of every warning, none of which is then an error."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield caught
 
 
 def short_folder():

@@ -5,9 +5,9 @@ import re
 import shutil
 import subprocess
 import sys
-import tomllib
 
 import pytest
+import tomllib
 import torch
 
 import ema_sidecar as es

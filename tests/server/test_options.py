@@ -3,9 +3,9 @@
 import re
 import shlex
 import subprocess
-import tomllib
 
 import pytest
+import tomllib
 import torch
 
 import ema_sidecar as es

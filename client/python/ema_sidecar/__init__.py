@@ -1,5 +1,6 @@
 """Exponential moving averages of a model's weights, kept by a daemon beside the trainer."""
 
+from ema_sidecar import _releases  # noqa: F401 - It refuses an old torch before anything fails on it.
 from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials
 from ema_sidecar._errors import (

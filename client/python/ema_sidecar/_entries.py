@@ -16,6 +16,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from ema_sidecar import _native
 from ema_sidecar._arguments import dtype_name
 from ema_sidecar._errors import InvalidArgument, Mismatch
+from ema_sidecar._releases import DTENSOR_MODULE
 
 Source: TypeAlias = nn.Module | Mapping[str, torch.Tensor]
 
@@ -81,7 +82,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
 
 
 def is_dtensor(tensor: object) -> bool:
-    return type(tensor) not in _PLAIN and is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    return type(tensor) not in _PLAIN and is_instance(tensor, DTENSOR_MODULE, "DTensor")
 
 
 def is_partitioned(tensor: object) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, distributed
 from ema_sidecar import _native, _quantized
 from ema_sidecar._entries import Entry, Source, entries_of, is_dtensor, is_partitioned
 from ema_sidecar._errors import Mismatch
+from ema_sidecar._releases import DTENSOR_MODULE, DTENSOR_SPEC_MODULE
 
 
 class _Unsupported(Exception):
@@ -104,9 +106,8 @@ def distribute(entries: Iterable[Entry], values: Mapping[str, Tensor]) -> dict[s
     if not owners:
         return dict(values)
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor, Shard
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+    dtensor, specs = import_module(DTENSOR_MODULE), import_module(DTENSOR_SPEC_MODULE)
     result, meshes = dict(values), {}
     for name in owners.keys() & values.keys():
         owner, local = owners[name], values[name]
@@ -117,11 +118,16 @@ def distribute(entries: Iterable[Entry], values: Mapping[str, Tensor]) -> dict[s
             group: Any = owner.ds_process_group or distributed.group.WORLD
             if group not in meshes:
                 meshes[group] = DeviceMesh.from_group(group, "cpu")
-            mesh, placements, shape = meshes[group], (Shard(0),), torch.Size([owner.ds_numel])
+            mesh, placements, shape = (
+                meshes[group],
+                (dtensor.Shard(0),),
+                torch.Size([owner.ds_numel]),
+            )
             local = local.view(-1)
-        meta = TensorMeta(shape, torch.empty(shape, device="meta").stride(), local.dtype)
+        meta = specs.TensorMeta(shape, torch.empty(shape, device="meta").stride(), local.dtype)
         # DTensor.from_local would move it to the mesh's device.
-        result[name] = DTensor(local, DTensorSpec(mesh, placements, meta), requires_grad=False)
+        spec = specs.DTensorSpec(mesh, placements, meta)
+        result[name] = dtensor.DTensor(local, spec, requires_grad=False)
     return result
 
 

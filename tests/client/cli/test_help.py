@@ -1,9 +1,9 @@
 """Each flag that a --help lists is one that its command takes."""
 
 import re
-import tomllib
 
 import pytest
+import tomllib
 import torch
 from safetensors.torch import save_file
 

@@ -1,13 +1,12 @@
 """Weights on a GPU that are written unseen, or that change their shape."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
 
 import ema_sidecar as es
 from gpus import Weights, stalled_in
+from harness import caught_warnings
 from oracle import Oracle
 
 SHADOWS = pytest.mark.parametrize("shadow_device", ["cpu", "cuda"])
@@ -23,7 +22,7 @@ def test_trials_recur_without_waiting_for_the_gpu(shadow_device, gpu, track):
     tracker = track(weights.tensors, shadow_device=shadow_device, optimizer="manual")
     weights.run(6, tracker)
     tracker.wait()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with caught_warnings() as caught:
         with gpu.busy():
             tracker.push()  # The seventh has a trial.
             write_unseen(gpu, weights.tensors["big"], 3)

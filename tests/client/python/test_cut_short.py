@@ -4,13 +4,12 @@ import contextlib
 import os
 import signal
 import threading
-import warnings
 
 import pytest
 import torch
 
 import ema_sidecar as es
-from harness import ROOT
+from harness import ROOT, caught_warnings
 from relay import Relay
 from training import value_of
 
@@ -37,7 +36,7 @@ def test_after_a_load_that_timed_out_the_tracker_has_the_run_that_the_daemon_has
         with pytest.raises(es.Unavailable):
             tracker.load_state_dict(state)
         daemon.resume()
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with caught_warnings() as caught:
             push(tracker, weights, 1)
         assert tracker.step == (1 if caught else step + 1)
         assert value_of(tracker.snapshot()) == 1 - 0.5**tracker.step
@@ -143,7 +142,7 @@ def test_a_daemon_that_is_back_just_before_close_gets_the_run(outage):
     with pytest.raises(es.Unavailable):
         tracker.snapshot()
     daemon.start()
-    with warnings.catch_warnings(action="ignore"):
+    with caught_warnings():
         tracker.close()
     stats = daemon.client.stats(tracker.name)
     assert (stats.durable_step, stats.state) == (101, "finished")

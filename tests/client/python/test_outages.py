@@ -2,13 +2,12 @@
 
 import signal
 import threading
-import warnings
 
 import pytest
 import torch
 
 import ema_sidecar as es
-from harness import process_state, wait_until
+from harness import caught_warnings, process_state, wait_until
 from oracle import Oracle
 from training import Training, assert_same_bits
 
@@ -42,7 +41,7 @@ def test_training_continues_unchanged_through_a_hang_and_the_average_picks_up(st
         training.run(200, tracker)
     assert len(caught) == 1
     daemon.resume()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with caught_warnings() as caught:
         wait_until(lambda: tracker.wait() or caught)
     assert "answers again" in str(caught[0].message)
     oracle.check(tracker.snapshot())

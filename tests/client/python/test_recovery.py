@@ -5,7 +5,6 @@ import ctypes
 import logging
 import os
 import threading
-import warnings
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ import torch
 import ema_sidecar as es
 from drop_ins import KINDS, Run, assert_within_rounding
 from gpus import Weights
-from harness import wait_until
+from harness import caught_warnings, wait_until
 from oracle import Oracle
 from relay import Relay
 from training import Training, assert_same_bits, is_lent
@@ -162,7 +161,7 @@ def test_after_the_timeout_only_the_steps_of_the_outage_are_a_gap(track, new_dae
     with pytest.warns(es.AverageWarning, match="none was back within 1 s.*training goes on"):
         training.run(20, tracker)
     daemon.start()
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with caught_warnings() as caught:
         wait_until(lambda: tracker.wait() or caught)
     assert "answers again" in str(caught[0].message)
     training.run(3, tracker, oracle)

@@ -1,12 +1,11 @@
 """Writes that PyTorch does not count are found in the bytes."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
 
 import ema_sidecar as es
+from harness import caught_warnings
 from oracle import Oracle
 from training import Training, is_lent
 
@@ -28,7 +27,7 @@ def test_each_frozen_tensor_that_is_written_is_named_once(pushes_before, frozen,
     for _ in range(pushes_before):
         tracker.push()
     for name in ("0.bias", "2.weight"):
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        with caught_warnings() as caught:
             for step in range(40):
                 frozen.get_parameter(name).data.fill_(step)
                 tracker.push()
@@ -69,7 +68,7 @@ def test_a_write_that_begins_after_the_trials_ends_the_lending(first, latest, tr
             one.add_(0.1)
         tracker.push()
 
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with caught_warnings() as caught:
         while not caught and tracker.step < latest:
             step()
     (message,) = messages(caught)

@@ -8,10 +8,11 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, Unpack, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from ema_sidecar import _native
 from ema_sidecar._errors import AverageWarning, InvalidArgument, StepError

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
+from typing_extensions import Self
 
 from ema_sidecar.compat._average import Average, DropIn
 from ema_sidecar.compat._model_copy import ModelCopy

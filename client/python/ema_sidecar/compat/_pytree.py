@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
+from typing_extensions import Unpack
 
 from ema_sidecar.compat._average import Average, DropIn
 from ema_sidecar.compat._curves import WarmUp

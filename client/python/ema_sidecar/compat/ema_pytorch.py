@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
+from typing_extensions import Unpack
 
 from ema_sidecar.compat._curves import WarmUp
 from ema_sidecar.compat._karras import KarrasEMA, PostHocEMA

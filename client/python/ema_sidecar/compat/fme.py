@@ -8,10 +8,11 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Unpack
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Unpack
 
 from ema_sidecar import _checkpoint_files, _entries, _open_trackers
 from ema_sidecar._differences import differences

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.optim.swa_utils import (
     get_swa_multi_avg_fn,
     update_bn,
 )
+from typing_extensions import Unpack
 
 from ema_sidecar._schedules import Constant, Schedule, Uniform
 from ema_sidecar.compat._in_trainer import elementwise

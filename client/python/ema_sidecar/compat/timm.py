@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import Unpack
 
 from ema_sidecar import _checkpoint_files
 from ema_sidecar._schedules import Constant, InversePower, Schedule

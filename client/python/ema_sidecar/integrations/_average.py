@@ -224,7 +224,8 @@ class Average:
     def _forget(self) -> None:
         """Drops an average that does not belong to the model's present weights."""
         # Their loading may have disturbed a last loan, which is of no interest any more.
-        with warnings.catch_warnings(action="ignore", category=AverageWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", AverageWarning)
             self._close(Error("the run was abandoned"))
         self._state = {}
 

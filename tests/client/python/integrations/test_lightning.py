@@ -1,6 +1,5 @@
 import pickle
 import signal
-import warnings
 
 import lightning.pytorch as pl
 import pytest
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import ema_sidecar as es
 from ema_sidecar.integrations.lightning import EMACallback
+from harness import caught_warnings
 from interrupts import at_every_line
 from oracle import Oracle
 from training import assert_same_bits, copy_of, is_lent, network
@@ -281,7 +281,7 @@ def test_updates_that_no_optimizer_makes_are_warned_of_by_the_first_validation(
 
     module = ByHand()
     module.automatic_optimization = False
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with caught_warnings() as caught:
         told = []
         look = LambdaCallback(on_validation_end=lambda *_: told.extend(map(str, caught)))
         trainer(ema(evaluate=evaluate), look, max_epochs=1, num_sanity_val_steps=0).fit(module)
