@@ -26,15 +26,14 @@ WORKDIR /src
 COPY scripts/setup scripts/
 RUN scripts/setup --system-packages
 COPY pyproject.toml .
-# The build's requirements, less torch, and the CUDA headers that a CPU build of torch lacks.
 RUN python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' \
-    | grep -v '^torch=' >/tmp/requirements.txt \
-    && pip install --requirement /tmp/requirements.txt 'nvidia-cuda-runtime==13.*'
+    >/tmp/requirements.txt \
+    && pip install --requirement /tmp/requirements.txt
 COPY . .
 # packages.txt names the system packages that hold the libraries which were linked.
 RUN --mount=type=cache,target=/root/.cache/ccache \
     pip wheel --verbose --no-deps --no-build-isolation --wheel-dir /out . \
-    && ldd build/*/bin/emad build/*/bin/emactl build/*/python/ema_sidecar/*.so \
+    && ldd build/*/bin/libemad.so build/*/bin/emactl build/*/python/ema_sidecar/*.so \
     | awk '$3 ~ /^\/(usr\/)?lib\// { sub(/^\/usr/, "", $3); print "*" $3 }' | sort -u \
     | xargs dpkg-query --search | grep -v ^diversion | cut -d: -f1 | sort -u >/out/packages.txt
 

@@ -17,13 +17,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-# These come from the system, and from the installed torch.
-EXTERNAL = re.compile(r"(ld-linux-x86-64|lib(c|m|dl|rt|pthread|c10|torch_cpu))\.so")
+TOOLS = f"{os.uname().machine}-conda-linux-gnu-"
+# These come from the system.
+EXTERNAL = re.compile(r"(ld-linux-[\w-]+|lib(c|m|dl|rt|pthread))\.so")
 # The newest libgcc_s that manylinux_2_28 promises.
 NEWEST_GCC = "7.0.0"
 # Their code is compiled into ours.
 CONDA_HEADERS = ("cli11", "nlohmann_json", "tomlplusplus")
-PIP_HEADERS = ("nanobind", "torch")
+PIP_HEADERS = ("nanobind",)
 
 
 def output_of(*command: object) -> str:
@@ -36,7 +37,7 @@ def needs_newer(file: Path, library: str, newest: str) -> str | None:
     def numbers(version: str) -> list[int]:
         return [int(part) for part in version.split(".")]
 
-    headers = output_of("x86_64-conda-linux-gnu-objdump", "--private-headers", file)
+    headers = output_of(f"{TOOLS}objdump", "--private-headers", file)
     references = headers.partition("Version References")[2]
     versions = re.findall(rf" {library}_([0-9.]+)$", references, re.MULTILINE)
     return next((version for version in versions if numbers(version) > numbers(newest)), None)
@@ -66,13 +67,13 @@ def bundle(root: Path, prefix: Path) -> tuple[list[Path], list[Path]]:
             if source not in copies:
                 digest = hashlib.sha256(source.read_bytes()).hexdigest()[:8]
                 copy = copies[source] = folder / needed.replace(".so", f"-{digest}.so", 1)
-                output_of("x86_64-conda-linux-gnu-strip", "--strip-unneeded", "-o", copy, source)
+                output_of(f"{TOOLS}strip", "--strip-unneeded", "-o", copy, source)
                 output_of("patchelf", "--set-soname", copy.name, copy)
                 files.append(copy)
             output_of("patchelf", "--replace-needed", needed, copies[source].name, file)
         kept = output_of("patchelf", "--print-rpath", file).strip().split(":")
         paths = [f"$ORIGIN/{os.path.relpath(folder, file.parent)}"]
-        paths += [path for path in kept if path.startswith("$ORIGIN/../../torch")]
+        paths += [path for path in kept if file.name == "emad" and path.startswith("$ORIGIN")]
         output_of("patchelf", "--set-rpath", ":".join(paths), file)
     return files, list(copies)
 
@@ -87,7 +88,7 @@ def rename_cxx_symbols(files: list[Path], names: Path) -> None:
     for file in files:
         options = "--dynamic", "--defined-only", "--without-symbol-versions", "--just-symbols"
         starts = ("_Z", "__") if file.name.startswith("libstdc++") else ("_Z",)
-        defined = output_of("x86_64-conda-linux-gnu-nm", *options, file).split()
+        defined = output_of(f"{TOOLS}nm", *options, file).split()
         symbols.update(symbol for symbol in defined if symbol.startswith(starts))
     names.write_text("".join(f"{symbol} {symbol}.ema\n" for symbol in sorted(symbols)))
     for file in files:

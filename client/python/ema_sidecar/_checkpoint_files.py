@@ -16,11 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ema_sidecar import _releases
 from ema_sidecar._errors import Error, InvalidArgument, NotFound
 
 # Within a folder, the first of these that matches anything must match one file.
 _IN_A_FOLDER = "*.safetensors.index.json", "*.safetensors", "*.bin.index.json", "*model.bin"
 _PYTORCH_MAGIC = b"PK\x03\x04", b"\x80"
+_READS_PLAIN_DATA = _releases.TORCH >= (2, 6)
 
 
 class _Unread:
@@ -47,13 +49,16 @@ def _plain_data() -> dict[str, Any]:
     return known | dict.fromkeys(unread, _Unread)
 
 
-def _not_yet_allowed() -> list[Any]:
-    """Leaving torch's context would also take away what the script itself has allowed."""
+def _allowing_plain_data() -> contextlib.AbstractContextManager[object]:
+    if not _READS_PLAIN_DATA:
+        return contextlib.nullcontext()
+    # Leaving torch's context would also take away what the script itself has allowed.
     allowed = {
         one[1] if isinstance(one, tuple) else f"{one.__module__}.{one.__qualname__}"
         for one in torch.serialization.get_safe_globals()
     }
-    return [(value, name) for name, value in _plain_data().items() if name not in allowed]
+    new: list[Any] = [(value, name) for name, value in _plain_data().items() if name not in allowed]
+    return torch.serialization.safe_globals(new)
 
 
 @contextlib.contextmanager
@@ -147,14 +152,15 @@ def _read_pytorch(file: Path, trusted: bool) -> object:
     # Mapping leaves the optimizer's state, which is most of a training checkpoint, on the disk.
     options: dict[str, Any] = {"map_location": "cpu", "mmap": zipfile.is_zipfile(file)}
     try:
-        with torch.serialization.safe_globals(_not_yet_allowed()):
+        with _allowing_plain_data():
             return torch.load(file, weights_only=not trusted, **options)
     except Exception as error:  # Unpickling raises all kinds.
         needed = re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and needed:
+            is_plain = not _READS_PLAIN_DATA and needed[1] in _plain_data()
             raise InvalidArgument(
-                f"it holds a {needed[1]}, which takes full unpickling; that can run any code, so "
-                "pass trusted=True only if you trust the file"
+                f"it holds a {needed[1]}, which takes {'torch 2.6 or else ' * is_plain}full "
+                "unpickling; that can run any code, so pass trusted=True only if you trust the file"
             ) from error
         reason = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__
         raise InvalidArgument(f"it is truncated or damaged: {reason}") from error

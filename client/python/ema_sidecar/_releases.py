@@ -1,5 +1,7 @@
 """What differs between the releases of torch that the package runs with."""
 
+import ctypes
+
 import torch
 
 # Without the patch number, so that a release candidate or a vendor's build counts as its release.
@@ -13,3 +15,11 @@ if TORCH < (2, 5):
 else:
     DTENSOR_MODULE = "torch.distributed.tensor"
     DTENSOR_SPEC_MODULE = f"{DTENSOR_MODULE}._dtensor_spec"
+
+
+def use_count(storage: torch.UntypedStorage) -> int:
+    """The references to a storage's C++ object."""
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return int(torch._C._storage_Use_Count(storage._cdata))
+    # Old releases have that only in CUDA builds. Their count follows the object's vtable pointer.
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value

@@ -7,15 +7,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ema_sidecar import _native
+from ema_sidecar import _native, _releases
 
 # Marks a storage whose memory a tracker allocated, and which no tracker is lending any more.
 _RELEASED = "_ema_sidecar_released"
 
 
 def users(tensor: torch.Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return int(torch._C._storage_Use_Count(storage._cdata))
+    return _releases.use_count(tensor.untyped_storage())
 
 
 def sole_users(known: Iterable[torch.Tensor]) -> dict[int, list[torch.Tensor]]:

@@ -66,7 +66,7 @@ def test_the_image_has_no_compiler_and_does_not_run_as_root(podman, image):
 def test_the_cuda_image_has_the_kernels_and_says_that_there_is_no_driver(podman, stage):
     image = stage("cuda")
     assert "libcuda" in podman.run(image, status=1, input="")
-    emad = "/opt/venv/lib/python3.11/site-packages/ema_sidecar/bin/emad"
+    emad = "/opt/venv/lib/python3.11/site-packages/ema_sidecar/bin/libemad.so"
     code = f"print(bytes.fromhex('{FATBIN_MAGIC}') in open('{emad}', 'rb').read())"
     assert podman.run(image, "python", "-c", code, input="") == "True\n"
 

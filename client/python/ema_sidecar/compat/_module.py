@@ -31,7 +31,7 @@ class ModuleDropIn(DropIn, nn.Module):
         super().__init__()
         self._average = Average(options)
         self._copy: ModelCopy | None = None
-        nn.Module.register_state_dict_post_hook(self, _save_child)
+        nn.Module._register_state_dict_hook(self, _save_child)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._copy is not None:

@@ -21,6 +21,7 @@ from drop_ins import (
     eager,
 )
 from ema_sidecar import compat
+from sharding import fully_shard
 from training import one_rank
 
 SWA = KINDS["swa_utils"]
@@ -163,12 +164,6 @@ def test_a_buffer_whose_dtype_changes_its_kind_is_cast(kind, dtype, client):
     assert client.stats(both[0].sidecar_name).step == 5
 
 
-def shard(model, mesh):
-    from torch.distributed.fsdp import fully_shard
-
-    return fully_shard(model, mesh=mesh)
-
-
 def train(kind, model, *averages):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(1, 5):
@@ -181,7 +176,7 @@ def train(kind, model, *averages):
 @each("diffusers", "torch_ema")
 def test_a_list_of_dtensors_is_averaged_saved_and_swapped_in(kind):
     with one_rank() as mesh, one_warning("it is sharded"):
-        model = shard(nn.Sequential(nn.Linear(4, 4)), mesh)
+        model = fully_shard(nn.Sequential(nn.Linear(4, 4)), mesh)
         ours, theirs = (kind.make(model, original=flag) for flag in (False, True))
         train(kind, model, ours, theirs)
         ours.load_state_dict(ours.state_dict())
@@ -202,7 +197,7 @@ def test_an_averaged_module_can_be_sharded_as_the_model_is(kind):
         model = nn.Sequential(nn.Linear(4, 4))
         both = [kind.make(model, original=flag, **eager(kind)) for flag in (False, True)]
         for module in (model, *(getattr(ema, both[0]._CHILD) for ema in both)):
-            shard(module, mesh)
+            fully_shard(module, mesh)
         train(kind, model, *both)
         both[0].load_state_dict(both[0].state_dict())
         train(kind, model, *both)

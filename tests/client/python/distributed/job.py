@@ -13,16 +13,18 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor, parallel
+from torch.distributed.tensor import parallel
 
 import ema_sidecar as es
 from gpus import start_double, violations
 from oracle import Oracle
+from sharding import dtensor, fully_shard
 from training import Training
 
 NAME, FOLDER, ADDRESSES = sys.argv[1], Path(sys.argv[2]), sys.argv[3].split(",")
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 SCHEDULE = es.Ramp(0.9)
+DTensor, Shard, distribute_tensor = dtensor.DTensor, dtensor.Shard, dtensor.distribute_tensor
 
 
 class Net(nn.Module):
@@ -98,8 +100,8 @@ class Run:
 
 def fully_sharded(model, mesh=None):
     mesh = dist.init_device_mesh("cpu", (WORLD,)) if mesh is None else mesh
-    fsdp.fully_shard(model.up, mesh=mesh)
-    return fsdp.fully_shard(model, mesh=mesh)
+    fully_shard(model.up, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
 
 
 def tensor_parallel(model, mesh):
@@ -194,7 +196,7 @@ def refusals():
     fsdp1 = fsdp.FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu"))
     for source, kind, words in [
         (
-            {"good": good, "w": DTensor.from_local(torch.ones(2), mesh, [Partial()])},
+            {"good": good, "w": DTensor.from_local(torch.ones(2), mesh, [dtensor.Partial()])},
             es.InvalidArgument,
             '"w" .*Partial',
         ),
