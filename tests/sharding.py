@@ -6,13 +6,15 @@ from unittest import mock
 
 import torch
 
-from ema_sidecar._releases import TORCH
+from releases import has
 
-dtensor = importlib.import_module(f"torch.distributed.{'_' * (TORCH < (2, 5))}tensor")
+dtensor = importlib.import_module(
+    f"torch.distributed.{'tensor' if has('torch', '2.5') else '_tensor'}"
+)
 
 
 def fully_shard(model, mesh):
-    if TORCH >= (2, 6):
+    if has("torch", "2.6"):
         return importlib.import_module("torch.distributed.fsdp").fully_shard(model, mesh=mesh)
     from torch.distributed._composable import fsdp
 

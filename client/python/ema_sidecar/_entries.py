@@ -143,12 +143,23 @@ def _module_entries(root: nn.Module) -> list[Entry]:
 
     wrapped = _wrappers(modules)
     entries = []
-    for key, tensor in root.state_dict(keep_vars=True).items():
+    for key, tensor in _state_of(root).items():
         # Extra state, such as a dict of settings, has no average.
         if isinstance(tensor, torch.Tensor):
             role, place = known.get(id(tensor), (_native.Role.buffer, None))
             entries.append(Entry(_unwrapped_name(root, key, wrapped), key, tensor, role, place))
     return entries
+
+
+def _state_of(root: nn.Module) -> dict[str, Any]:
+    try:
+        return root.state_dict(keep_vars=True)
+    except NotImplementedError as error:
+        if "2D state_dict" not in str(error):
+            raise
+        raise InvalidArgument(
+            "the model cannot be tracked: FSDP2 on a mesh of two dimensions needs torch 2.5 or later"
+        ) from error
 
 
 def members_of(root: nn.Module) -> list[Entry]:

@@ -21,6 +21,21 @@ class _Unsupported(Exception):
     """Says what is wrong with a layout."""
 
 
+def _chunks(tensor: Any) -> list[tuple[Iterable[int], Iterable[int]]]:
+    """The sizes and offsets of a DTensor's local boxes."""
+    if hasattr(tensor, "__create_chunk_list__"):
+        return [(chunk.sizes, chunk.offsets) for chunk in tensor.__create_chunk_list__()]
+    # torch 2.4 does not record which of two cuts came first, and FSDP2's order is not DTensor's.
+    cuts = [one.dim for one in tensor.placements if one.is_shard()]
+    if len(set(cuts)) < len(cuts):
+        raise _Unsupported(
+            "it is sharded twice along one dimension, as by FSDP2 over tensor parallelism, which "
+            "needs torch 2.5 or later"
+        )
+    locate = import_module(f"{DTENSOR_MODULE}._utils").compute_local_shape_and_global_offset
+    return [locate(tensor.shape, tensor.device_mesh, tensor.placements)]
+
+
 def _box(tensor: Any) -> tuple[Tensor, _native.Part]:
     placements = tensor.placements
     for position, one in enumerate(placements):
@@ -32,10 +47,10 @@ def _box(tensor: Any) -> tuple[Tensor, _native.Part]:
     local, whole = memory_of(tensor), tuple(tensor.shape)
     if local.numel() == 0 and whole:
         return local.detach().view((0,) * len(whole)), (whole, (0,) * len(whole), False)
-    chunks = tensor.__create_chunk_list__()
-    if [tuple(chunk.sizes) for chunk in chunks] != [tuple(local.shape)]:
+    chunks = _chunks(tensor)
+    if [tuple(sizes) for sizes, _ in chunks] != [tuple(local.shape)]:
         raise _Unsupported(f"its local shape {list(local.shape)} does not follow from {placements}")
-    return local, (whole, tuple(chunks[0].offsets), False)
+    return local, (whole, tuple(chunks[0][1]), False)
 
 
 def _flat_range(parameter: Any) -> tuple[Tensor, _native.Part]:

@@ -141,6 +141,14 @@ def test_memory_that_cannot_be_pinned_still_gives_the_average(double, track, cap
     assert caplog.text.count("each push waits for the GPU") == 1
 
 
+def test_a_driver_that_is_older_than_the_kernels_is_named(double, double_daemon, track):
+    daemon = double_daemon()
+    with double.fault("cuda-11.8", daemon):
+        with pytest.raises(es.Error, match=r"a driver for CUDA 1\d, and this one is for 11\.8"):
+            track(Weights(double).tensors, address=daemon.address, shadow_device="cuda")
+        lend(track, daemon, Weights(double), shadow_device="cpu")
+
+
 def test_a_gpu_that_is_too_small_is_an_error_with_the_bytes(double, double_daemon, track):
     daemon = double_daemon("--device", "cuda")
     with (

@@ -16,6 +16,7 @@ from torch import nn
 import ema_sidecar as es
 from drop_ins import KINDS, Network, Run, each, eager
 from harness import emactl
+from releases import before, has, needs
 from training import assert_same_bits, copy_of
 
 
@@ -32,7 +33,8 @@ def test_each_originals_checkpoint_starts_every_track(kind, place, track, tmp_pa
     run, ema, state = trained(kind)
     counts = kind not in (KINDS["timm"], KINDS["dreambooth"])
     if place == "nested":
-        rest = {"optimizer": run.optimizer.state_dict(), "args": argparse.Namespace(lr=1)}
+        arguments = (argparse.Namespace if has("torch", "2.6") else dict)(lr=1)
+        rest = {"optimizer": run.optimizer.state_dict(), "args": arguments}
         state = {"model": run.model.state_dict(), "extras": [{"model_ema": state}], **rest}
     elif place == "prefixed":  # As in the state_dict of a module that has both.
         parts = {"net": run.model.state_dict(), "ema": state}
@@ -123,6 +125,7 @@ def test_the_hidden_files_of_a_mac_are_passed_over(options, track, client, name,
 @pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 @pytest.mark.filterwarnings("ignore:.*LeafSpec")
 @pytest.mark.parametrize(("every", "updates"), [(1, 6), (2, 3)])
+@needs("lightning", "2.6")
 def test_lightnings_weight_averaging_is_imported_with_its_step(every, updates, track, tmp_path):
     import lightning.pytorch as pl
 
@@ -165,6 +168,7 @@ def as_numpy_1_saves_it(path):
 
 
 @pytest.mark.parametrize("rewrite", [lambda _: None, as_numpy_1_saves_it], ids=["2", "1"])
+@needs("torch", "2.6")
 def test_numpy_values_paths_and_dates_beside_the_average_need_no_trust(rewrite, track, tmp_path):
     run, ema, state = trained("fme")
     scalars = np.float64(0.5), np.float32(1), np.float16(1), np.uint8(1), np.True_, np.str_("a")
@@ -182,6 +186,17 @@ def test_numpy_values_paths_and_dates_beside_the_average_need_no_trust(rewrite, 
         assert set(torch.serialization.get_safe_globals()) == allowed
     assert tracker.step == 7
     assert torch.equal(tracker.snapshot().state_dict()["head.bias"], KINDS["fme"].head_bias(ema))
+
+
+@before("torch", "2.6")
+def test_an_older_torch_names_the_release_that_needs_no_trust(track, tmp_path):
+    run, _, state = trained("fme")
+    torch.save({"ema": state, "args": argparse.Namespace(lr=1)}, tmp_path / "last.pt")
+    tracker = track(run.model)
+    with pytest.raises(es.InvalidArgument, match=r"Namespace, which takes torch 2\.6 or else full"):
+        es.import_checkpoint(tmp_path / "last.pt", tracker)
+    es.import_checkpoint(tmp_path / "last.pt", tracker, trusted=True)
+    assert tracker.step == 7
 
 
 def test_several_averages_take_a_key(track, tmp_path):

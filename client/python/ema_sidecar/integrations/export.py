@@ -23,6 +23,7 @@ from ema_sidecar.integrations._stand_in import stand_in, unwrapped
 __all__ = ["save_pretrained"]
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+_DIFFUSERS_ADAPTERS = "diffusers.loaders.peft", "PeftAdapterMixin"
 
 
 def save_pretrained(
@@ -93,6 +94,11 @@ def save_pretrained(
     twin: Any = stand_in(model, _cast(pairs, dtype))
     # The save_pretrained of diffusers would mix an adapter into the base's file.
     save = getattr(twin, "save_lora_adapter", None) if is_adapter else None
+    if is_adapter and save is None and _entries.is_instance(twin, *_DIFFUSERS_ADAPTERS):
+        raise InvalidArgument(
+            "an export of a diffusers model's adapter needs diffusers 0.32 or later; with this "
+            "release, call the pipeline's save_lora_weights inside use_average()"
+        )
     with _folder.staged(Path(folder)) as stage:
         (save or twin.save_pretrained)(str(stage), **options)
 

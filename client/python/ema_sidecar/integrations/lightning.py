@@ -61,6 +61,7 @@ class EMACallback(Callback, _LightningCallback):
         super().__init__(name, schedule, evaluate, options)
         self._evaluation: Temporary | None = None
         self._saw_checkpoint = False
+        self._unrestored: dict[str, Any] | None = None
 
     @property
     def state_key(self) -> str:
@@ -73,15 +74,17 @@ class EMACallback(Callback, _LightningCallback):
         self._saw_checkpoint = False
         _wrap(trainer.strategy, "lightning_module_state_dict", self._with_own_weights)
         _wrap(trainer.strategy, "save_checkpoint", self._save_checkpoint)
+        _wrap(trainer.strategy, "load_model_state_dict", self._load_weights)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         _unwrap(trainer.strategy, "lightning_module_state_dict")
         _unwrap(trainer.strategy, "save_checkpoint")
+        _unwrap(trainer.strategy, "load_model_state_dict")
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        self._saw_checkpoint = True
+        self._saw_checkpoint, self._unrestored = True, None
         if not checkpoint["callbacks"].get(self.state_key):
             self._forget()
             if trainer.state.fn == "fit" and checkpoint["global_step"] > 0:
@@ -114,9 +117,13 @@ class EMACallback(Callback, _LightningCallback):
         return super().state_dict()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Lightning tells callbacks nothing of a checkpoint that holds only weights.
+        # Lightning tells callbacks nothing of a checkpoint that holds only weights, and older
+        # releases nothing of any that is loaded for an evaluation.
         if trainer.ckpt_path is not None and not self._saw_checkpoint:
             self._forget()
+            state, self._unrestored = self._unrestored, None
+            if state:
+                self.load_state_dict(state)
         self._evaluation = self._evaluating(expect_average=trainer.state.fn != "fit")
         self._evaluation.__enter__()
 
@@ -138,6 +145,12 @@ class EMACallback(Callback, _LightningCallback):
             weights = own_weights(self._swaps)
             state.update({key: weights[key] for key in state.keys() & weights.keys()})
         return state
+
+    def _load_weights(
+        self, original: Callable[..., None], checkpoint: dict[str, Any], *more: Any, **named: Any
+    ) -> None:
+        self._unrestored = checkpoint.get("callbacks", {}).get(self.state_key)
+        original(checkpoint, *more, **named)
 
     def _save_checkpoint(
         self, original: Callable[..., None], checkpoint: dict[str, Any], *more: Any, **named: Any

@@ -14,6 +14,7 @@ from torch import nn
 import ema_sidecar as es
 from drop_ins import KINDS, PYTHONPATH, Network, Run, assert_within_rounding, each, eager
 from harness import wait_until
+from releases import has
 from training import assert_same_bits, is_lent
 
 DIFFUSERS = KINDS["diffusers"]
@@ -217,7 +218,7 @@ def test_an_owner_that_is_collected_during_another_trackers_call_moves_no_weight
         gc.collect()
         seen.append(is_lent(run.model.body.weight))
 
-    with run.model.register_state_dict_post_hook(collect):
+    with run.model._register_state_dict_hook(collect):
         track(run.model)
     assert seen == [True]
 
@@ -255,7 +256,8 @@ def test_float64_weights_or_a_request_get_a_float64_shadow(kind, client):
         assert client.stats(ema.sidecar_name).shadow_dtype == "float64"
 
 
-@each("diffusers", "timm")
+# With an older torch, timm itself fails on weights of another dtype than its average.
+@each("diffusers", *["timm"] * has("torch", "2.11"))
 def test_weights_may_change_their_dtype_without_ending_the_run(kind, daemon, name):
     run = Run()
     ours = kind.make(run.model, decay=0.5, name=name)

@@ -6,8 +6,9 @@ from drop_ins import PYTHONPATH
 from harness import wait_until
 
 RANK = """
-    import datetime, json, warnings
+    import datetime, json
     import torch.distributed as dist
+    from harness import caught_warnings
     from drop_ins import KINDS, Network, Run, assert_within_rounding, eager
     rank = int(os.environ["RANK"])
     dist.init_process_group(
@@ -58,7 +59,7 @@ RANK = """
     kind, run = KINDS["swa_utils"], replicated()
     halve = {"avg_fn": lambda average, weights, count: (average + weights) / 2}
     both = [kind.make(run.model.module, original=flag, **halve) for flag in (False, True)]
-    with warnings.catch_warnings(action="ignore"):
+    with caught_warnings():
         for _ in range(3):
             run.step()
             for ema in both:
@@ -83,7 +84,7 @@ RANK = """
     agree(diffusers, ours, theirs)
     dist.barrier()
     run.model.module.body.bias.data[0] = torch.nan
-    with warnings.catch_warnings(action="ignore"):
+    with caught_warnings():
         ours.step(run.model.parameters())
         agree(diffusers, ours, theirs)
     dist.barrier()

@@ -12,6 +12,7 @@ from torch import nn
 import ema_sidecar as es
 from drop_ins import KINDS, Network, Run, assert_within_rounding, each, eager, through_a_file
 from ema_sidecar import compat
+from releases import needs
 from training import is_lent, one_rank
 
 modules = each("ema_pytorch", "timm", "swa_utils")
@@ -283,6 +284,7 @@ def test_a_module_whose_values_were_not_fetched_yet_is_like_any_other(kind, use)
 
 
 @each("ema_pytorch")
+@needs("torch", "2.5")  # Before that, torch cannot compile a call of the original.
 def test_a_compiled_caller_gets_each_updates_average(kind):
     run = Run()
     both = pair(kind, run.model)

@@ -7,6 +7,7 @@ import ema_sidecar as es
 from drop_ins import assert_within_rounding
 from ema_sidecar.compat.diffusers import EMAModel
 from ema_sidecar.integrations.export import save_pretrained
+from releases import has
 
 
 @pytest.fixture
@@ -89,6 +90,8 @@ def test_offloading_validation_and_a_resume_from_either_class(unet_class, pretra
     assert_within_rounding(unbroken[EMAModel], unbroken[Original])
 
     for saver, loader in ((EMAModel, EMAModel), (EMAModel, Original), (Original, EMAModel)):
+        if loader is Original and not has("diffusers", "0.32"):
+            continue  # Its from_pretrained forgets the step of any folder.
         script = Script(loader, unet_class, pretrained)
         script.accelerator.load_state(tmp_path / saver.__module__)
         script.train(range(3, 6))

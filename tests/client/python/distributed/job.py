@@ -190,6 +190,14 @@ def fsdp2_over_tp():
     assert len(Run("both", model).train(4).check().finish().shards) == 4
 
 
+def two_dimensions_on_an_old_torch():
+    mesh = dist.init_device_mesh("cpu", (WORLD, 1), mesh_dim_names=("data", "tensor"))
+    both = fully_sharded(tensor_parallel(Net(), mesh["tensor"]), mesh["data"])
+    for source in fully_sharded(Net(), mesh), both, dict(both.named_parameters()):
+        with pytest.raises(es.InvalidArgument, match=r"needs torch 2\.5"):
+            es.Tracker(source, name=f"{NAME}-2d", schedule=SCHEDULE, address=ADDRESSES[0])
+
+
 def refusals():
     mesh = dist.init_device_mesh("cpu", (WORLD,))
     good = distribute_tensor(torch.ones(6), mesh, [Shard(0)])

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT
+from releases import before, needs
 
 
 @pytest.fixture
@@ -36,6 +37,12 @@ def test_two_ranks_on_one_daemon_and_then_three_on_two_from_their_checkpoint(
     torchrun(3, [daemon, tcp_daemon], "resume_from_two", "fsdp2")
 
 
+@before("torch", "2.5")
+def test_an_old_torch_shards_in_one_dimension_and_refuses_two(torchrun, daemon):
+    torchrun(2, [daemon], "ddp", "fsdp2", "tp", "two_dimensions_on_an_old_torch")
+
+
+@needs("torch", "2.5")
 def test_three_ranks_on_two_daemons_and_four_on_one(torchrun, daemon, new_daemon):
     torchrun(3, [daemon, new_daemon().start()], "ddp", "tp")
     torchrun(4, [daemon], "hsdp", "fsdp2_over_tp")

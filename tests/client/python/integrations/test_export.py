@@ -5,7 +5,7 @@ import peft
 import pytest
 import torch
 from accelerate import Accelerator
-from diffusers import AutoencoderKL, UNet2DModel
+from diffusers import AutoencoderKL, UNet2DConditionModel, UNet2DModel
 from safetensors.torch import load_file
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -14,6 +14,7 @@ import ema_sidecar as es
 from ema_sidecar.integrations.accelerate import AcceleratedTracker
 from ema_sidecar.integrations.export import save_pretrained
 from oracle import Oracle
+from releases import before, needs
 from training import assert_same_bits, copy_of, is_lent
 
 
@@ -86,7 +87,7 @@ def test_tied_weights_are_written_once_in_the_right_dtype(trained, asked, saved,
     tensors = load_file(tmp_path / "model.safetensors")
     assert "lm_head.weight" not in tensors
     assert {tensor.dtype for tensor in tensors.values()} == {saved}
-    loaded = GPT2LMHeadModel.from_pretrained(tmp_path)
+    loaded = GPT2LMHeadModel.from_pretrained(tmp_path, torch_dtype="auto")
     assert (loaded.dtype, loaded.lm_head.weight is loaded.transformer.wte.weight) == (saved, True)
     assert_close(loaded.state_dict(), expected, 2e-6 if saved == torch.float32 else 1e-2)
 
@@ -180,6 +181,7 @@ def test_peft_loads_a_prompt_that_is_computed_from_the_average(track, tmp_path):
     assert_close(load_file(tmp_path / "adapter_model.safetensors"), expected)
 
 
+@needs("diffusers", "0.32")
 def test_diffusers_loads_an_adapter(track, tmp_path):
     def make():
         return AutoencoderKL(block_out_channels=[32])
@@ -195,6 +197,16 @@ def test_diffusers_loads_an_adapter(track, tmp_path):
     file = "pytorch_lora_weights.safetensors"
     loaded.load_lora_adapter(tmp_path, prefix=None, weight_name=file, adapter_name="default")
     assert_close({key: loaded.state_dict()[key] for key in expected}, expected)
+
+
+@before("diffusers", "0.32")
+def test_an_adapter_that_diffusers_cannot_save_names_the_release(track, tmp_path):
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    model = UNet2DConditionModel(block_out_channels=[32], cross_attention_dim=8, **blocks)
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["to_q"]))
+    with pytest.raises(es.InvalidArgument, match=r"needs diffusers 0\.32"):
+        save_pretrained(track(model, frozen="ignore"), model, tmp_path / "export")
+    assert not (tmp_path / "export").exists()
 
 
 @pytest.mark.parametrize("make", [gpt2, unet])

@@ -19,6 +19,7 @@ from ema_sidecar.integrations.lightning import EMACallback
 from harness import caught_warnings
 from interrupts import at_every_line
 from oracle import Oracle
+from releases import has
 from training import assert_same_bits, copy_of, is_lent, network
 
 pytestmark = [
@@ -101,9 +102,11 @@ def trainer(tmp_path):
 def followed(follower):
     """Returns an oracle for a module, and the callback that keeps it up to date."""
 
-    def make(module, schedule=SCHEDULE):
+    def make(module, schedule=SCHEDULE, package=pl):
         oracle = follower(module, schedule)
-        return oracle, LambdaCallback(on_train_batch_end=lambda *_: oracle.follow())
+        return oracle, package.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_: oracle.follow()
+        )
 
     return make
 
@@ -113,7 +116,7 @@ def test_either_package_pushes_once_for_each_accumulated_step(
     package, kind, ema, trainer, followed, client, name
 ):
     module, callback = kind(), ema()
-    oracle, follow = followed(module)
+    oracle, follow = followed(module, package=package)
     assert isinstance(callback, package.Callback)
     trainer(callback, follow, package=package, max_epochs=3, accumulate_grad_batches=3).fit(module)
     oracle.check(client.snapshot(name))
@@ -379,7 +382,12 @@ def test_a_failed_validation_leaves_the_training_weights_and_the_average(
     failing = LambdaCallback(
         on_train_batch_end=lambda *_: weights.update(copy_of(module)), on_validation_batch_end=fail
     )
-    rescue = ModelCheckpoint(tmp_path, "rescue", save_on_exception=True)
+    if has("lightning", "2.6"):
+        rescue = ModelCheckpoint(tmp_path, "rescue", save_on_exception=True)
+    else:
+        rescue = LambdaCallback(
+            on_exception=lambda t, *_: t.save_checkpoint(tmp_path / "rescue.ckpt")
+        )
     handler = signal.getsignal(signal.SIGINT)
     with pytest.raises(raised):
         trainer(rescue, callback, follow, failing, num_sanity_val_steps=0).fit(module)
@@ -415,7 +423,8 @@ def test_a_resumed_run_equals_the_unbroken_one(suffix, ema, trainer, client, nam
     trainer(ema(), ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1), max_epochs=3).fit(unbroken)
     expected = client.snapshot(name)
     again = trainer(ema(name=name + suffix), ModelCheckpoint(tmp_path), max_epochs=3)
-    again.fit(resumed, ckpt_path=tmp_path / "epoch=0.ckpt", weights_only=True)
+    strictly = {"weights_only": True} if has("lightning", "2.6") else {}
+    again.fit(resumed, ckpt_path=tmp_path / "epoch=0.ckpt", **strictly)
     found = client.snapshot(name + suffix)
     assert (found.step, found.run_id != expected.run_id) == (12, True)
     assert_same_bits(found.state_dict(), expected.state_dict())
@@ -484,7 +493,8 @@ def test_a_tuners_trial_steps_stay_out_of_the_average(ema, trainer, followed, cl
     module = Module()
     oracle, follow = followed(module)
     trainer(LearningRateFinder(num_training_steps=3, update_attr=False), ema(), follow).fit(module)
-    assert oracle.step == 8
+    # An older Lightning counts the trial batches towards the first epoch.
+    assert oracle.step == (8 if has("lightning", "2.6") else 5)
     oracle.check(client.snapshot(name))
 
 

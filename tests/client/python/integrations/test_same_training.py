@@ -17,6 +17,7 @@ from ema_sidecar.integrations import transformers as for_transformers
 from ema_sidecar.integrations.accelerate import AcceleratedTracker
 from interrupts import at_every_line
 from oracle import Oracle
+from releases import has
 from training import assert_same_bits, copy_of, network, reset_accelerate
 
 pytestmark = [
@@ -58,6 +59,8 @@ OPTIMIZERS = {
     "schedule-free-wrapper": lambda p: schedulefree.ScheduleFreeWrapper(torch.optim.SGD(p, 0.1)),
     "sharpness-aware": SharpnessAware,
 }
+if not has("torch", "2.5"):
+    del OPTIMIZERS["adafactor"]
 
 
 class Model(pl.LightningModule):

@@ -6,6 +6,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 
 import ema_sidecar as es
 from ema_sidecar.integrations.transformers import EMACallback
+from releases import needs
 from training import assert_same_bits, copy_of, is_lent
 
 SCHEDULE = es.Ramp(0.9)  # It depends on the step, so a wrong count shows.
@@ -250,6 +251,7 @@ def test_a_checkpoint_has_its_average_before_older_ones_are_deleted(ema, trainer
     assert found == [{"checkpoint-2": 2}, {"checkpoint-4": 4}]
 
 
+@needs("transformers", "5")
 def test_the_checkpoint_after_a_sigterm_has_the_average(ema, trainer, tmp_path, monkeypatch):
     def request(state):
         jit.jit_manager.is_checkpoint_requested = state.global_step == 2

@@ -208,4 +208,6 @@ def rank_main(rank, name, folder):
 
 
 def main(name, folder):
+    # transformers 4 loads the optimizer's state to "cpu:0", which torch.load does not know.
+    torch.serialization.register_package(0, lambda _: None, lambda storage, _: storage)
     torch.multiprocessing.start_processes(rank_main, (name, Path(folder)), 2, start_method="fork")
