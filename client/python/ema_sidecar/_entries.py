@@ -158,7 +158,7 @@ def _state_of(root: nn.Module) -> dict[str, Any]:
         if "2D state_dict" not in str(error):
             raise
         raise InvalidArgument(
-            "the model cannot be tracked: FSDP2 on a mesh of two dimensions needs torch 2.5 or later"
+            "the model cannot be tracked: FSDP2 on a mesh of two dimensions needs torch 2.5"
         ) from error
 
 

@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import struct
 import zipfile
 
 import pytest
@@ -12,29 +13,44 @@ from pages import ROOT
 
 USER = 2000
 README = pages.python("README.md")[0].code
-BUILD, INSTALL = pages.code("docs/install.md", "scripts/wheel").splitlines()
+# The oldest and the newest, each with the torch that a user there has.
+TORCH = {"3.10": "torch==2.4.1", "3.15": "torch"}
+assert pages.code("README.md", "scripts/wheel") == pages.code("docs/install.md", "scripts/wheel")
+
+
+def documented(version):
+    """The commands that build and install."""
+    commands = pages.code("docs/install.md", "scripts/wheel").replace("3.11", version)
+    return commands.replace("cp311", f"cp{version.replace('.', '')}").splitlines()
+
+
+@pytest.fixture(scope="module", params=TORCH)
+def version(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def wheel(podman):
-    for old in ROOT.glob("dist/ema_sidecar-*-cp311-*.whl"):
+def wheel(podman, version):
+    build, install = documented(version)
+    pattern = install.split()[-1]
+    for old in ROOT.glob(pattern):
         old.unlink()
-    podman.host("bash", "-c", BUILD, cwd=ROOT)
-    [wheel] = ROOT.glob("dist/ema_sidecar-*-cp311-*.whl")
+    podman.host("bash", "-c", build, cwd=ROOT)
+    [wheel] = ROOT.glob(pattern)
     return wheel
 
 
 @pytest.fixture(scope="module")
-def root(podman, authorities):
+def root(podman, authorities, version):
     """The C and C++ libraries are as old as RHEL 8's."""
-    root = podman.work / "glibc-2.28"
+    root = podman.work / f"glibc-2.28-python{version}"
     if (root / "bin" / "sh").exists():
         return root
     shutil.rmtree(root, ignore_errors=True)
     old, python = podman.work / "old-libraries", root / "opt" / "python"
     create = "micromamba", "create", "--yes", "--override-channels", "--channel=conda-forge"
     podman.host(*create, "-p", old, "sysroot_linux-64=2.28", "libstdcxx-ng=8", "libgcc-ng=8")
-    podman.host(*create, "--always-copy", "-p", python, "python=3.11", "pip")
+    podman.host(*create, "--always-copy", "-p", python, f"python={version}", "pip")
     shutil.copytree(old / "x86_64-conda-linux-gnu/sysroot/lib64", root / "lib64", symlinks=True)
     for name in ("libstdc++.so", "libgcc_s.so", "libgomp.so"):
         for newer in python.glob(f"lib/{name}*"):
@@ -53,41 +69,34 @@ def root(podman, authorities):
 
 
 @pytest.fixture(scope="module")
-def account(podman, root, wheel):
-    """Gives a shell with a virtual environment that has this torch and the wheel."""
+def shell(podman, root, wheel, version):
+    """In a virtual environment that had its torch before the wheel came."""
+    home = podman.work / f"home-{version}"
+    home.mkdir(exist_ok=True)
+    os.chown(home, USER, USER)
 
-    def make(torch):
-        home = podman.work / f"home-{torch}"
-        home.mkdir(exist_ok=True)
-        os.chown(home, USER, USER)
-
-        def shell(commands, **options):
-            flags = (
-                *(f"--user={USER}:{USER}", "--cap-drop=all", "--read-only", "--tmpfs=/tmp"),
-                *("--env=PATH=/home/venv/bin:/bin", "--env=PIP_CERT=/etc/authorities.pem"),
-                *("--env=HOME=/home", "--env=TMPDIR=/home/tmp", "--env=PIP_NO_CACHE_DIR=1"),
-                *(f"--volume={home}:/home", f"--volume={wheel.parent}:/home/dist:ro"),
-                f"--volume={ROOT}/tests/packaging:/home/checks:ro",
-            )
-            commands = f"cd; rm -rf .local tmp; mkdir tmp\n{commands}"
-            options.setdefault("input", "")
-            return podman.run(*flags, "--rootfs", root, "sh", "-ec", commands, **options)
-
-        shell(
-            f"""test -e venv || /opt/python/bin/python -m venv venv
-            pip install --no-compile --upgrade {torch} grpcio tensorboard
-            pip uninstall --yes ema-sidecar
-            {INSTALL}""",
-            network="host",
+    def shell(commands, **options):
+        flags = (
+            *(f"--user={USER}:{USER}", "--cap-drop=all", "--read-only", "--tmpfs=/tmp"),
+            *("--env=PATH=/home/venv/bin:/bin", "--env=PIP_CERT=/etc/authorities.pem"),
+            *("--env=HOME=/home", "--env=TMPDIR=/home/tmp", "--env=PIP_NO_CACHE_DIR=1"),
+            *(f"--volume={home}:/home", f"--volume={wheel.parent}:/home/dist:ro"),
+            f"--volume={ROOT}/tests/packaging:/home/checks:ro",
         )
-        return shell
+        commands = f"cd; rm -rf .local tmp; mkdir tmp\n{commands}"
+        options.setdefault("input", "")
+        return podman.run(*flags, "--rootfs", root, "sh", "-ec", commands, **options)
 
-    return make
-
-
-@pytest.fixture(scope="module", params=["torch==2.11.0", "torch"])
-def shell(request, account):
-    return account(request.param)
+    shell(
+        f"""test -e venv || /opt/python/bin/python -m venv venv
+        pip install --no-compile --upgrade {TORCH[version]} grpcio tensorboard
+        pip uninstall --yes ema-sidecar
+        before=$(pip freeze | grep ^torch==)
+        {documented(version)[1]}
+        test "$before" = "$(pip freeze | grep ^torch==)" """,
+        network="host",
+    )
+    return shell
 
 
 def test_it_holds_the_licences_of_what_it_bundles_and_none_of_torchs_libraries(wheel):
@@ -97,6 +106,23 @@ def test_it_holds_the_licences_of_what_it_bundles_and_none_of_torchs_libraries(w
         assert f"ema_sidecar.libs/lib{library}-" in names
         assert f"licenses/bundled/lib{library.replace('++', 'xx')}/" in names
     assert not any(f"lib{library}" in names for library in ("torch", "c10", "cuda"))
+
+
+def test_its_kernels_are_in_a_form_that_driver_525_reads(wheel):
+    """That takes machine code of CUDA 12, with no compression. It cannot compile newer PTX."""
+    daemon = zipfile.ZipFile(wheel).read("ema_sidecar/bin/libemad.so")
+    start = daemon.index(bytes.fromhex("50ed55ba01001000"))
+    (size,) = struct.unpack_from("<Q", daemon, start + 8)
+    at, compiled = start + 16, {}
+    while at < start + 16 + size:
+        kind, header, payload, architecture = struct.unpack_from("<H2xIQ12xI", daemon, at)
+        if kind == 2:
+            compiled[architecture] = daemon[at + header : at + header + payload]
+        at += header + payload
+    assert compiled.keys() == {70, 75, 80, 86, 89, 90, 100, 120}
+    assert all(code.startswith(b"\x7fELF") for code in compiled.values())
+    # CUDA 13 writes version 8 of the ELF ABI for every GPU, and CUDA 12 only for Blackwell.
+    assert {code[8] for architecture, code in compiled.items() if architecture < 100} == {7}
 
 
 def test_the_readmes_example_runs_and_starts_the_daemon(shell):
@@ -131,8 +157,8 @@ def test_the_examples_in_help_can_be_pasted(shell):
     assert " --sigma-rel 0.15 --step 80000\n  emactl pull " in output
 
 
-def test_the_daemon_finds_a_torch_in_another_site_folder(shell):
-    commands = """pip install --quiet --no-deps --target tmp/site dist/*-cp311-*.whl
+def test_the_daemon_finds_a_torch_in_another_site_folder(shell, wheel):
+    commands = f"""pip install --quiet --no-deps --target tmp/site dist/{wheel.name}
         export PYTHONPATH=/home/tmp/site
         python
         grep -h -m1 /home/tmp/site/ema_sidecar/bin/emad /proc/[0-9]*/maps || true
