@@ -159,7 +159,7 @@ def _read_pytorch(file: Path, trusted: bool) -> object:
         if isinstance(error, pickle.UnpicklingError) and needed:
             is_plain = not _READS_PLAIN_DATA and needed[1] in _plain_data()
             raise InvalidArgument(
-                f"it holds a {needed[1]}, which takes {'torch 2.6 or else ' * is_plain}full "
+                f"it holds {needed[1]}, which takes {'torch 2.6 or else ' * is_plain}full "
                 "unpickling; that can run any code, so pass trusted=True only if you trust the file"
             ) from error
         reason = str(error).partition("\n")[0].partition(". ")[0] or type(error).__name__

@@ -83,9 +83,7 @@ def test_a_config_takes_the_weights_and_the_counter_from_a_checkpoint(tmp_path):
     _, ema = trained()
     path = tmp_path / "ckpt.tar"
     torch.save({"ema": ema.get_state(), "other": fractions.Fraction(1, 3)}, path)
-    with pytest.raises(
-        ValueError, match=r"ckpt\.tar: it holds a fractions\.Fraction.*trusted=True"
-    ):
+    with pytest.raises(ValueError, match=r"ckpt\.tar: it holds fractions\.Fraction.*trusted=True"):
         EMAConfig(0.5, str(path)).build(Network())
     tuned = EMAConfig(0.5, str(path), trusted=True).build(Network(seed=2))
     assert (tuned.decay, tuned.num_updates) == (0.5, 5)
