@@ -14,8 +14,8 @@ set(headers ${CMAKE_INSTALL_INCLUDEDIR}/ema_sidecar)
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/ema_sidecar)
 
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
-set_target_properties(emad PROPERTIES
-  INSTALL_RPATH "$ORIGIN/${bin_to_lib}/ema_sidecar;${LIBTORCH_FOLDER}")
+set_target_properties(emad PROPERTIES INSTALL_RPATH
+  "$ORIGIN/${bin_to_lib}/ema_sidecar;${CMAKE_INSTALL_FULL_LIBDIR}/ema_sidecar;${LIBTORCH_FOLDER}")
 install(TARGETS emad emactl)
 install(TARGETS emad_library DESTINATION ${CMAKE_INSTALL_LIBDIR}/ema_sidecar)
 

@@ -57,4 +57,6 @@ target_link_libraries(emad PRIVATE ${CMAKE_DL_LIBS})
 # The sanitizers' runtime must find libstdc++ when it starts.
 target_link_options(emad PRIVATE LINKER:--export-dynamic-symbol=accept4
   LINKER:$<IF:$<BOOL:${EMA_SANITIZE}>,--no-as-needed,--as-needed>)
-set_target_properties(emad PROPERTIES BUILD_RPATH "$ORIGIN;${LIBTORCH_FOLDER}")
+# The system ignores $ORIGIN for a program that is given capabilities, or another user or group.
+set_target_properties(emad PROPERTIES
+  BUILD_RPATH "$ORIGIN;${CMAKE_RUNTIME_OUTPUT_DIRECTORY};${LIBTORCH_FOLDER}")

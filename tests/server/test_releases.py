@@ -1,5 +1,6 @@
 """A client and a daemon of different releases say so, and still work."""
 
+import shutil
 import subprocess
 
 import torch
@@ -11,7 +12,7 @@ OTHER = "9" + es.__version__[1:]
 
 
 def of_another_release(program, folder):
-    """A copy of the real program, with another number written into it."""
+    """A copy of the real program or library, with another number written into it."""
     data = (BIN / program).read_bytes()
     copy = folder / program
     copy.write_bytes(data.replace(f"{es.__version__}\0".encode(), f"{OTHER}\0".encode()))
@@ -29,7 +30,8 @@ def test_the_programs_and_the_package_name_one_release_and_do_not_warn(daemon):
 
 def test_both_sides_name_both_releases_once(new_daemon, track, capfd):
     daemon = new_daemon()
-    daemon.command = [of_another_release("emad", daemon.folder)]
+    of_another_release("libemad.so", daemon.folder)
+    daemon.command = [shutil.copy(BIN / "emad", daemon.folder)]
     tracker = track({"w": torch.ones(1)}, address=daemon.start().address)
     tracker.push()
     assert tracker.snapshot().step == 1
