@@ -54,9 +54,13 @@ add_dependencies(emad emad_library)
 target_include_directories(emad PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(emad PRIVATE -fno-exceptions)
 target_link_libraries(emad PRIVATE ${CMAKE_DL_LIBS})
-# The sanitizers' runtime must find libstdc++ when it starts.
-target_link_options(emad PRIVATE LINKER:--export-dynamic-symbol=accept4
-  LINKER:$<IF:$<BOOL:${EMA_SANITIZE}>,--no-as-needed,--as-needed>)
+target_link_options(emad PRIVATE LINKER:--export-dynamic-symbol=accept4)
+if(EMA_SANITIZE)
+  # The sanitizers' runtime must find libstdc++ when it starts.
+  target_link_options(emad PRIVATE LINKER:--no-as-needed)
+else()
+  target_link_options(emad PRIVATE LINKER:--as-needed)
+endif()
 # The system ignores $ORIGIN for a program that is given capabilities, or another user or group.
 set_target_properties(emad PROPERTIES
   BUILD_RPATH "$ORIGIN;${CMAKE_RUNTIME_OUTPUT_DIRECTORY};${LIBTORCH_FOLDER}")
