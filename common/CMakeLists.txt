@@ -1,7 +1,7 @@
 add_library(ema_common STATIC
   addition.cc address.cc byte_stream.cc cgroup.cc commit_word.cc cuda/driver.cc cuda/gpu.cc
   delta.cc dtype.cc fd_socket.cc layout.cc memfd.cc process_limits.cc profile.cc release.cc
-  safetensors_format.cc
+  safetensors_format.cc shadow_device.cc
   schedule.cc shards.cc status.cc strided.cc tensor.cc text.cc thread_pool.cc uncached_copy.cc
   typed.cc units.cc wrapped_names.cc)
 set_source_files_properties(release.cc PROPERTIES COMPILE_DEFINITIONS EMA_VERSION="${PROJECT_VERSION}")

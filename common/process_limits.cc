@@ -197,4 +197,15 @@ std::string LimitBehind(int error) {
   return absl::StrCat(kAddressSpace.Text(), both ? ", and " : "", kData.Text());
 }
 
+absl::Status ErrnoError(absl::string_view action) {
+  const int error = errno;
+  // NOT_FOUND, OUT_OF_RANGE and the like have meanings of their own in the protocol.
+  const bool exhausted = error == ENOMEM || error == ENOSPC || error == EDQUOT || error == EFBIG ||
+                         error == EMFILE || error == ENFILE;
+  const std::string limit = LimitBehind(error);
+  return {exhausted ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
+          absl::StrCat(action, limit.empty() ? "" : " (" + limit + ")", ": ",
+                       std::generic_category().message(error))};
+}
+
 }  // namespace ema

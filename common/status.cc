@@ -1,24 +1,9 @@
 #include "common/status.h"
 
-#include <cerrno>
-#include <system_error>
-
 #include "absl/strings/escaping.h"
-#include "common/process_limits.h"
 #include "common/text.h"
 
 namespace ema {
-
-absl::Status ErrnoError(absl::string_view action) {
-  const int error = errno;
-  // NOT_FOUND, OUT_OF_RANGE and the like have meanings of their own in the protocol.
-  const bool exhausted = error == ENOMEM || error == ENOSPC || error == EDQUOT || error == EFBIG ||
-                         error == EMFILE || error == ENFILE;
-  const std::string limit = LimitBehind(error);
-  return {exhausted ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInternal,
-          absl::StrCat(action, limit.empty() ? "" : " (" + limit + ")", ": ",
-                       std::generic_category().message(error))};
-}
 
 absl::Status WithContext(const absl::Status& status, absl::string_view context) {
   if (status.ok()) return status;

@@ -31,7 +31,8 @@
 
 namespace ema {
 
-// The failure of the system call that just set errno.
+// The failure of the system call that just set errno. It is defined in process_limits.cc, since it
+// names the limit that was hit.
 absl::Status ErrnoError(absl::string_view action);
 
 // `status` with "context: " before its message. OK stays OK.
