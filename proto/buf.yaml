@@ -2,3 +2,6 @@ version: v2
 lint:
   use:
     - STANDARD
+breaking:
+  use:
+    - FILE
