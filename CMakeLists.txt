@@ -60,6 +60,7 @@ endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/gpu_kernels.cmake)
+include(cmake/library.cmake)
 
 add_subdirectory(proto)
 add_subdirectory(common)

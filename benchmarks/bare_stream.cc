@@ -9,9 +9,9 @@
 #include <iostream>
 #include <string>
 
-#include "common/byte_stream.h"
-#include "common/memfd.h"
-#include "common/stopwatch.h"
+#include "common/base/stopwatch.h"
+#include "common/os/memfd.h"
+#include "common/protocol/byte_stream.h"
 #include "ema/v1/service.grpc.pb.h"
 
 namespace ema {

@@ -37,6 +37,8 @@ function(ema_export target)
   install(TARGETS ${target} EXPORT ema_sidecar INCLUDES DESTINATION ${headers})
 
   get_target_property(libraries ${target} LINK_LIBRARIES)
+  get_target_property(passed_on ${target} INTERFACE_LINK_LIBRARIES)
+  list(APPEND libraries ${passed_on})
   list(FILTER libraries INCLUDE REGEX "^ema_")
   foreach(library ${libraries})
     ema_export(${library})
@@ -44,8 +46,23 @@ function(ema_export target)
 endfunction()
 ema_export(ema_client)
 
-install(DIRECTORY client/cpp/ema common DESTINATION ${headers} FILES_MATCHING PATTERN "*.h"
-        PATTERN cuda EXCLUDE PATTERN grpc_status.h EXCLUDE PATTERN wire.h EXCLUDE)
+install(DIRECTORY client/cpp/ema DESTINATION ${headers} FILES_MATCHING PATTERN "*.h")
+
+# The released headers of common/. A program may include each as common/NAME.h.
+foreach(header
+    base/hash base/help_formatter base/mutex base/random_id base/release base/status base/stopwatch
+    base/text base/units cuda/shadow_device os/cgroup os/memfd os/thread_pool os/uncached_copy
+    protocol/address protocol/byte_stream protocol/chunks protocol/commit_word protocol/delta
+    protocol/fd_socket protocol/layout protocol/secrets/secrets protocol/stats schedule/profile
+    schedule/schedule tensor/addition tensor/dtype tensor/safetensors_format tensor/scalars
+    tensor/shards tensor/strided tensor/tensor)
+  cmake_path(GET header PARENT_PATH folder)
+  cmake_path(GET header FILENAME name)
+  install(FILES common/${header}.h DESTINATION ${headers}/common/${folder})
+  file(CONFIGURE OUTPUT forwarding/${name}.h CONTENT "#include \"common/${header}.h\"\n")
+  install(FILES ${PROJECT_BINARY_DIR}/forwarding/${name}.h DESTINATION ${headers}/common)
+endforeach()
+
 install(DIRECTORY proto/ema DESTINATION ${CMAKE_INSTALL_DATADIR}/ema_sidecar/proto)
 install(FILES LICENSE TYPE DOC)
 

@@ -5,22 +5,15 @@ function(ema_add_test name label)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock_main)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   target_compile_definitions(${name} PRIVATE EMAD_PROGRAM="./bin/emad")
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
   set_tests_properties(${name} PROPERTIES LABELS ${label})
 endfunction()
 
-ema_add_test(core_test core
-  SOURCES
-    common/cgroup_test.cc
-    common/byte_stream_test.cc common/commit_word_test.cc common/cuda/driver_test.cc
-    common/delta_test.cc common/shards_test.cc common/strided_test.cc
-    common/thread_pool_test.cc common/uncached_copy_test.cc common/units_test.cc
-    server/compute/cuda/kernel_test.cc
-    server/compute/host_buffer_test.cc server/compute/kernel_test.cc
-    server/core/decay_test.cc server/core/registry_test.cc server/core/shadow_gate_test.cc
-    server/storage/archive_folder_test.cc server/storage/model_folder_test.cc
-  LIBRARIES ema_storage ema_libtorch PkgConfig::HWY)
+file(GLOB_RECURSE core_tests CONFIGURE_DEPENDS common/*_test.cc server/*_test.cc)
+list(FILTER core_tests EXCLUDE REGEX "libtorch_test.cc$")
+ema_add_test(core_test core SOURCES ${core_tests} LIBRARIES ema_storage ema_libtorch PkgConfig::HWY)
 target_include_directories(core_test SYSTEM PRIVATE ${CUDA_DIR}/include)
 
 if(EMA_WITH_CUDA AND EMA_NVCC AND NOT EMA_CUDA_ALLOW_SPILLS)
@@ -31,15 +24,15 @@ if(EMA_WITH_CUDA AND EMA_NVCC AND NOT EMA_CUDA_ALLOW_SPILLS)
 endif()
 
 # It takes only headers from the product.
-add_library(cuda_double MODULE
-  cuda_double/contexts.cc cuda_double/kernels.cc cuda_double/memory.cc cuda_double/streams.cc)
+file(GLOB double_sources CONFIGURE_DEPENDS support/cuda_double/*.cc)
+add_library(cuda_double MODULE ${double_sources})
 target_include_directories(cuda_double PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(cuda_double PRIVATE Threads::Threads)
 set_target_properties(cuda_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 # These are preloaded into the processes of a test.
 foreach(name cgroup_double slow_disk whole_pages)
-  add_library(${name} MODULE ${name}.cc)
+  add_library(${name} MODULE support/preloaded/${name}.cc)
   target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
   set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endforeach()

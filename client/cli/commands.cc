@@ -8,10 +8,10 @@
 #include "absl/strings/str_split.h"
 #include "client/cli/parse_schedule.h"
 #include "client/cli/table.h"
-#include "common/shards.h"
-#include "common/status.h"
-#include "common/text.h"
-#include "common/units.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/base/units.h"
+#include "common/tensor/shards.h"
 
 namespace ema::cli {
 namespace {

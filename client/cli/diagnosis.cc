@@ -15,10 +15,10 @@
 #include "client/cpp/private_daemon.h"
 #include "client/cpp/releases.h"
 #include "client/cpp/transports.h"
+#include "common/base/release.h"
+#include "common/base/status.h"
 #include "common/cuda/gpu.h"
-#include "common/fd_socket.h"
-#include "common/release.h"
-#include "common/status.h"
+#include "common/protocol/fd_socket.h"
 
 namespace ema {
 namespace {

@@ -9,7 +9,7 @@
 #include "client/cli/diagnosis.h"
 #include "client/cli/table.h"
 #include "client/cli/terminal.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -9,8 +9,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "common/status.h"
-#include "common/typed.h"
+#include "common/base/status.h"
+#include "common/base/typed.h"
 
 namespace ema {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "common/schedule.h"
+#include "common/schedule/schedule.h"
 
 namespace ema {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/strip.h"
-#include "common/random_id.h"
-#include "common/status.h"
+#include "common/base/random_id.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "common/stopwatch.h"
+#include "common/base/stopwatch.h"
 
 namespace ema {
 

@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "common/shards.h"
-#include "common/text.h"
+#include "common/base/text.h"
+#include "common/tensor/shards.h"
 
 namespace ema {
 namespace {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "common/stats.h"
+#include "common/protocol/stats.h"
 
 namespace ema {
 

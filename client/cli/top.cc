@@ -14,9 +14,9 @@
 #include "client/cli/table.h"
 #include "client/cli/terminal.h"
 #include "client/cpp/patience.h"
-#include "common/status.h"
-#include "common/stopwatch.h"
-#include "common/text.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/base/text.h"
 
 namespace ema {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "client/cpp/byte_count.h"
 #include "client/cpp/pull.h"
-#include "common/byte_stream.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/byte_stream.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "client/cpp/reserved_step.h"
-#include "common/shards.h"
+#include "common/tensor/shards.h"
 #include "ema/client.h"
 
 namespace ema {

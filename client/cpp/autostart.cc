@@ -18,11 +18,11 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/base/typed.h"
 #include "common/cuda/gpu.h"
-#include "common/fd_socket.h"
-#include "common/status.h"
-#include "common/stopwatch.h"
-#include "common/typed.h"
+#include "common/protocol/fd_socket.h"
 
 namespace ema {
 namespace {

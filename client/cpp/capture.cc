@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "common/uncached_copy.h"
+#include "common/os/uncached_copy.h"
 
 namespace ema {
 namespace {

@@ -13,9 +13,9 @@
 #include "absl/functional/function_ref.h"
 #include "client/cpp/slot.h"
 #include "client/cpp/tracked_model.h"
-#include "common/byte_stream.h"
-#include "common/chunks.h"
-#include "common/thread_pool.h"
+#include "common/os/thread_pool.h"
+#include "common/protocol/byte_stream.h"
+#include "common/protocol/chunks.h"
 
 namespace ema {
 

@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cpp/patience.h"
-#include "common/address.h"
+#include "common/protocol/address.h"
 #include "ema/credentials.h"
 
 namespace google::protobuf {

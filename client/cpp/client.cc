@@ -9,8 +9,8 @@
 #include "client/cpp/pull.h"
 #include "client/cpp/status_wait.h"
 #include "client/cpp/synthesize.h"
-#include "common/status.h"
-#include "common/typed.h"
+#include "common/base/status.h"
+#include "common/base/typed.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

@@ -4,8 +4,8 @@
 #include <span>
 #include <utility>
 
-#include "common/hash.h"
-#include "common/status.h"
+#include "common/base/hash.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "client/cpp/channel.h"
-#include "common/stats.h"
+#include "common/protocol/stats.h"
 
 namespace ema {
 

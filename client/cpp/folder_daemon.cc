@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "client/cpp/private_daemon.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 

@@ -4,7 +4,7 @@
 
 #include "client/cpp/autostart.h"
 #include "client/cpp/local_link.h"
-#include "common/status.h"
+#include "common/base/status.h"
 #include "ema/client.h"
 #include "ema/v1/service.pb.h"
 

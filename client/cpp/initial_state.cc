@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "common/addition.h"
-#include "common/layout.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/layout.h"
+#include "common/tensor/addition.h"
 
 namespace ema {
 namespace {

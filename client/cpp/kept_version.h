@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "common/memfd.h"
-#include "common/schedule.h"
-#include "common/tensor.h"
+#include "common/os/memfd.h"
+#include "common/schedule/schedule.h"
+#include "common/tensor/tensor.h"
 
 namespace ema {
 

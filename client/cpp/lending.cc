@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -12,8 +12,8 @@
 #include <set>
 #include <utility>
 
-#include "common/status.h"
-#include "common/tensor.h"
+#include "common/base/status.h"
+#include "common/tensor/tensor.h"
 
 namespace ema {
 

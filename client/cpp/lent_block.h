@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cpp/local_link.h"
-#include "common/memfd.h"
+#include "common/os/memfd.h"
 
 namespace ema {
 

@@ -8,7 +8,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "client/cpp/initial_state.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -12,7 +12,7 @@
 #include "client/cpp/sender.h"
 #include "client/cpp/summed_weights.h"
 #include "client/cpp/wait_meter.h"
-#include "common/stopwatch.h"
+#include "common/base/stopwatch.h"
 #include "ema/tracker.h"
 
 namespace ema {

@@ -14,10 +14,10 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "common/fd_socket.h"
-#include "common/random_id.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/base/random_id.h"
+#include "common/base/status.h"
+#include "common/protocol/fd_socket.h"
+#include "common/protocol/wire/wire.h"
 #include "ema/v1/fd_socket.pb.h"
 
 namespace ema {

@@ -15,7 +15,7 @@
 #include "client/cpp/channel.h"
 #include "client/cpp/kept_version.h"
 #include "common/cuda/gpu.h"
-#include "common/memfd.h"
+#include "common/os/memfd.h"
 
 namespace ema {
 

@@ -13,7 +13,7 @@
 #include <thread>
 
 #include "client/cpp/autostart.h"
-#include "common/status.h"
+#include "common/base/status.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

@@ -5,9 +5,9 @@
 
 #include "client/cpp/byte_count.h"
 #include "client/cpp/local_link.h"
-#include "common/byte_stream.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/base/status.h"
+#include "common/protocol/byte_stream.h"
+#include "common/protocol/wire/wire.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

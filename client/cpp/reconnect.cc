@@ -7,8 +7,8 @@
 #include "client/cpp/autostart.h"
 #include "client/cpp/initial_state.h"
 #include "client/cpp/session.h"
-#include "common/status.h"
-#include "common/stopwatch.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

@@ -5,9 +5,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cpp/warning.h"
-#include "common/mutex.h"
-#include "common/release.h"
-#include "common/text.h"
+#include "common/base/mutex.h"
+#include "common/base/release.h"
+#include "common/base/text.h"
 
 namespace ema {
 namespace {

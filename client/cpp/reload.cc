@@ -5,8 +5,8 @@
 
 #include "client/cpp/initial_state.h"
 #include "client/cpp/live_tracker.h"
-#include "common/random_id.h"
-#include "common/status.h"
+#include "common/base/random_id.h"
+#include "common/base/status.h"
 
 namespace ema {
 

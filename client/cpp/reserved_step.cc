@@ -4,10 +4,10 @@
 #include <limits>
 #include <thread>
 
-#include "common/shards.h"
-#include "common/status.h"
-#include "common/stopwatch.h"
-#include "common/wire.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/protocol/wire/wire.h"
+#include "common/tensor/shards.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

@@ -11,9 +11,9 @@
 #include "absl/strings/str_join.h"
 #include "client/cpp/assembly.h"
 #include "client/cpp/byte_count.h"
-#include "common/random_id.h"
-#include "common/safetensors_format.h"
-#include "common/status.h"
+#include "common/base/random_id.h"
+#include "common/base/status.h"
+#include "common/tensor/safetensors_format.h"
 #include "ema/snapshot.h"
 
 namespace ema {

@@ -11,8 +11,8 @@
 #include <set>
 #include <utility>
 
-#include "common/byte_stream.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/protocol/byte_stream.h"
 
 namespace ema::safetensors {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "common/memfd.h"
-#include "common/safetensors_format.h"
+#include "common/os/memfd.h"
+#include "common/tensor/safetensors_format.h"
 
 namespace ema::safetensors {
 

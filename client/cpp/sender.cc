@@ -3,8 +3,8 @@
 #include <bit>
 #include <utility>
 
-#include "common/status.h"
-#include "common/stopwatch.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
 
 namespace ema {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "client/cpp/session.h"
-#include "common/mutex.h"
+#include "common/base/mutex.h"
 
 namespace ema {
 

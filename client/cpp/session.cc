@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "client/cpp/autostart.h"
-#include "common/process_limits.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/base/status.h"
+#include "common/os/process_limits.h"
+#include "common/protocol/wire/wire.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

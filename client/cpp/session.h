@@ -16,9 +16,9 @@
 #include "client/cpp/side_stream.h"
 #include "client/cpp/transports.h"
 #include "client/cpp/wait_meter.h"
-#include "common/byte_stream.h"
-#include "common/delta.h"
-#include "common/mutex.h"
+#include "common/base/mutex.h"
+#include "common/protocol/byte_stream.h"
+#include "common/protocol/delta.h"
 #include "ema/tracker.h"
 
 namespace ema {

@@ -12,8 +12,8 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "common/base/mutex.h"
 #include "common/cuda/gpu.h"
-#include "common/mutex.h"
 
 namespace ema {
 

@@ -7,9 +7,9 @@
 
 #include "absl/status/statusor.h"
 #include "client/cpp/local_link.h"
-#include "common/commit_word.h"
 #include "common/cuda/gpu.h"
-#include "common/tensor.h"
+#include "common/protocol/commit_word.h"
+#include "common/tensor/tensor.h"
 
 namespace ema {
 

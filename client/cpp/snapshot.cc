@@ -6,7 +6,7 @@
 
 #include "client/cpp/assembly.h"
 #include "client/cpp/pull.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "common/shards.h"
-#include "common/status.h"
-#include "common/wire.h"
+#include "common/base/status.h"
+#include "common/protocol/wire/wire.h"
+#include "common/tensor/shards.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

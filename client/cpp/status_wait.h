@@ -5,7 +5,7 @@
 #include <string>
 
 #include "client/cpp/family.h"
-#include "common/stopwatch.h"
+#include "common/base/stopwatch.h"
 #include "ema/client.h"
 
 namespace ema {

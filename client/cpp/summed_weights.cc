@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "common/hash.h"
-#include "common/status.h"
+#include "common/base/hash.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -15,7 +15,7 @@
 #include "client/cpp/capture.h"
 #include "client/cpp/gpu_copier.h"
 #include "client/cpp/session.h"
-#include "common/addition.h"
+#include "common/tensor/addition.h"
 
 namespace ema {
 

@@ -7,7 +7,7 @@
 #include "client/cpp/assembly.h"
 #include "client/cpp/pull.h"
 #include "client/cpp/status_wait.h"
-#include "common/status.h"
+#include "common/base/status.h"
 #include "ema/v1/service.pb.h"
 
 namespace ema {

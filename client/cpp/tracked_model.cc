@@ -6,7 +6,7 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/strided.h"
+#include "common/tensor/strided.h"
 #include "ema/tracker.h"
 
 namespace ema {

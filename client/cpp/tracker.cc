@@ -6,8 +6,8 @@
 
 #include "absl/strings/match.h"
 #include "client/cpp/live_tracker.h"
-#include "common/shards.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/tensor/shards.h"
 
 namespace ema {
 namespace {

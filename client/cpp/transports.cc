@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/address.h"
-#include "common/random_id.h"
-#include "common/shadow_device.h"
-#include "common/status.h"
-#include "common/typed.h"
+#include "common/base/random_id.h"
+#include "common/base/status.h"
+#include "common/base/typed.h"
+#include "common/cuda/shadow_device.h"
+#include "common/protocol/address.h"
 
 namespace ema {
 namespace {

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "absl/strings/str_cat.h"
-#include "common/mutex.h"
-#include "common/text.h"
+#include "common/base/mutex.h"
+#include "common/base/text.h"
 
 namespace ema {
 

@@ -9,9 +9,9 @@
 #include "absl/strings/strip.h"
 #include "client/cpp/status_wait.h"
 #include "client/cpp/warning.h"
-#include "common/status.h"
-#include "common/stopwatch.h"
-#include "common/units.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/base/units.h"
 
 namespace ema {
 namespace {

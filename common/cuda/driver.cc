@@ -5,9 +5,9 @@
 #include <map>
 #include <string>
 
-#include "common/mutex.h"
-#include "common/status.h"
-#include "common/typed.h"
+#include "common/base/mutex.h"
+#include "common/base/status.h"
+#include "common/base/typed.h"
 
 namespace ema::cuda {
 namespace {

@@ -15,9 +15,9 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "common/dtype.h"
-#include "common/memfd.h"
-#include "common/strided.h"
+#include "common/os/memfd.h"
+#include "common/tensor/dtype.h"
+#include "common/tensor/strided.h"
 #include "server/compute/quota.h"
 
 namespace ema {

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/mutex.h"
+#include "common/base/mutex.h"
 #include "server/compute/cuda/gpu_device.h"
 #include "server/compute/host_device.h"
 

@@ -6,13 +6,13 @@
 #include <cstring>
 #include <limits>
 
-#include "common/chunks.h"
-#include "common/process_limits.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/os/process_limits.h"
+#include "common/protocol/chunks.h"
 #include "server/compute/headroom.h"
 #include "server/compute/host_buffer.h"
 #include "server/compute/kernel.h"
-#include "server/compute/libtorch.h"
+#include "server/compute/libtorch/libtorch.h"
 
 namespace ema {
 namespace {

@@ -1,7 +1,7 @@
 #ifndef EMA_SERVER_COMPUTE_HOST_DEVICE_H_
 #define EMA_SERVER_COMPUTE_HOST_DEVICE_H_
 
-#include "common/thread_pool.h"
+#include "common/os/thread_pool.h"
 #include "server/compute/device.h"
 #include "server/compute/memory_budget.h"
 

@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "common/mutex.h"
-#include "common/stopwatch.h"
+#include "common/base/mutex.h"
+#include "common/base/stopwatch.h"
 #include "server/compute/device.h"
 #include "server/compute/memory_budget.h"
 

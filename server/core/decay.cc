@@ -5,7 +5,7 @@
 #include <limits>
 #include <numbers>
 
-#include "common/profile.h"
+#include "common/schedule/profile.h"
 
 namespace ema {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "common/schedule.h"
+#include "common/schedule/schedule.h"
 
 namespace ema {
 

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "common/status.h"
-#include "common/wrapped_names.h"
+#include "common/base/status.h"
+#include "common/tensor/wrapped_names.h"
 
 namespace ema {
 namespace {

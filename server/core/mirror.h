@@ -8,9 +8,9 @@
 #include <span>
 #include <vector>
 
-#include "common/addition.h"
-#include "common/delta.h"
-#include "common/memfd.h"
+#include "common/os/memfd.h"
+#include "common/protocol/delta.h"
+#include "common/tensor/addition.h"
 #include "server/core/update.h"
 
 namespace ema {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "absl/strings/str_format.h"
-#include "common/random_id.h"
-#include "common/status.h"
+#include "common/base/random_id.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

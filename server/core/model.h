@@ -13,9 +13,9 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "common/mutex.h"
-#include "common/stats.h"
-#include "common/stopwatch.h"
+#include "common/base/mutex.h"
+#include "common/base/stopwatch.h"
+#include "common/protocol/stats.h"
 #include "server/core/mirror.h"
 #include "server/core/reservation.h"
 #include "server/core/saved_run.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/random_id.h"
-#include "common/status.h"
+#include "common/base/random_id.h"
+#include "common/base/status.h"
 #include "server/core/imported.h"
 #include "server/core/model.h"
 

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/process_limits.h"
-#include "common/shadow_device.h"
-#include "common/shards.h"
-#include "common/status.h"
+#include "common/base/status.h"
+#include "common/cuda/shadow_device.h"
+#include "common/os/process_limits.h"
+#include "common/tensor/shards.h"
 #include "server/compute/headroom.h"
 #include "server/core/imported.h"
 

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/mutex.h"
+#include "common/base/mutex.h"
 #include "server/core/saved_run.h"
 #include "server/core/snapshot.h"
 

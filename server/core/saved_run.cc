@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "server/core/model.h"
 
 namespace ema {

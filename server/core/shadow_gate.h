@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/mutex.h"
+#include "common/base/mutex.h"
 
 namespace ema {
 

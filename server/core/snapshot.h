@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/stats.h"
+#include "common/protocol/stats.h"
 #include "server/core/version.h"
 
 namespace ema {

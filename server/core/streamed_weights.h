@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/byte_stream.h"
+#include "common/protocol/byte_stream.h"
 #include "server/core/update.h"
 
 namespace ema {

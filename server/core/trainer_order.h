@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "common/mutex.h"
-#include "common/stopwatch.h"
+#include "common/base/mutex.h"
+#include "common/base/stopwatch.h"
 
 namespace ema {
 

@@ -1,7 +1,7 @@
 #include "server/core/update.h"
 
-#include "common/status.h"
-#include "common/stopwatch.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
 
 namespace ema {
 namespace {

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/schedule.h"
+#include "common/schedule/schedule.h"
 #include "server/core/decay.h"
 #include "server/core/limits.h"
 #include "server/core/version.h"

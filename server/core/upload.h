@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/byte_stream.h"
-#include "common/schedule.h"
-#include "common/stats.h"
+#include "common/protocol/byte_stream.h"
+#include "common/protocol/stats.h"
+#include "common/schedule/schedule.h"
 #include "server/core/lineage.h"
 #include "server/core/version.h"
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/layout.h"
-#include "common/schedule.h"
+#include "common/protocol/layout.h"
+#include "common/schedule/schedule.h"
 #include "server/compute/devices.h"
 #include "server/core/buffer_pool.h"
 

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "common/memfd.h"
+#include "common/os/memfd.h"
 
 namespace ema {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "common/release.h"
-#include "common/shards.h"
+#include "common/base/release.h"
+#include "common/tensor/shards.h"
 
 namespace ema {
 namespace {

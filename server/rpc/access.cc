@@ -1,6 +1,6 @@
 #include "server/rpc/access.h"
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

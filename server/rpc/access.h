@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "common/address.h"
-#include "common/secrets.h"
+#include "common/protocol/address.h"
+#include "common/protocol/secrets/secrets.h"
 
 namespace ema {
 

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/commit_word.h"
-#include "common/process_limits.h"
-#include "common/random_id.h"
-#include "common/status.h"
+#include "common/base/random_id.h"
+#include "common/base/status.h"
+#include "common/os/process_limits.h"
+#include "common/protocol/commit_word.h"
 #include "server/compute/headroom.h"
-#include "server/log.h"
+#include "server/log/log.h"
 
 namespace ema {
 namespace {

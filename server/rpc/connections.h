@@ -11,8 +11,8 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "common/memfd.h"
-#include "common/mutex.h"
+#include "common/base/mutex.h"
+#include "common/os/memfd.h"
 #include "server/core/registry.h"
 #include "server/rpc/access.h"
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "common/wire.h"
+#include "common/protocol/wire/wire.h"
 
 namespace ema {
 

@@ -8,12 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include "common/fd_socket.h"
-#include "common/status.h"
-#include "common/text.h"
-#include "common/wire.h"
+#include "common/base/status.h"
+#include "common/base/text.h"
+#include "common/protocol/fd_socket.h"
+#include "common/protocol/wire/wire.h"
 #include "ema/v1/fd_socket.pb.h"
-#include "server/log.h"
+#include "server/log/log.h"
 
 namespace ema {
 namespace {

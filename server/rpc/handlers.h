@@ -7,7 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
-#include "common/status.h"
+#include "common/base/status.h"
 #include "ema/v1/service.pb.h"
 #include "server/core/registry.h"
 #include "server/rpc/connections.h"

@@ -4,9 +4,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
-#include "common/wire.h"
+#include "common/protocol/wire/wire.h"
 #include "server/core/streamed_weights.h"
-#include "server/log.h"
+#include "server/log/log.h"
 #include "server/rpc/delta_weights.h"
 #include "server/rpc/fd_server.h"
 #include "server/rpc/handlers.h"

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/shards.h"
-#include "common/wire.h"
-#include "server/log.h"
+#include "common/protocol/wire/wire.h"
+#include "common/tensor/shards.h"
+#include "server/log/log.h"
 #include "server/rpc/fd_server.h"
 #include "server/rpc/handlers.h"
 

@@ -1,7 +1,7 @@
 #include "server/rpc/releases.h"
 
-#include "common/release.h"
-#include "server/log.h"
+#include "common/base/release.h"
+#include "server/log/log.h"
 
 namespace ema {
 namespace {

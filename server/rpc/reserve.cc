@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "common/wire.h"
+#include "common/protocol/wire/wire.h"
 #include "server/rpc/handlers.h"
 
 namespace ema {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/address.h"
+#include "common/protocol/address.h"
 #include "server/core/registry.h"
 #include "server/rpc/connections.h"
 #include "server/storage/checkpointer.h"

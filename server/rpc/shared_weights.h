@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/commit_word.h"
+#include "common/protocol/commit_word.h"
 #include "ema/v1/service.pb.h"
 #include "server/core/update.h"
 #include "server/rpc/connections.h"

@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "common/byte_stream.h"
-#include "common/shards.h"
-#include "common/wire.h"
+#include "common/protocol/byte_stream.h"
+#include "common/protocol/wire/wire.h"
+#include "common/tensor/shards.h"
 #include "server/rpc/fd_server.h"
 #include "server/rpc/handlers.h"
 

@@ -3,8 +3,8 @@
 #include <memory>
 #include <utility>
 
-#include "common/stopwatch.h"
-#include "server/log.h"
+#include "common/base/stopwatch.h"
+#include "server/log/log.h"
 #include "server/rpc/handlers.h"
 
 namespace ema {

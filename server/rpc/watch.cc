@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "common/random_id.h"
-#include "common/wire.h"
+#include "common/base/random_id.h"
+#include "common/protocol/wire/wire.h"
 #include "server/rpc/handlers.h"
 
 namespace ema {

@@ -8,8 +8,8 @@
 #include <deque>
 #include <map>
 
-#include "common/mutex.h"
-#include "common/stopwatch.h"
+#include "common/base/mutex.h"
+#include "common/base/stopwatch.h"
 #include "server/rpc/access.h"
 
 namespace ema {

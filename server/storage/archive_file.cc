@@ -6,8 +6,8 @@
 #include <numeric>
 #include <utility>
 
-#include "common/hash.h"
-#include "common/status.h"
+#include "common/base/hash.h"
+#include "common/base/status.h"
 #include "server/compute/kernel.h"
 
 namespace ema {

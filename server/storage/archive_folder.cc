@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "server/storage/archive_file.h"
 #include "server/storage/version_folder.h"
 

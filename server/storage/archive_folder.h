@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/profile.h"
+#include "common/schedule/profile.h"
 #include "server/core/saved_run.h"
 #include "server/storage/manifest.h"
 #include "server/storage/state_folder.h"

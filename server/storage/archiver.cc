@@ -4,13 +4,13 @@
 #include <ranges>
 #include <utility>
 
-#include "common/process_limits.h"
-#include "common/shards.h"
-#include "common/status.h"
-#include "common/stopwatch.h"
-#include "common/text.h"
-#include "common/thread_pool.h"
-#include "server/log.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/base/text.h"
+#include "common/os/process_limits.h"
+#include "common/os/thread_pool.h"
+#include "common/tensor/shards.h"
+#include "server/log/log.h"
 #include "server/storage/version_folder.h"
 
 namespace ema {

@@ -4,10 +4,10 @@
 #include <chrono>
 #include <utility>
 
-#include "common/process_limits.h"
-#include "common/status.h"
-#include "common/stopwatch.h"
-#include "server/log.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/os/process_limits.h"
+#include "server/log/log.h"
 #include "server/storage/version_folder.h"
 
 namespace ema {

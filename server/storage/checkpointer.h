@@ -15,7 +15,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/mutex.h"
+#include "common/base/mutex.h"
 #include "server/core/registry.h"
 #include "server/storage/archiver.h"
 #include "server/storage/model_folder.h"

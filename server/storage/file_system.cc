@@ -13,7 +13,7 @@
 #include <filesystem>
 #include <utility>
 
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/memfd.h"
+#include "common/os/memfd.h"
 
 namespace ema {
 

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "absl/strings/numbers.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema {
 namespace {

@@ -5,11 +5,11 @@
 #include <cstring>
 #include <thread>
 
-#include "common/cgroup.h"
-#include "common/mutex.h"
-#include "common/status.h"
-#include "common/stopwatch.h"
-#include "common/thread_pool.h"
+#include "common/base/mutex.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/os/cgroup.h"
+#include "common/os/thread_pool.h"
 #include "server/compute/kernel.h"
 #include "server/storage/archive_file.h"
 

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/thread_pool.h"
+#include "common/os/thread_pool.h"
 #include "server/core/version.h"
 #include "server/storage/manifest.h"
 #include "server/storage/state_folder.h"

@@ -9,8 +9,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
-#include "common/status.h"
-#include "server/log.h"
+#include "common/base/status.h"
+#include "server/log/log.h"
 #include "server/storage/version_folder.h"
 
 namespace ema {

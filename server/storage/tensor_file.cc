@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "common/hash.h"
-#include "common/safetensors_format.h"
-#include "common/status.h"
+#include "common/base/hash.h"
+#include "common/base/status.h"
+#include "common/tensor/safetensors_format.h"
 
 namespace ema {
 namespace {

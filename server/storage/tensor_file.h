@@ -11,7 +11,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "common/thread_pool.h"
+#include "common/os/thread_pool.h"
 #include "server/core/version.h"
 #include "server/storage/file_system.h"
 #include "server/storage/manifest.h"

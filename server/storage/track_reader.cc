@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "server/storage/archive_file.h"
 #include "server/storage/version_folder.h"
 

@@ -1,4 +1,4 @@
-"""A short chaos run. `python tests/chaos.py` makes a long one."""
+"""A short chaos run. `python tests/support/chaos.py` makes a long one."""
 
 import pytest
 

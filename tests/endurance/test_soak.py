@@ -1,4 +1,4 @@
-"""A short soak. `python tests/soak.py` makes a long one."""
+"""A short soak. `python tests/support/soak.py` makes a long one."""
 
 import contextlib
 import os

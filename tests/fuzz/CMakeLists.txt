@@ -4,11 +4,13 @@
 set(handlers access connections delta_weights fd_server push register shared_weights snapshot)
 list(TRANSFORM handlers REPLACE ".+" "${PROJECT_SOURCE_DIR}/server/rpc/\\0.cc")
 add_library(ema_handlers STATIC ${handlers})
+target_include_directories(ema_handlers PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ema_handlers PUBLIC ema_core ema_log ema_secrets ema_wire)
 
 function(ema_add_fuzzer name)
   add_executable(${name}_fuzzer ${name}_fuzzer.cc)
   target_link_libraries(${name}_fuzzer PRIVATE ${ARGN})
+  target_include_directories(${name}_fuzzer PRIVATE ${PROJECT_SOURCE_DIR})
   target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
 endfunction()
 

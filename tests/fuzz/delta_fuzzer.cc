@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "common/delta.h"
+#include "common/protocol/delta.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace ema {

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 
-#include "common/fd_socket.h"
+#include "common/protocol/fd_socket.h"
 #include "ema/v1/fd_socket.pb.h"
 #include "server/rpc/fd_server.h"
 #include "tests/fuzz/fuzzed_daemon.h"

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "common/text.h"
+#include "common/base/text.h"
 
 namespace ema {
 

@@ -7,7 +7,7 @@
 #include <array>
 #include <memory>
 
-#include "server/log.h"
+#include "server/log/log.h"
 #include "server/rpc/connections.h"
 #include "tests/fuzz/fuzz.h"
 

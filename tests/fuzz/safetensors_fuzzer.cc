@@ -1,6 +1,6 @@
 // The input is a safetensors file, or the index of a sharded set.
 
-#include "common/safetensors_format.h"
+#include "common/tensor/safetensors_format.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace ema::safetensors {

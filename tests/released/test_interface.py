@@ -2,7 +2,7 @@
 
 import pytest
 
-from released import interface
+import interface
 
 # The second argument takes a path still, and a flag too. test_fme.py holds that.
 WIDENED = {"ema_sidecar.compat.fme.EMAConfig.__init__(#2 is resume_ema_ckpt_path)"}

@@ -23,7 +23,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/stats.h"
+#include "common/protocol/stats.h"
 #include "ema/credentials.h"
 #include "ema/snapshot.h"
 

@@ -13,10 +13,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/memfd.h"
-#include "common/schedule.h"
-#include "common/stats.h"
-#include "common/tensor.h"
+#include "common/os/memfd.h"
+#include "common/protocol/stats.h"
+#include "common/schedule/schedule.h"
+#include "common/tensor/tensor.h"
 
 namespace ema {
 

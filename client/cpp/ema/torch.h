@@ -21,8 +21,8 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "common/status.h"
-#include "common/strided.h"
+#include "common/base/status.h"
+#include "common/tensor/strided.h"
 #include "ema/tracker.h"
 
 namespace ema {

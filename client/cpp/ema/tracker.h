@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/schedule.h"
+#include "common/schedule/schedule.h"
 #include "ema/client.h"
 #include "ema/weight_source.h"
 

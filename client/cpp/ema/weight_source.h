@@ -13,8 +13,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "common/memfd.h"
-#include "common/tensor.h"
+#include "common/os/memfd.h"
+#include "common/tensor/tensor.h"
 
 namespace ema {
 

@@ -5,8 +5,8 @@
 #include <array>
 #include <exception>
 
-#include "common/release.h"
-#include "common/text.h"
+#include "common/base/release.h"
+#include "common/base/text.h"
 
 namespace ema::python {
 namespace {

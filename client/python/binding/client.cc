@@ -4,11 +4,11 @@
 #include <nanobind/stl/optional.h>
 
 #include "client/python/binding/tuples.h"
-#include "common/shards.h"
-#include "common/text.h"
-#include "common/typed.h"
-#include "common/units.h"
-#include "common/wrapped_names.h"
+#include "common/base/text.h"
+#include "common/base/typed.h"
+#include "common/base/units.h"
+#include "common/tensor/shards.h"
+#include "common/tensor/wrapped_names.h"
 
 namespace ema::python {
 namespace {

@@ -9,9 +9,9 @@
 #include <array>
 
 #include "client/python/binding/boundary.h"
-#include "common/profile.h"
-#include "common/schedule.h"
-#include "common/units.h"
+#include "common/base/units.h"
+#include "common/schedule/profile.h"
+#include "common/schedule/schedule.h"
 
 namespace ema::python {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "client/python/binding/census.h"
 #include "client/python/binding/tuples.h"
-#include "common/status.h"
+#include "common/base/status.h"
 
 namespace ema::python {
 namespace {

@@ -14,7 +14,7 @@
 #include <vector>
 
 #include "client/python/binding/boundary.h"
-#include "common/tensor.h"
+#include "common/tensor/tensor.h"
 
 namespace ema::python {
 

@@ -3,10 +3,10 @@
 #include <utility>
 #include <vector>
 
-#include "common/status.h"
+#include "common/base/status.h"
 #include "server/compute/cuda/kernel_image.h"
 #include "server/compute/cuda/transfers.h"
-#include "server/compute/libtorch.h"
+#include "server/compute/libtorch/libtorch.h"
 
 namespace ema {
 namespace {

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 
+#include "common/base/mutex.h"
 #include "common/cuda/gpu.h"
-#include "common/mutex.h"
 #include "server/compute/cuda/launcher.h"
 #include "server/compute/host_device.h"
 

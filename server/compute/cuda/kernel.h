@@ -6,7 +6,7 @@
 #ifndef EMA_SERVER_COMPUTE_CUDA_KERNEL_H_
 #define EMA_SERVER_COMPUTE_CUDA_KERNEL_H_
 
-#include "common/scalars.h"
+#include "common/tensor/scalars.h"
 #include "server/compute/cuda/kernel_args.h"
 
 namespace ema::gpu_kernel {

@@ -3,9 +3,9 @@
 #include <cstring>
 #include <numeric>
 
-#include "common/schedule.h"
-#include "common/status.h"
-#include "common/tensor.h"
+#include "common/base/status.h"
+#include "common/schedule/schedule.h"
+#include "common/tensor/tensor.h"
 
 namespace ema {
 namespace {

@@ -4,8 +4,8 @@
 #include <array>
 #include <vector>
 
-#include "common/status.h"
-#include "common/tensor.h"
+#include "common/base/status.h"
+#include "common/tensor/tensor.h"
 
 namespace ema {
 namespace {

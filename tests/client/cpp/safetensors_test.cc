@@ -8,8 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cpp/safetensors_reader.h"
-#include "common/safetensors_format.h"
-#include "tests/expect_status.h"
+#include "common/tensor/safetensors_format.h"
+#include "tests/support/cpp/expect_status.h"
 
 namespace ema::safetensors {
 namespace {

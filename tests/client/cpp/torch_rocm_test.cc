@@ -6,7 +6,7 @@
 #include <array>
 
 #include "ema/torch.h"
-#include "tests/expect_status.h"
+#include "tests/support/cpp/expect_status.h"
 
 namespace at {
 

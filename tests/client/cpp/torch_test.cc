@@ -9,7 +9,7 @@
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/sgd.h>
 
-#include "tests/client/cpp/with_daemon.h"
+#include "tests/support/cpp/with_daemon.h"
 
 namespace ema {
 namespace {

@@ -6,8 +6,8 @@
 #include <cmath>
 #include <thread>
 
-#include "common/status.h"
-#include "tests/client/cpp/with_daemon.h"
+#include "common/base/status.h"
+#include "tests/support/cpp/with_daemon.h"
 
 namespace ema {
 namespace {

@@ -10,7 +10,7 @@ import torch
 
 import ema_sidecar as es
 from gpus import BLOCK, Weights, stalled_in, violations
-from harness import ROOT, wait_until
+from harness import SUPPORT, wait_until
 from oracle import Oracle
 
 
@@ -300,7 +300,7 @@ def test_a_trainer_killed_in_mid_update_is_unmapped_and_its_step_is_whole(
         input()
         """,
         EMA_SIDECAR_ADDRESS=daemon.address,
-        PYTHONPATH=os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]),
+        PYTHONPATH=os.pathsep.join([str(SUPPORT), os.environ.get("PYTHONPATH", "")]),
     )
     trainer.expect("lending")
     with double.fault("stall", daemon):

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
-#include "tests/expect_status.h"
+#include "tests/support/cpp/expect_status.h"
 
 namespace ema {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <utility>
 
-#include "tests/server/compute/every_target.h"
+#include "tests/support/cpp/every_target.h"
 
 namespace ema {
 namespace {

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "tests/server/compute/every_target.h"
+#include "tests/support/cpp/every_target.h"
 
 namespace ema {
 namespace {

@@ -6,7 +6,7 @@
 #include <limits>
 #include <random>
 
-#include "common/profile.h"
+#include "common/schedule/profile.h"
 
 namespace ema {
 namespace {

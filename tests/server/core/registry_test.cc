@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "server/core/streamed_weights.h"
-#include "tests/expect_status.h"
+#include "tests/support/cpp/expect_status.h"
 
 namespace ema {
 namespace {

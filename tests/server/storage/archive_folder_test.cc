@@ -7,8 +7,8 @@
 #include <set>
 
 #include "server/storage/track_reader.h"
-#include "tests/expect_status.h"
-#include "tests/server/storage/faulty_disk.h"
+#include "tests/support/cpp/expect_status.h"
+#include "tests/support/cpp/faulty_disk.h"
 
 namespace ema {
 namespace {

@@ -9,8 +9,8 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "tests/expect_status.h"
-#include "tests/server/storage/faulty_disk.h"
+#include "tests/support/cpp/expect_status.h"
+#include "tests/support/cpp/faulty_disk.h"
 
 namespace ema {
 namespace {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+from harness import SUPPORT
 
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 
@@ -23,6 +23,6 @@ def test_a_partition_is_an_error_while_it_lasts_and_loses_nothing(tmp_path):
     subprocess.run(certify.split(), cwd=tmp_path, check=True, capture_output=True)
     (tmp_path / "token").write_text("sixteen-or-more-characters")
     command = [*UNSHARE, sys.executable, Path(__file__).with_name("partition.py")]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    environment = os.environ | {"PYTHONPATH": str(SUPPORT)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "server/compute/cuda/work_table.h"
-#include "server/compute/libtorch.h"
-#include "tests/cuda_double/host_grid.h"
-#include "tests/expect_status.h"
+#include "server/compute/libtorch/libtorch.h"
+#include "tests/support/cpp/expect_status.h"
+#include "tests/support/cuda_double/host_grid.h"
 
 namespace ema {
 namespace {

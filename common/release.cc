@@ -1,7 +1,0 @@
-#include "common/release.h"
-
-namespace ema {
-
-const char* Release() { return EMA_VERSION; }
-
-}  // namespace ema

@@ -1,0 +1,132 @@
+// Decay schedules as data. The daemon evaluates them; docs/schedules.md gives the formulas.
+
+#ifndef EMA_COMMON_SCHEDULE_SCHEDULE_H_
+#define EMA_COMMON_SCHEDULE_SCHEDULE_H_
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "common/tensor/dtype.h"
+
+namespace ema {
+
+struct Constant {
+  double decay;
+  bool debias = false;
+};
+
+struct Ramp {
+  double decay;
+};
+
+struct InversePower {
+  double decay;
+  double inv_gamma = 1;
+  double power = 2.0 / 3;
+  double min_decay = 0;
+};
+
+// Exactly one of `steps` and `samples` is set.
+struct HalfLife {
+  std::optional<double> steps;
+  std::optional<double> samples;
+  std::optional<double> rampup;
+};
+
+struct ExponentialWarmup {
+  double decay;
+  double tau;
+};
+
+struct Cosine {
+  double base;
+  int64_t total_steps;
+};
+
+struct Uniform {};
+
+struct PowerFunction {
+  double sigma_rel;
+};
+
+using Curve = std::variant<Constant, Ramp, InversePower, HalfLife, ExponentialWarmup, Cosine,
+                           Uniform, PowerFunction>;
+
+// How the versions of a PowerFunction track are kept, so that others can be made from them.
+struct Archiving {
+  bool operator==(const Archiving&) const = default;
+
+  int64_t every = 1000;
+  Dtype dtype = Dtype::kFloat16;  // A tensor that does not fit it keeps the shadow's.
+  int64_t budget_bytes = 0;       // For the whole model. 0 means no limit.
+};
+
+struct Schedule {
+  Curve curve;
+  int64_t start = 0;  // The track follows the weights up to here, and counts from here.
+  int64_t every = 1;  // The track moves once in this many steps.
+  std::optional<Archiving> archive;
+
+  // Whether a track that last moved at step `last` moves at `step`.
+  bool IsDue(int64_t last, int64_t step) const { return step / every > last / every; }
+};
+
+struct TrackSpec {
+  std::string name;
+  Schedule schedule;
+};
+
+// One archived PowerFunction track for each width, named as in "0.05".
+struct PostHoc {
+  std::vector<TrackSpec> Tracks() const;
+
+  std::vector<double> sigma_rels = {0.05, 0.10};
+  Archiving archive;
+  int64_t start = 0;
+  int64_t every = 1;
+};
+
+// The schedule of the first track that is archived, or null. The others differ only in width.
+const Schedule* ArchivedSchedule(const std::vector<TrackSpec>& tracks);
+
+// How far a track has come.
+struct TrackProgress {
+  int64_t step = 0;
+  int64_t samples = 0;  // Of the whole run. 0 if the trainer does not count them.
+  int64_t samples_at_start = 0;
+};
+
+// By track name: a decay that overrides the schedule.
+using DecayOverrides = std::map<std::string, double>;
+
+// As a Python user would type it, such as "Constant(decay=0.9, every=4)".
+std::string ScheduleText(const Schedule& schedule);
+
+// The shortest text that reads back as the same number.
+std::string NumberText(double value);
+
+inline constexpr size_t kMaxTracks = 64;
+
+absl::Status ValidateSchedule(const Schedule& schedule);
+absl::Status ValidateTracks(const std::vector<TrackSpec>& tracks);
+
+// Checks what a push says to the schedules: its overrides, and the run's samples, which stood at
+// `last_samples` after step `last_step`.
+absl::Status ValidatePush(const std::vector<TrackSpec>& tracks, const DecayOverrides& decays,
+                          int64_t last_step, int64_t last_samples, int64_t samples);
+
+// An empty `name` means the first.
+absl::StatusOr<size_t> FindTrack(const std::vector<TrackSpec>& tracks, const std::string& name);
+
+// The tracks' names, quoted and joined by commas.
+std::string TrackNamesText(const std::vector<TrackSpec>& tracks);
+
+}  // namespace ema
+
+#endif  // EMA_COMMON_SCHEDULE_SCHEDULE_H_

@@ -1,0 +1,47 @@
+// emad's options, from its flags, its environment and its configuration file.
+
+#ifndef EMA_SERVER_DAEMON_OPTIONS_OPTIONS_H_
+#define EMA_SERVER_DAEMON_OPTIONS_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/core/limits.h"
+#include "server/log/log.h"
+#include "server/rpc/access.h"
+#include "server/storage/checkpointer.h"
+
+namespace ema {
+
+struct Options {
+  std::string listen;
+  std::string state_dir;
+  CheckpointOptions checkpoints;
+  bool no_checkpoints = false;
+  AccessOptions access;
+  std::string group;
+  Limits limits;
+  int64_t max_memory = 0;
+  std::string device = "cpu";
+  int threads = 1;
+  LogLevel log_level = LogLevel::kInfo;
+  LogFormat log_format = LogFormat::kText;
+  std::string metrics_listen;
+  double idle_exit_seconds = 0;
+  bool detach = false;
+  bool only_check = false;  // --print-config, which ParseOptions has printed.
+
+  // The flags, variables and lines that the rest came from, for a value that fails only in use.
+  std::string origins;
+  std::vector<std::string> unknown_variables;
+  std::vector<std::string> warnings;  // About values that are valid, and likely not meant.
+};
+
+// Returns the exit status if there is nothing more to do, as after --help or a mistake.
+std::optional<int> ParseOptions(int argc, char** argv, Options& options);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_DAEMON_OPTIONS_OPTIONS_H_

@@ -1,0 +1,60 @@
+// Reads a table of settings from flags, from the environment and from a TOML file.
+
+#ifndef EMA_SERVER_DAEMON_OPTIONS_SETTINGS_H_
+#define EMA_SERVER_DAEMON_OPTIONS_SETTINGS_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+
+namespace ema {
+
+// How a setting's text becomes a value, and back.
+struct Binding {
+  enum class Kind : uint8_t { kText, kNumber, kSwitch, kPath, kAddress };
+
+  Kind kind;
+  std::string placeholder;  // For --help, as in "SIZE".
+  // An error says only what is wrong with the text.
+  std::function<absl::Status(const std::string&)> set;
+  std::function<std::string()> get;
+  // If set, gives a warning about a text that is valid and likely not meant, or else nothing.
+  std::function<std::string(const std::string&)> doubt;
+};
+
+// "max-memory" is the flag --max-memory, $EMA_SIDECAR_MAX_MEMORY and the key max_memory.
+struct Setting {
+  std::string name;
+  Binding binding;
+  std::string help;
+  // If not empty, these take the place of the variable that its name gives. The first wins.
+  std::vector<std::string> variables;
+  // Variables that are read later, if the value is left empty. They too go before the file.
+  std::vector<std::string> left_to;
+
+  std::string group;   // Its heading in --help.
+  std::string origin;  // The flag, variable or line that gave its value. Empty for a default.
+  std::string doubt;   // What its binding says of that value.
+};
+
+// Sets each from the first that it is in: `flags`, which go by name, the environment, and `file`,
+// unless that is empty. An error names the flag, the variable, or the line and the key.
+absl::Status ApplySettings(std::vector<Setting>& settings,
+                           const std::map<std::string, std::string>& flags,
+                           const std::string& file);
+
+// The environment's EMA_SIDECAR_ variables that are neither a setting's nor among `others`. One
+// that is a slip of the fingers away from those is an error.
+absl::StatusOr<std::vector<std::string>> UnknownVariables(const std::vector<Setting>& settings,
+                                                          std::vector<std::string> others);
+
+// A file that gives the same values, with their origins as comments.
+std::string SettingsText(const std::vector<Setting>& settings);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_DAEMON_OPTIONS_SETTINGS_H_
