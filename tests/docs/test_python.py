@@ -1,188 +1,174 @@
-"""The Python in the README and the docs runs, each page's blocks in order."""
+"""The Python in the README and the manual runs as it is written."""
 
 import gc
 import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import ema_sidecar as es
 import pages
-from ema_sidecar import _open_trackers
-from harness import ROOT, emactl
-from training import one_rank, reset_accelerate
+from harness import ROOT
+from training import reset_accelerate
 
-# These get no prelude, and a process of their own.
-WHOLE_PROGRAMS = ["README.md", "docs/migrating.md", "docs/protocol.md", "docs/python.md"]
-FRAGMENTS = [p for p in pages.PAGES if p not in WHOLE_PROGRAMS and pages.python(p)]
+pytestmark = [
+    pytest.mark.usefixtures("daemon_of_page"),
+    pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*(LeafSpec|pin_memory)"),
+]
+
+
+def scripts(page):
+    """Saves each block that begins with a file's name, and returns the others."""
+    others = []
+    for block in pages.python(page):
+        if name := re.match(r"# (\w+\.py)\n", block.code):
+            Path(name[1]).write_text(block.code)
+        else:
+            others.append(block)
+    return others
 
 
 @pytest.fixture
-def daemon_of_page(new_daemon, tmp_path, monkeypatch):
-    daemon = new_daemon().start()
-    monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
-    monkeypatch.setenv("EMA_SIDECAR_STATE_DIR", str(daemon.state))
-    monkeypatch.chdir(tmp_path)
-    return daemon
+def run(daemon_of_page):
+    """Runs blocks in this process, which has imported torch already, and gives their variables."""
+    names = {}
+
+    def run(page, blocks=None, replacing=None):
+        for block in blocks or scripts(page):
+            code = "\n" * (block.line - 1) + block.code
+            for old, new in (replacing or {}).items():
+                code = code.replace(old, new)
+            names.clear()
+            exec(compile(code, ROOT / page, "exec"), names)
+        return names
+
+    gc.freeze()  # Collecting garbage is slow with this much imported.
+    yield run
+    reset_accelerate()
+    names.clear()
+    gc.collect()  # A drop-in ends its run when it is collected, and needs its daemon for that.
+    gc.unfreeze()
 
 
-@pytest.mark.parametrize("page", WHOLE_PROGRAMS)
-def test_a_whole_program_runs(page, daemon_of_page):
-    code = "\n".join(block.code for block in pages.python(page))
-    assert code
-    if page == "docs/protocol.md":
-        Path("proto").symlink_to(ROOT / "proto")
-        protoc = pages.code("docs/protocol.md", "grpc_tools.protoc")
-        subprocess.run(protoc.replace(".venv/bin/python", sys.executable), shell=True, check=True)
+def run_alone(page):
+    code = "\n".join(block.code for block in scripts(page))
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
 
 
-class Reader:
-    """Supplies what a page's fragments take for granted.
-
-    A method `before_PAGE` is a generator: it runs up to its next `yield` before each block.
-    """
-
-    def __init__(self, request):
-        self.request = request
-        self.hosts = {}
-        model = torch.nn.Linear(8, 8)
-        self.names = {
-            "torch": torch,
-            "es": es,
-            "model": model,
-            "eval_model": torch.nn.Linear(8, 8),
-            "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
-            "data": torch.randn(4, 2, 8),
-        }
-
-    def local(self, host):
-        """A daemon on this machine, for a host that a page names."""
-        if host not in self.hosts:
-            new_daemon = self.request.getfixturevalue("new_daemon")
-            self.hosts[host] = new_daemon("--no-checkpoints", address="127.0.0.1:0").start().address
-        return self.hosts[host]
-
-    def read(self, page):
-        stem = page.removeprefix("docs/").removesuffix(".md").replace("-", "_")
-        prelude = getattr(self, f"before_{stem}", lambda: iter(()))()
-        for block in pages.python(page):
-            next(prelude, None)
-            code = re.sub(r'"([\w.-]+):\d{4,5}"', lambda m: repr(self.local(m[1])), block.code)
-            exec(compile("\n" * (block.line - 1) + code, ROOT / page, "exec"), self.names)
-        next(prelude, None)
-
-    def before_daemon(self):
-        with es.Tracker(self.names["model"], name="saved", schedule=es.Constant(0.9)) as tracker:
-            tracker.snapshot().save("ema.safetensors")
-        _, *words = shlex.split(pages.code("docs/daemon.md", "emactl import"))
-        assert emactl(*words).returncode == 0
-        yield
-        assert self.names["tracker"].snapshot().step == 50001
-
-    def before_deltas(self):
-        yield
-        table = torch.nn.Embedding(16, 4, sparse=True)
-        table(torch.tensor([1, 5])).sum().backward()
-        tracker = es.Tracker(table, name="table", schedule=es.Constant(0), transport="delta")
-        self.names.update(table=table, tracker=tracker, learning_rate=0.1)
-        yield
-        assert torch.equal(tracker.snapshot().state_dict()["weight"], table.weight)
-
-    def before_gpu(self):
-        self.request.getfixturevalue("double")
-        yield
-        assert es.Client().stats("net").device == "cuda:0"
-        self.names["tracker"].close()
-        assert emactl("delete", "net").returncode == 0
-
-    def before_sharding(self):
-        from torch.distributed.fsdp import fully_shard
-
-        mesh = self.request.getfixturevalue("mesh")
-        self.names.update(fully_shard=lambda model: fully_shard(model, mesh=mesh), folder="saved")
-        yield
-        yield
-        assert self.names["tracker"].step == len(self.names["data"])
-        model = torch.nn.Linear(8, 8)
-        es.Tracker(model, name="lm", schedule=es.Constant(0), address=self.local("node-0")).close()
-        yield
-        assert torch.equal(self.names["eval_model"].weight, model.weight)
-
-    def before_frameworks(self):
-        import accelerate
-        import lightning
-        import transformers
-
-        self.request.addfinalizer(reset_accelerate)
-        batches = self.names["data"]
-
-        class Module(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.layer = torch.nn.Linear(8, 8)
-
-            def training_step(self, batch):
-                return self.layer(batch).square().mean()
-
-            def train_dataloader(self):
-                return torch.utils.data.DataLoader(batches, batch_size=None)
-
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), lr=0.1)
-
-            test_step, test_dataloader = training_step, train_dataloader
-
-        short = {"max_epochs": 1, "accelerator": "cpu", "logger": False}
-        self.names.update(module=Module(), Trainer=lambda **kw: lightning.Trainer(**short, **kw))
-        yield
-        assert es.Client().stats("resnet").step == len(batches)
-
-        sizes = {"vocab_size": 16, "n_positions": 4, "n_embd": 8, "n_layer": 1, "n_head": 2}
-        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-        model = transformers.GPT2LMHeadModel(config)
-        rows = [{"input_ids": row, "labels": row} for row in torch.randint(16, (8, 4))]
-        self.names.update(
-            model=model,
-            data=rows,
-            checkpoint=None,
-            arguments=transformers.TrainingArguments("out", max_steps=2, use_cpu=True),
-            Trainer=lambda *words, **kw: transformers.Trainer(*words, eval_dataset=rows, **kw),
-        )
-        yield
-        assert es.Client().stats("lora").step == 2
-
-        reset_accelerate()
-        self.names.update(
-            accelerator=accelerate.Accelerator(cpu=True),
-            optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
-            loader=torch.utils.data.DataLoader(rows, batch_size=4),
-        )
-        yield
-        assert es.Client().stats("unet").step == 2
-        yield
-        assert transformers.GPT2LMHeadModel.from_pretrained("unet-ema").config.n_embd == 8
+def step_of(name):
+    return es.Client().stats(name).step
 
 
-@pytest.fixture
-def mesh():
-    with one_rank() as mesh:
-        yield mesh
+def test_every_page_with_python_is_named_in_this_file():
+    text = Path(__file__).read_text()
+    assert [page for page in pages.PAGES if pages.python(page) and f'"{page}"' not in text] == []
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore:.*(LeafSpec|pin_memory)")
-@pytest.mark.parametrize("page", FRAGMENTS)
-def test_fragments_run_after_a_prelude(page, daemon_of_page, request):
-    earlier = set(_open_trackers.by_name)
-    gc.freeze()  # The frameworks collect garbage, which is slow with this much imported.
-    try:
-        Reader(request).read(page)
-    finally:
-        gc.unfreeze()
-        for key in _open_trackers.by_name.keys() - earlier:
-            _open_trackers.by_name[key].close()
+def test_the_readme_prints_the_last_step():
+    assert run_alone("README.md") == "100\n"
+
+
+def test_the_tutorial_prints_what_it_shows(shell):
+    assert not scripts("docs/tutorial.md")
+    install = pages.code("docs/tutorial.md", "scripts/wheel")
+    assert install == pages.code("docs/guides/install.md", "scripts/wheel")
+    for session in (
+        pages.code("docs/tutorial.md", "$ python train.py"),
+        pages.code("docs/tutorial.md", "$ python score.py"),
+        pages.code("docs/tutorial.md", "$ emactl list"),
+    ):
+        for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", session, re.MULTILINE):
+            assert shell(command) == re.sub("started emad .*\n", "", shown)  # Ours was running.
+
+
+def test_the_evaluator_of_a_plain_loop_scores_its_last_step(shell):
+    assert not scripts("docs/guides/own-loop.md")
+    output = shell(pages.code("docs/guides/own-loop.md", "python evaluate.py"))
+    assert "loss of the average:" in output
+    assert float(re.search(r"^300 (.*)", output, re.MULTILINE)[1]) < 0.01
+
+
+def test_diffusers_loads_the_average_that_the_daemon_has(run):
+    average = run("docs/guides/diffusers.md")["average"]
+    snapshot = es.Client().snapshot("unet")
+    assert snapshot.step == 5
+    torch.testing.assert_close(snapshot.state_dict(), dict(average.state_dict()), rtol=0, atol=0)
+
+
+def test_the_trainer_exports_its_average(run):
+    exported = run("docs/guides/trainer.md")["GPT2LMHeadModel"].from_pretrained("gpt2-ema")
+    snapshot = es.Client().snapshot("gpt2")
+    assert snapshot.step == 4
+    assert torch.equal(exported.lm_head.weight, snapshot.state_dict()["lm_head.weight"])
+
+
+@pytest.mark.parametrize(
+    ("page", "name", "step"),
+    [
+        ("docs/guides/accelerate.md", "net", 4),
+        ("docs/guides/lightning.md", "copier", 16),
+        ("docs/guides/sweep.md", "line", 1000),
+    ],
+)
+def test_a_guide_pushes_each_of_its_steps(page, name, step, run):
+    run(page)
+    assert step_of(name) == step
+
+
+def test_a_drop_in_is_lent_the_weights(run):
+    stats = es.Client().stats(run("docs/guides/replace-ema.md")["ema"].sidecar_name)
+    assert (stats.step, stats.capture) == (20, "lend")
+
+
+def test_a_run_resumes_and_an_imported_one_goes_on(run, shell):
+    page = "docs/guides/resume.md"
+    *first, last = scripts(page)
+    run(page, first)
+    assert (step_of("net"), step_of("imported")) == (20, 1)
+    shell(pages.code("docs/guides/resume.md", "emactl import"))
+    run(page, [last])
+    assert step_of("unet") == 50001
+
+
+def test_the_average_goes_to_a_gpu(run, double):
+    run("docs/guides/gpu.md", replacing={".cuda()": ""})  # PyTorch cannot train on the double.
+    stats = es.Client().stats("net")
+    assert (stats.step, stats.device) == (10, "cuda:0")
+    es.Client().delete("net")
+
+
+def test_deltas_go_to_a_daemon_on_tcp(run, new_daemon):
+    remote = new_daemon("--no-checkpoints", address="127.0.0.1:0").start()
+    run("docs/guides/remote.md", replacing={"ema-host:7411": remote.address})
+    stats = remote.client.stats("table")
+    assert (stats.step, stats.transport) == (10, "delta")
+
+
+def test_two_ranks_train_and_a_reader_gets_the_whole_model(
+    daemon_of_page, tcp_daemon, run, shell, monkeypatch
+):
+    page = "docs/guides/distributed.md"
+    reader = scripts(page)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torchrun = pages.code("docs/guides/distributed.md", "torchrun")
+    shell(torchrun.replace("torchrun", "python -m torch.distributed.run --local-addr=127.0.0.1"))
+    assert step_of("lm") == 10
+
+    hosts = {"node-0:7411": daemon_of_page.address, "node-1:7411": tcp_daemon.address}
+    model = run(page, reader, hosts)["model"]
+    pull = pages.code("docs/guides/distributed.md", "pull lm")
+    shell(re.sub(r"node-\d:7411", lambda host: hosts[host[0]], pull))
+    assert torch.equal(load_file("lm.safetensors")["weight"], model.weight)
+
+
+def test_generated_stubs_are_enough_for_a_client(shell):
+    Path("proto").symlink_to(ROOT / "proto")
+    shell(pages.code("docs/reference/protocol.md", "grpc_tools.protoc"))
+    run_alone("docs/reference/protocol.md")

@@ -24,7 +24,7 @@ def test_the_diffusion_example_sweeps_and_plots(tmp_path):
 def test_the_evaluator_logs_every_track_through_a_restart(new_daemon, tmp_path, monkeypatch):
     daemon = new_daemon().start()
     monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
-    lines = pages.code("docs/post-hoc.md", "tensorboard --logdir runs").splitlines()
+    lines = pages.code("docs/guides/own-loop.md", "tensorboard --logdir runs").splitlines()
     evaluate, train = (
         [sys.executable, ROOT / script, "--every=50", role]
         for _, script, role, *_ in map(str.split, lines[:2])

@@ -35,9 +35,9 @@ def test_everything_has_the_version_that_the_wheel_gets():
 def test_an_outside_project_links_the_installed_package(tmp_path, new_daemon):
     output_of("cmake", "--install", BUILD, "--prefix", tmp_path / "first")
     prefix = (tmp_path / "first").rename(tmp_path / "moved")
-    (tmp_path / "CMakeLists.txt").write_text(pages.code("docs/install.md", "find_package"))
+    (tmp_path / "CMakeLists.txt").write_text(pages.code("docs/reference/cpp.md", "project(models"))
     # The other public headers must be whole too.
-    source = '#include "ema/tracker.h"\n' + pages.code("docs/install.md", "int main")
+    source = '#include "ema/tracker.h"\n' + pages.code("docs/reference/cpp.md", "int main")
     (tmp_path / "models.cc").write_text(source)
     output_of("cmake", "-GNinja", "-S.", "-Bbuild", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=tmp_path)
     output_of("cmake", "--build", "build", cwd=tmp_path)

@@ -11,7 +11,7 @@ import torch
 import ema_sidecar as es
 from harness import BIN, ROOT, emad, wait_until
 
-PAGE = (ROOT / "docs/configuration.md").read_text()
+PAGE = (ROOT / "docs/reference/emad.md").read_text()
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_every_option_is_a_flag_a_variable_and_a_key_and_is_documented(file, mon
     flags = {"--" + key.replace("_", "-"): text for key, text in texts.items()}
     listed = set(re.findall(r"^  (--[a-z-]+)", emad("--help").stdout, re.MULTILINE))
     assert listed - {"--config", "--print-config", "--version"} == flags.keys()
-    pages = PAGE + (ROOT / "docs/limits.md").read_text()
+    pages = PAGE + (ROOT / "docs/reference/limits.md").read_text()
     assert [flag for flag in flags if not re.search(f"`{flag}[ `]", pages)] == []
 
     printed = emad(*(f"{flag}={text}" for flag, text in flags.items()), "--print-config").stdout

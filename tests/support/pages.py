@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
@@ -29,7 +29,7 @@ def python(page):
 
 
 def other_than_python(page):
-    return blocks(page, "sh", "bash", "cpp", "cmake", "yaml", "dockerfile")
+    return blocks(page, "sh", "bash", "console", "cpp", "cmake", "yaml", "dockerfile")
 
 
 def code(page, words):

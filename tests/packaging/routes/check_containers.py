@@ -29,8 +29,8 @@ def files_of(command):
     return words[2 : words.index("up")]
 
 
-DEMO = files_of(pages.code("docs/deployment.md", "compose.yaml up"))
-GPU_DEMO = files_of(pages.code("docs/deployment.md", "compose.gpu.yaml up"))
+DEMO = files_of(pages.code("docs/guides/containers.md", "compose.yaml up"))
+GPU_DEMO = files_of(pages.code("docs/guides/containers.md", "compose.gpu.yaml up"))
 
 
 def test_the_dockerfile_passes_hadolint(podman):
@@ -165,8 +165,8 @@ def test_the_lines_for_ones_own_compose_file(compose, tmp_path, user, with_group
     trainer["command"] = ["python", "-c", LARGE]
     texts = [
         yaml.dump({"services": {"trainer": trainer, "emad": {"network_mode": "none"}}}),
-        pages.code("docs/deployment.md", "stop_grace_period"),
-        *[pages.code("docs/deployment.md", "group_add")] * with_group,
+        pages.code("docs/guides/containers.md", "stop_grace_period"),
+        *[pages.code("docs/guides/containers.md", "group_add")] * with_group,
     ]
     flags = ["--project-name=own"]
     for number, text in enumerate(texts):

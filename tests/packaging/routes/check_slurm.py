@@ -67,13 +67,13 @@ def test_under_slurm_a_script_starts_a_daemon_for_its_job(sbatch, folder):
 
 
 def test_under_slurm_a_daemon_in_the_batch_script_outlasts_the_step(sbatch, folder):
-    assert "100" in sbatch(pages.code("docs/deployment.md", "#SBATCH")).splitlines()
+    assert "100" in sbatch(pages.code("docs/guides/slurm.md", "#SBATCH")).splitlines()
     assert (folder / "net.safetensors").exists()
     assert [*folder.glob("ema-state/1/**/*.safetensors")]
 
 
 def test_under_slurm_a_failed_training_fails_the_job_and_keeps_its_average(sbatch, folder):
     (folder / "train.py").write_text(README + "\nraise SystemExit(7)\n")
-    sbatch(pages.code("docs/deployment.md", "#SBATCH"), status=7)
+    sbatch(pages.code("docs/guides/slurm.md", "#SBATCH"), status=7)
     assert not (folder / "net.safetensors").exists()
     assert [*folder.glob("ema-state/1/**/*.safetensors")]

@@ -7,7 +7,7 @@ import pages
 from pages import ROOT
 
 # The Dockerfile runs the first line.
-_, INSTALL = pages.code("docs/install.md", "git+file").splitlines()
+_, INSTALL = pages.code("docs/guides/install.md", "git+file").splitlines()
 
 
 def test_pip_names_the_missing_packages_and_with_just_those_it_installs(
@@ -38,7 +38,9 @@ def test_pip_names_the_missing_packages_and_with_just_those_it_installs(
 
 
 def test_the_fragments_of_the_cpp_page_run_in_an_outside_project(podman, tmp_path):
-    training = pages.code("docs/cpp.md", "ema::Track(").replace("...", "int i = 0; i < 9; ++i")
+    training = pages.code("docs/reference/cpp.md", "ema::Track(").replace(
+        "...", "int i = 0; i < 9; ++i"
+    )
     training = training.replace("loss.", "network->forward(torch::ones(8)).sum().")
     (tmp_path / "trainer.cc").write_text(f"""
         #include <torch/nn/modules/linear.h>
@@ -52,8 +54,8 @@ def test_the_fragments_of_the_cpp_page_run_in_an_outside_project(podman, tmp_pat
           {training}
           EMA_RETURN_IF_ERROR(snapshot.Save("ema.safetensors"));
           EMA_RETURN_IF_ERROR(client.Delete("net"));
-          {pages.code("docs/cpp.md", "client.Import")}
-          {pages.code("docs/cpp.md", "client.Hold")}
+          {pages.code("docs/reference/cpp.md", "client.Import")}
+          {pages.code("docs/reference/cpp.md", "client.Hold")}
           EMA_ASSIGN_OR_RETURN(const ema::Snapshot again, client.GetSnapshot("net"));
           std::cout << snapshot.step() << " " << again.step() << " ";
           return absl::OkStatus();
@@ -62,12 +64,13 @@ def test_the_fragments_of_the_cpp_page_run_in_an_outside_project(podman, tmp_pat
         int main() {{ std::cout << Run() << "\\n"; }}
     """)
     head = "cmake_minimum_required(VERSION 3.25)\nproject(trainer CXX)\n"
-    project = (
-        f"{head}add_executable(trainer trainer.cc)\n{pages.code('docs/cpp.md', 'find_package')}"
-    )
+    linking = pages.code("docs/reference/cpp.md", "ema_sidecar::torch")
+    project = f"{head}add_executable(trainer trainer.cc)\n{linking}"
     (tmp_path / "CMakeLists.txt").write_text(project)
     options = {"env": os.environ | {"HOME": str(tmp_path)}}
-    podman.host("bash", "-c", pages.code("docs/install.md", "cmake --install"), cwd=ROOT, **options)
+    podman.host(
+        "bash", "-c", pages.code("docs/reference/cpp.md", "cmake --install"), cwd=ROOT, **options
+    )
     commands = """
         cmake -GNinja -S. -Bbuild -DCMAKE_PREFIX_PATH=$HOME/.local && cmake --build build
         export EMA_SIDECAR_ADDRESS=unix:$(mktemp -d)/emad.sock

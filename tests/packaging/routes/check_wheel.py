@@ -15,12 +15,14 @@ USER = 2000
 README = pages.python("README.md")[0].code
 # The oldest and the newest, each with the torch that a user there has.
 TORCH = {"3.10": "torch==2.4.1", "3.15": "torch"}
-assert pages.code("README.md", "scripts/wheel") == pages.code("docs/install.md", "scripts/wheel")
+assert pages.code("README.md", "scripts/wheel") == pages.code(
+    "docs/guides/install.md", "scripts/wheel"
+)
 
 
 def documented(version):
     """The commands that build and install."""
-    commands = pages.code("docs/install.md", "scripts/wheel").replace("3.11", version)
+    commands = pages.code("docs/guides/install.md", "scripts/wheel").replace("3.11", version)
     return commands.replace("cp311", f"cp{version.replace('.', '')}").splitlines()
 
 

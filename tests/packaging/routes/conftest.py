@@ -127,7 +127,7 @@ def stage(podman, base, compiler_cache):
 @pytest.fixture(scope="session")
 def image(stage):
     """The docs' command, with a base that needs no registry."""
-    words = pages.code("docs/deployment.md", "docker build").split()
+    words = pages.code("docs/guides/containers.md", "docker build").split()
     assert words[words.index("-f") + 1] == "docker/Dockerfile"
     image = stage(words[words.index("--target") + 1])
     assert image == f"localhost/{words[words.index('-t') + 1]}"

@@ -21,7 +21,7 @@ from harness import ROOT, Daemon, emad, wait_until
 from shards import start_shards
 
 MONITORING = ROOT / "monitoring"
-PAGE = (ROOT / "docs/monitoring.md").read_text()
+PAGE = (ROOT / "docs/reference/metrics.md").read_text()
 METRIC = r"\bema_[a-z_]+"
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -135,7 +135,8 @@ def test_each_alert_fires_when_it_should_and_is_documented():
     promtool("test", "rules", cases)
     alerts = set(re.findall(r"alert: (\w+)", (MONITORING / "alerts.yml").read_text()))
     assert alerts == set(re.findall(r"alertname: (\w+)", cases.read_text()))
-    assert alerts == set(re.findall(r"`(Ema[A-Z]\w+)`", PAGE))
+    guide = (ROOT / "docs/guides/monitor.md").read_text()
+    assert alerts == set(re.findall(r"`(Ema[A-Z]\w+)`", guide))
 
 
 @pytest.fixture
