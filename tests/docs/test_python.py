@@ -111,7 +111,7 @@ def test_the_trainer_exports_its_average(run):
 @pytest.mark.parametrize(
     ("page", "name", "step"),
     [
-        ("docs/guides/accelerate.md", "net", 4),
+        ("docs/guides/accelerate.md", "acc", 4),
         ("docs/guides/lightning.md", "copier", 16),
         ("docs/guides/sweep.md", "line", 1000),
     ],
@@ -130,17 +130,17 @@ def test_a_run_resumes_and_an_imported_one_goes_on(run, shell):
     page = "docs/guides/resume.md"
     *first, last = scripts(page)
     run(page, first)
-    assert (step_of("net"), step_of("imported")) == (20, 1)
+    assert (step_of("job"), step_of("imported")) == (20, 1)
     shell(pages.code("docs/guides/resume.md", "emactl import"))
     run(page, [last])
-    assert step_of("unet") == 50001
+    assert step_of("base") == 50001
 
 
 def test_the_average_goes_to_a_gpu(run, double):
     run("docs/guides/gpu.md", replacing={".cuda()": ""})  # PyTorch cannot train on the double.
-    stats = es.Client().stats("net")
+    stats = es.Client().stats("on-gpu")
     assert (stats.step, stats.device) == (10, "cuda:0")
-    es.Client().delete("net")
+    es.Client().delete("on-gpu")
 
 
 def test_deltas_go_to_a_daemon_on_tcp(run, new_daemon):
