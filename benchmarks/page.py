@@ -18,7 +18,7 @@ Cells = Iterator[Sequence[str]]
 BEGIN = "<!-- scripts/benchmark writes from here -->"
 END = "<!-- to here -->"
 CHART = "images/waits.png"
-_WORKING_MIB = {"shm": 32, "stream": 48}  # As docs/concepts.md states.
+_WORKING_MIB = {"shm": 32, "stream": 48}  # As docs/guides/sizing.md states.
 
 
 def _cases(figures: Figures) -> Iterator[tuple[str, Workload, Figures]]:

@@ -62,7 +62,7 @@ if(missing_packages)
   list(JOIN missing_packages " " missing_packages)
   message(FATAL_ERROR "System packages are missing. On Debian, run:\n"
                       "  apt-get install ${missing_packages}\n"
-                      "With no root, see scripts/wheel in docs/install.md.")
+                      "With no root, see scripts/wheel in docs/guides/install.md.")
 endif()
 
 # Sets `result` to the folder of a Python package. With no such package it is empty, unless REQUIRED.

@@ -1,5 +1,5 @@
 # From the checkout's root: docker build -f docker/Dockerfile --target cpu -t ema-sidecar:cpu .
-# The other target is cuda. See docs/deployment.md.
+# The other target is cuda. See docs/guides/containers.md.
 #
 # Debian's packages are not pinned, since a security update removes the older version.
 # hadolint global ignore=DL3008

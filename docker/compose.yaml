@@ -1,4 +1,4 @@
-# The sidecar, the demo's trainer and its evaluator. See docs/deployment.md.
+# The sidecar, the demo's trainer and its evaluator. See docs/guides/containers.md.
 name: ema-sidecar-demo
 
 x-service: &service

@@ -1,4 +1,4 @@
-# The demo's trainer as a Job, with emad as a native sidecar. See docs/deployment.md.
+# The demo's trainer as a Job, with emad as a native sidecar. See docs/guides/containers.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

@@ -1,4 +1,4 @@
-# Prometheus alert rules for emad. docs/monitoring.md says what to do about each.
+# Prometheus alert rules for emad. docs/guides/monitor.md says what to do about each.
 groups:
   - name: ema-sidecar
     rules:

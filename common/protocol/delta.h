@@ -1,4 +1,4 @@
-// Lossless deltas between two steps' weights. docs/protocol.md specifies the format.
+// Lossless deltas between two steps' weights. docs/reference/protocol.md specifies the format.
 
 #ifndef EMA_COMMON_PROTOCOL_DELTA_H_
 #define EMA_COMMON_PROTOCOL_DELTA_H_

@@ -1,4 +1,4 @@
-// Decay schedules as data. The daemon evaluates them; docs/schedules.md gives the formulas.
+// Decay schedules as data. The daemon evaluates them; docs/reference/schedules.md has each formula.
 
 #ifndef EMA_COMMON_SCHEDULE_SCHEDULE_H_
 #define EMA_COMMON_SCHEDULE_SCHEDULE_H_

@@ -1,4 +1,4 @@
-// What the daemon refuses to go past. docs/limits.md describes each, and emad has a flag for it.
+// What the daemon refuses to go past. docs/reference/limits.md describes each, and its flag.
 
 #ifndef EMA_SERVER_CORE_LIMITS_H_
 #define EMA_SERVER_CORE_LIMITS_H_

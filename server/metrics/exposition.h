@@ -1,5 +1,5 @@
 // The daemon's metrics. They are read from the stats at each scrape, so nothing is counted twice,
-// and a model that has gone has none. docs/monitoring.md lists them.
+// and a model that has gone has none. docs/reference/metrics.md lists them.
 
 #ifndef EMA_SERVER_METRICS_EXPOSITION_H_
 #define EMA_SERVER_METRICS_EXPOSITION_H_

@@ -1,4 +1,4 @@
-// The manifest.json of a checkpoint or of an archive's entry, as docs/checkpoints.md specifies it.
+// The manifest.json of a checkpoint or of an archive's entry, as in docs/reference/formats.md.
 // Nothing here does I/O.
 
 #ifndef EMA_SERVER_STORAGE_MANIFEST_H_

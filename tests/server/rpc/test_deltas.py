@@ -1,4 +1,4 @@
-"""Deltas from nothing but generated stubs, as docs/protocol.md specifies them."""
+"""Deltas from nothing but generated stubs, as docs/reference/protocol.md specifies them."""
 
 import pytest
 import xxhash
