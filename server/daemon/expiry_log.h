@@ -3,7 +3,7 @@
 
 #include <thread>
 
-#include "server/rpc/access.h"
+#include "server/rpc/connections/access.h"
 
 namespace ema {
 

@@ -30,9 +30,9 @@
 #include "server/log/log.h"
 #include "server/metrics/endpoint.h"
 #include "server/metrics/exposition.h"
-#include "server/rpc/fd_server.h"
-#include "server/rpc/service.h"
-#include "server/storage/checkpointer.h"
+#include "server/rpc/connections/fd_server.h"
+#include "server/rpc/service/service.h"
+#include "server/storage/checkpoint/checkpointer.h"
 
 namespace ema {
 namespace {

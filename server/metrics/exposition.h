@@ -6,8 +6,8 @@
 
 #include <string>
 
-#include "server/core/registry.h"
-#include "server/storage/checkpointer.h"
+#include "server/core/model/registry.h"
+#include "server/storage/checkpoint/checkpointer.h"
 
 namespace ema {
 

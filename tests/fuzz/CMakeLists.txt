@@ -1,7 +1,8 @@
 # Built by scripts/fuzz, with the preset "fuzz".
 
 # The handlers, without the gRPC server in front of them.
-set(handlers access connections delta_weights fd_server push register shared_weights snapshot)
+set(handlers connections/access connections/connections connections/fd_server
+  handlers/delta_weights handlers/push handlers/register handlers/shared_weights handlers/snapshot)
 list(TRANSFORM handlers REPLACE ".+" "${PROJECT_SOURCE_DIR}/server/rpc/\\0.cc")
 add_library(ema_handlers STATIC ${handlers})
 target_include_directories(ema_handlers PRIVATE ${PROJECT_SOURCE_DIR})

@@ -6,7 +6,7 @@
 
 #include "common/protocol/fd_socket.h"
 #include "ema/v1/fd_socket.pb.h"
-#include "server/rpc/fd_server.h"
+#include "server/rpc/connections/fd_server.h"
 #include "tests/fuzz/fuzzed_daemon.h"
 
 namespace ema {

@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "server/log/log.h"
-#include "server/rpc/connections.h"
+#include "server/rpc/connections/connections.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace ema {

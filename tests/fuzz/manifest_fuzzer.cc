@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <string>
 
-#include "server/storage/manifest.h"
+#include "server/storage/files/manifest.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const absl::string_view text(reinterpret_cast<const char*>(data), size);

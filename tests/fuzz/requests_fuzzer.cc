@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <span>
 
-#include "server/rpc/handlers.h"
+#include "server/rpc/handlers/handlers.h"
 #include "tests/fuzz/fuzzed_daemon.h"
 
 namespace ema {

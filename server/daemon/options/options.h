@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "server/core/limits.h"
+#include "server/core/run/limits.h"
 #include "server/log/log.h"
-#include "server/rpc/access.h"
-#include "server/storage/checkpointer.h"
+#include "server/rpc/connections/access.h"
+#include "server/storage/checkpoint/checkpointer.h"
 
 namespace ema {
 

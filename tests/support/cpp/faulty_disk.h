@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "common/base/status.h"
-#include "server/storage/file_system.h"
+#include "server/storage/files/file_system.h"
 
 namespace ema {
 

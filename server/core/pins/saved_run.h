@@ -1,0 +1,36 @@
+// What a checkpoint takes from a model.
+
+#ifndef EMA_SERVER_CORE_PINS_SAVED_RUN_H_
+#define EMA_SERVER_CORE_PINS_SAVED_RUN_H_
+
+#include <cstdint>
+#include <memory>
+
+#include "server/core/intake/upload.h"
+
+namespace ema {
+
+// Where a run stands: enough to tell whether a checkpoint is behind. It holds no buffer.
+struct RunMark {
+  RunIdentity identity;
+  RunState state = RunState::kRunning;  // As readers are told.
+  bool transient = false;
+  int64_t step = 0;       // Of the version.
+  int64_t last_step = 0;  // The last that was answered.
+  std::weak_ptr<const Version> version;
+};
+
+// A run at one instant.
+struct SavedRun {
+  // The same, without the tracks that are not archived.
+  SavedRun ArchivedTracks() const;
+
+  RunMark mark;
+  Registration registration;  // The one that restores it.
+  Version version;            // On the host. It does not change.
+  bool synthesized = false;   // Its tracks were made from an archive, and no run has them.
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_CORE_PINS_SAVED_RUN_H_

@@ -1,0 +1,49 @@
+// The Reserve RPC.
+
+#include <memory>
+
+#include "common/protocol/wire/wire.h"
+#include "server/rpc/handlers/handlers.h"
+
+namespace ema {
+namespace {
+
+absl::Status Describe(const Reservation& reservation, const std::shared_ptr<Model>& model,
+                      v1::ReserveResponse& response) {
+  // In this order, so that a run is never seen to end without a step that it had pinned before.
+  const std::optional<RunMark> now = model ? std::optional(model->Mark()) : std::nullopt;
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> run, reservation.pinned());
+  if (!run && !now) return absl::AbortedError("it was replaced or deleted");
+  const RunMark& mark = run ? run->mark : *now;
+  response.set_pinned(run != nullptr);
+  response.set_answered_step(mark.last_step);
+  response.set_run_id(mark.identity.run_id);
+  response.set_state(ToWire(mark.state));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status HandleReserve(CallContext& call, Reader<v1::ReserveRequest> read,
+                           Writer<v1::ReserveResponse> write) {
+  v1::ReserveRequest request;
+  if (!read(request)) return InvalidError("there is no request");
+  call.model = request.name();
+  EMA_ASSIGN_OR_RETURN(const Claim stream, call.connections.AdmitStream());
+  EMA_ASSIGN_OR_RETURN(const Claim held, call.connections.AdmitSnapshot());
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> found, call.registry.Find(call.model));
+  EMA_ASSIGN_OR_RETURN(
+      const std::shared_ptr<Reservation> reservation,
+      found->Reserve(request.has_step() ? std::optional(request.step()) : std::nullopt));
+  call.registry.RequestTending();
+  const std::weak_ptr<Model> model = std::exchange(found, nullptr);
+
+  v1::ReserveResponse response;
+  response.set_reservation_id(call.connections.AddReservation(reservation));
+  do {
+    EMA_RETURN_IF_ERROR(Describe(*reservation, model.lock(), response));
+  } while (write(response) && read(request));
+  return absl::OkStatus();
+}
+
+}  // namespace ema

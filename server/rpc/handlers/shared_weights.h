@@ -1,0 +1,33 @@
+// Turns the locations that a push names into addresses that are safe to read.
+
+#ifndef EMA_SERVER_RPC_HANDLERS_SHARED_WEIGHTS_H_
+#define EMA_SERVER_RPC_HANDLERS_SHARED_WEIGHTS_H_
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/protocol/commit_word.h"
+#include "ema/v1/service.pb.h"
+#include "server/core/shadow/update.h"
+#include "server/rpc/connections/connections.h"
+
+namespace ema {
+
+struct SharedWeights {
+  std::vector<WeightsPart> parts;
+  std::optional<CommitWord> commit;
+  bool any_on_gpu = false;
+  std::map<uint64_t, std::shared_ptr<const Region>> regions;  // Keeps all of the above mapped.
+};
+
+// Checks every range against its region. `message` and `update` outlive the result.
+absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& message,
+                                                   const Update& update,
+                                                   const Connection& connection);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_RPC_HANDLERS_SHARED_WEIGHTS_H_

@@ -1,0 +1,94 @@
+// The Synthesize RPC.
+
+#include <memory>
+#include <utility>
+
+#include "common/base/stopwatch.h"
+#include "server/log/log.h"
+#include "server/rpc/handlers/handlers.h"
+
+namespace ema {
+namespace {
+
+absl::StatusOr<SavedRun> Pinned(const Reservation& reservation) {
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> run, reservation.pinned());
+  if (!run) return StepError("step ", reservation.step(), " is reserved, and has not come yet");
+  return *run;
+}
+
+// It has no version unless that is needed, since a GPU's would have to be copied.
+absl::StatusOr<SavedRun> Present(CallContext& call, uint64_t reservation_id,
+                                 const SynthesisRequest& request) {
+  std::shared_ptr<Reservation> reservation;
+  if (reservation_id != 0) {
+    EMA_ASSIGN_OR_RETURN(reservation, call.connections.FindReservation(reservation_id));
+    return Pinned(*reservation);
+  }
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(call.model));
+  SavedRun run = model->Describe();
+  if (!model->IsArchived() || !request.IsForPresent(run)) return run;
+  EMA_ASSIGN_OR_RETURN(reservation, model->Reserve(std::nullopt));
+  call.registry.RequestTending();
+  return Pinned(*reservation);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Reservation>> Synthesize(CallContext& call,
+                                                        const v1::SynthesizeRequest& request,
+                                                        MixProgress progress,
+                                                        v1::SynthesizeResponse& response) {
+  const Stopwatch time;
+  const SynthesisRequest wanted{{request.sigma_rels().begin(), request.sigma_rels().end()},
+                                request.has_step() ? std::optional(request.step()) : std::nullopt,
+                                {request.names().begin(), request.names().end()}};
+  EMA_RETURN_IF_ERROR(wanted.Validate());
+  EMA_ASSIGN_OR_RETURN(SavedRun present, Present(call, request.reservation_id(), wanted));
+  if (ArchivedSchedule(present.registration.tracks) == nullptr || call.archiver == nullptr) {
+    return InvalidError("it has no archive to make other averages from; that takes the schedule ",
+                        "PostHoc from the start of training");
+  }
+  present = present.ArchivedTracks();
+  EMA_ASSIGN_OR_RETURN(const Placement host, call.registry.devices().Find("cpu"));
+  EMA_ASSIGN_OR_RETURN(Synthesized result,
+                       call.archiver->Synthesize(present, wanted, *host.host, progress));
+  for (size_t i = 0; i < result.averages.size(); ++i) {
+    v1::Synthesis& average = *response.add_averages();
+    average.set_track(result.run.registration.tracks[i].name);
+    average.set_sigma_rel(wanted.sigma_rels[i]);
+    average.set_profile_error(result.averages[i].profile_error);
+    for (const std::string& warning : result.averages[i].warnings) average.add_warnings(warning);
+  }
+  const int64_t step = result.run.version.tracks.front().progress.step;
+  Log(LogLevel::kInfo, "synthesized",
+      {{"model", call.model},
+       {"step", step},
+       {"averages", result.averages.size()},
+       {"seconds", time.Seconds()}});
+  auto holder = std::make_shared<Reservation>(*host.host, step, std::vector<Claim>());
+  holder->Pin(std::make_shared<const SavedRun>(std::move(result.run)));
+  return holder;
+}
+
+absl::Status HandleSynthesize(CallContext& call, Reader<v1::SynthesizeRequest> read,
+                              Writer<v1::SynthesizeResponse> write) {
+  v1::SynthesizeRequest request;
+  if (!read(request)) return InvalidError("there is no request");
+  call.model = request.name();
+  EMA_ASSIGN_OR_RETURN(const Claim stream, call.connections.AdmitStream());
+  EMA_ASSIGN_OR_RETURN(const Claim held, call.connections.AdmitSnapshot());
+  v1::SynthesizeResponse response;
+  const auto progress = [&](int64_t read_bytes, int64_t total_bytes) {
+    response.set_read_bytes(read_bytes);
+    response.set_total_bytes(total_bytes);
+    return !call.cancelled() && write(response);
+  };
+  const auto result = Synthesize(call, request, progress, response);
+  call.registry.RequestTending();
+  EMA_RETURN_IF_ERROR(result.status());
+  response.set_reservation_id(call.connections.AddReservation(*result));
+  for (bool open = write(response); open;) open = read(request);
+  return absl::OkStatus();
+}
+
+}  // namespace ema

@@ -1,0 +1,424 @@
+// The daemon's only file that sees gRPC's server.
+
+#include "server/rpc/service/service.h"
+
+#include <grpc/grpc_security_constants.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <grpcpp/support/server_interceptor.h>
+
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <latch>
+#include <thread>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "common/base/release.h"
+#include "common/base/text.h"
+#include "common/os/process_limits.h"
+#include "common/protocol/wire/grpc_status.h"
+#include "common/protocol/wire/wire.h"
+#include "ema/v1/service.grpc.pb.h"
+#include "server/log/log.h"
+#include "server/rpc/handlers/handlers.h"
+#include "server/rpc/service/releases.h"
+#include "server/rpc/service/watched_calls.h"
+
+namespace ema {
+namespace {
+
+// A shared-memory push names every tensor in its one header, at some 20 bytes each.
+constexpr int kMaxRequestBytes = 64 << 20;
+// Pushes under way finish in any case. This is only how long idle streams get to notice.
+constexpr std::chrono::milliseconds kStopGrace(200);
+constexpr std::chrono::milliseconds kStopPoll(5);
+// Over TCP, a trainer whose machine has vanished is noticed within the sum of these.
+constexpr int kKeepaliveMilliseconds = 60'000;
+constexpr int kKeepaliveTimeoutMilliseconds = 240'000;
+
+// Empty if the client has not sent it.
+absl::string_view FieldOf(const grpc::ServerContext& context, const char* name) {
+  const auto field = context.client_metadata().find(name);
+  if (field == context.client_metadata().end()) return "";
+  return {field->second.data(), field->second.size()};
+}
+
+absl::Status Authorize(const Access& access, const grpc::ServerContext& context, const char* rpc,
+                       Right needed) {
+  // gRPC has verified any certificate that came.
+  if (access.needs_certificate() &&
+      context.auth_context()->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty()) {
+    return absl::UnauthenticatedError(
+        "the daemon needs a client certificate; set $EMA_SIDECAR_TLS_CERT and "
+        "$EMA_SIDECAR_TLS_KEY");
+  }
+  const absl::string_view token = absl::StripPrefix(FieldOf(context, kTokenField), kTokenPrefix);
+  EMA_ASSIGN_OR_RETURN(const Right right, access.RightOf(token));
+  return CheckRight(right, needed, rpc);
+}
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Access& access) {
+  if (!access.uses_tls()) return grpc::InsecureServerCredentials();
+  // A client with no certificate gets as far as Authorize, which can tell it what is wrong.
+  grpc::SslServerCredentialsOptions options(access.needs_certificate()
+                                                ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
+                                                : GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE);
+  options.pem_root_certs = access.client_ca();
+  options.pem_key_cert_pairs.push_back({access.identity().key, access.identity().certificates});
+  return grpc::SslServerCredentials(options);
+}
+
+class Service final : public v1::EmaService::Service {
+ public:
+  Service(Registry& registry, Connections& connections, Checkpointer& checkpointer)
+      : registry_(registry), connections_(connections), checkpointer_(checkpointer) {}
+
+  void BeginServing() { refusal_ = nullptr; }
+  void StopServing() { refusal_ = "it is stopping"; }
+
+  std::optional<uint64_t> CallsIfQuiet() const {
+    const uint64_t ended = ended_;
+    return ended == begun_ ? std::optional(ended) : std::nullopt;
+  }
+
+  grpc::Status Attach(
+      grpc::ServerContext* context,
+      grpc::ServerReaderWriter<v1::AttachResponse, v1::AttachRequest>* stream) override {
+    return Run(context, "Attach", [&](CallContext& /*call*/) {
+      v1::AttachResponse response;
+      response.set_connection_id(
+          connections_.Open(Fd(), [context] { context->TryCancel(); })->id());
+      absl::Status status;
+      v1::AttachRequest request;
+      for (bool open = stream->Write(response); open && stream->Read(&request);) {
+        if (request.hold().empty()) continue;
+        status = connections_.Hold(response.connection_id(), request.hold());
+        response.set_held(request.hold());
+        open = status.ok() && stream->Write(response);
+      }
+      connections_.Close(response.connection_id());
+      return status;
+    });
+  }
+
+  grpc::Status Register(grpc::ServerContext* context,
+                        grpc::ServerReader<v1::RegisterRequest>* reader,
+                        v1::RegisterResponse* response) override {
+    return Run(context, "Register", [&](CallContext& call) {
+      absl::Status status = HandleRegister(
+          call, [&](v1::RegisterRequest& message) { return reader->Read(&message); }, *response);
+      const std::optional<std::string> warning = checkpointer_.WarningFor(call.model);
+      if (warning && !response->resumed()) response->add_warnings(*warning);
+      return status;
+    });
+  }
+
+  grpc::Status Push(grpc::ServerContext* context, grpc::ServerReader<v1::PushRequest>* reader,
+                    v1::PushResponse* response) override {
+    return Run(context, "Push", [&](CallContext& call) {
+      absl::Status status = HandlePush(
+          call, [&](v1::PushRequest& message) { return reader->Read(&message); }, *response);
+      if (const auto step = checkpointer_.DurableStep(call.model))
+        response->set_durable_step(*step);
+      return status;
+    });
+  }
+
+  grpc::Status Finish(grpc::ServerContext* context, const v1::FinishRequest* request,
+                      v1::FinishResponse* response) override {
+    return Run(context, "Finish", [&](CallContext& call) -> absl::Status {
+      call.model = request->name();
+      EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
+      EMA_RETURN_IF_ERROR(model->Finish(request->tracker_id(), request->failed(),
+                                        request->trainer_wait_seconds(), StallSeconds(*request)));
+      registry_.RequestTending();
+      Log(LogLevel::kInfo, request->failed() ? "failed" : "finished",
+          {{"model", call.model}, {"step", model->Stats().step}});
+      connections_.DeleteSpent();
+      // The job may end now, and take the daemon with it.
+      if (checkpointer_.enabled() && !model->Mark().transient) {
+        response->set_checkpoint_error(
+            Printable(checkpointer_.Save(call.model).status().message()));
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Snapshot(grpc::ServerContext* context, const v1::SnapshotRequest* request,
+                        grpc::ServerWriter<v1::SnapshotResponse>* writer) override {
+    return Run(context, "Snapshot", [&](CallContext& call) {
+      return HandleSnapshot(call, *request,
+                            [&](const v1::SnapshotResponse& out) { return writer->Write(out); });
+    });
+  }
+
+  grpc::Status Reserve(
+      grpc::ServerContext* context,
+      grpc::ServerReaderWriter<v1::ReserveResponse, v1::ReserveRequest>* stream) override {
+    return Run(context, "Reserve", [&](CallContext& call) {
+      return HandleReserve(
+          call, [&](v1::ReserveRequest& message) { return stream->Read(&message); },
+          [&](const v1::ReserveResponse& out) { return stream->Write(out); });
+    });
+  }
+
+  grpc::Status Synthesize(
+      grpc::ServerContext* context,
+      grpc::ServerReaderWriter<v1::SynthesizeResponse, v1::SynthesizeRequest>* stream) override {
+    return Run(context, "Synthesize", [&](CallContext& call) {
+      return HandleSynthesize(
+          call, [&](v1::SynthesizeRequest& message) { return stream->Read(&message); },
+          [&](const v1::SynthesizeResponse& out) { return stream->Write(out); });
+    });
+  }
+
+  grpc::Status Watch(grpc::ServerContext* context, const v1::WatchRequest* request,
+                     grpc::ServerWriter<v1::WatchResponse>* writer) override {
+    return Run(context, "Watch", [&](CallContext& call) {
+      return HandleWatch(call, *request,
+                         [&](const v1::WatchResponse& out) { return writer->Write(out); });
+    });
+  }
+
+  grpc::Status List(grpc::ServerContext* context, const v1::ListRequest* /*request*/,
+                    v1::ListResponse* response) override {
+    return Run(context, "List", [&](CallContext& /*call*/) {
+      for (const auto& entry : registry_.All()) response->add_names(entry.first);
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Stats(grpc::ServerContext* context, const v1::StatsRequest* request,
+                     v1::StatsResponse* response) override {
+    return Run(context, "Stats", [&](CallContext& call) -> absl::Status {
+      call.model = request->name();
+      if (call.model.empty() || request->with_shards()) {
+        for (const auto& entry :
+             call.model.empty() ? registry_.All() : registry_.Family(call.model)) {
+          *response->add_models() = ToWire(checkpointer_.StatsOf(*entry.second));
+        }
+        return absl::OkStatus();
+      }
+      EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
+      *response->add_models() = ToWire(checkpointer_.StatsOf(*model));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Delete(grpc::ServerContext* context, const v1::DeleteRequest* request,
+                      v1::DeleteResponse* /*response*/) override {
+    return Run(context, "Delete", [&](CallContext& call) {
+      call.model = request->name();
+      EMA_RETURN_IF_ERROR(checkpointer_.Delete(call.model, request->checkpoints()));
+      Log(LogLevel::kInfo, "deleted",
+          {{"model", call.model}, {"checkpoints", request->checkpoints() ? "removed" : "kept"}});
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Checkpoint(grpc::ServerContext* context, const v1::CheckpointRequest* request,
+                          v1::CheckpointResponse* response) override {
+    return Run(context, "Checkpoint", [&](CallContext& call) -> absl::Status {
+      call.model = request->name();
+      std::vector<Checkpointer::Durable> saved;
+      if (request->reservation_id() != 0) {
+        EMA_ASSIGN_OR_RETURN(const auto reserved,
+                             connections_.FindReservation(request->reservation_id()));
+        EMA_ASSIGN_OR_RETURN(const auto run, reserved->pinned());
+        if (!run) return StepError("step ", reserved->step(), " has not come yet");
+        if (run->synthesized) return InvalidError("a synthesised average is no step of a run");
+        EMA_ASSIGN_OR_RETURN(saved.emplace_back(),
+                             checkpointer_.Save(run->registration.name, run.get()));
+      } else if (call.model.empty()) {
+        EMA_ASSIGN_OR_RETURN(saved, checkpointer_.SaveAll());
+      } else {
+        EMA_ASSIGN_OR_RETURN(saved.emplace_back(), checkpointer_.Save(call.model));
+      }
+      for (const auto& [name, step, bytes] : saved) {
+        v1::CheckpointResponse::Durable& model = *response->add_models();
+        model.set_name(name);
+        model.set_step(step);
+        model.set_bytes(bytes);
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Inquire(grpc::ServerContext* context, const v1::InquireRequest* request,
+                       v1::InquireResponse* response) override {
+    // A reader may ask about a reader's call, and may end none.
+    const Right needed = request->give_up() ? Right::kFull : watched_.RightOf(request->call_id());
+    return Run(context, "Inquire", needed, [&](CallContext& /*call*/) {
+      if (request->give_up()) watched_.GiveUp(request->call_id());
+      const auto [under_way, at_work] = watched_.Inquire(request->call_id());
+      response->set_under_way(under_way);
+      response->set_at_work(at_work);
+      return absl::OkStatus();
+    });
+  }
+
+ private:
+  grpc::Status Run(grpc::ServerContext* context, const char* rpc,
+                   absl::FunctionRef<absl::Status(CallContext&)> handler) {
+    return Run(context, rpc, RightFor(rpc), handler);
+  }
+
+  // Checks the caller's right, counts the call, and names the model in its error and logs that.
+  grpc::Status Run(grpc::ServerContext* context, const char* rpc, Right needed,
+                   absl::FunctionRef<absl::Status(CallContext&)> handler) {
+    ++begun_;
+    const absl::Cleanup count = [this] { ++ended_; };
+    if (const char* refusal = refusal_) return {grpc::StatusCode::UNAVAILABLE, refusal};
+    uint64_t id = 0;
+    if (!absl::SimpleAtoi(FieldOf(*context, kCallField), &id)) id = 0;
+    const absl::string_view name = rpc;
+    watched_.Begin(id, needed, /*needs_disk=*/name != "Push" && name != "Register");
+    const absl::Cleanup unwatch = [&] { watched_.End(id); };
+    const auto cancelled = [&] { return context->IsCancelled() || watched_.IsGivenUp(id); };
+    CallContext call{registry_, connections_, cancelled, checkpointer_.archiver()};
+    absl::Status status = Authorize(connections_.access(), *context, rpc, needed);
+    if (status.ok()) releases_.Note(FieldOf(*context, kReleaseField));
+    if (status.ok() && checkpointer_.read_only() && needed > Right::kRead) {
+      status = absl::PermissionDeniedError(absl::StrCat(
+          rpc, " is refused, since this daemon only reads its state folder (--read-only)"));
+    }
+    if (status.ok()) status = CatchBadAlloc([&] { return handler(call); });
+    if (status.ok()) return grpc::Status::OK;
+    if (!call.model.empty()) status = AboutModel(status, call.model);
+    // Readers come early and leave without a word all the time.
+    const bool routine = absl::IsNotFound(status) || absl::IsCancelled(status) ||
+                         (absl::IsOutOfRange(status) && name == "Reserve");
+    Log(routine ? LogLevel::kDebug : LogLevel::kWarning, "refused",
+        {{"rpc", rpc},
+         {"code", absl::StatusCodeToString(status.code())},
+         {"error", status.message()}});
+    return ToGrpc({status.code(), Printable(status.message())});
+  }
+
+  Registry& registry_;
+  Connections& connections_;
+  Checkpointer& checkpointer_;
+  ClientReleases releases_;
+  WatchedCalls watched_;
+  std::atomic<const char*> refusal_ = "it is restoring its checkpoints";
+  std::atomic<uint64_t> begun_ = 0;
+  std::atomic<uint64_t> ended_ = 0;
+};
+
+// gRPC's health service starts as SERVING, and can be changed only once the server runs. This keeps
+// calls waiting for that instant, and intercepts none. It sees every call, health checks and
+// unknown methods too, so it is also what names the daemon's release.
+class StartLine final : public grpc::experimental::ServerInterceptorFactoryInterface {
+ public:
+  static void AddTo(grpc::ServerBuilder& builder, std::latch& open) {
+    std::vector<std::unique_ptr<ServerInterceptorFactoryInterface>> factories;
+    factories.push_back(std::make_unique<StartLine>(open));
+    builder.experimental().SetInterceptorCreators(std::move(factories));
+  }
+
+  explicit StartLine(std::latch& open) : open_(open) {}
+
+  grpc::experimental::Interceptor* CreateServerInterceptor(
+      grpc::experimental::ServerRpcInfo* call) override {
+    open_.wait();
+    call->server_context()->AddInitialMetadata(kReleaseField, Release());
+    return nullptr;
+  }
+
+ private:
+  std::latch& open_;
+};
+
+// Reflection would take no notice of Authorize, and each of its streams takes a thread. Its library
+// adds it to every server.
+class NoReflection final : public grpc::ServerBuilderOption {
+ public:
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    std::erase_if(*plugins,
+                  [](const auto& one) { return one->name() == "proto_server_reflection"; });
+  }
+};
+
+class RunningServer final : public GrpcServer {
+ public:
+  RunningServer(Registry& registry, Connections& connections, Checkpointer& checkpointer)
+      : service_(registry, connections, checkpointer) {}
+
+  void Stop() override {
+    service_.StopServing();
+    server_->GetHealthCheckService()->Shutdown();
+    // gRPC waits up to 20 s for an idle client to answer its goodbye, which is longer than a
+    // container has for its last checkpoint. So it is left to that.
+    std::packaged_task<void()> shut_down(
+        [this] { server_->Shutdown(std::chrono::system_clock::now() + kStopGrace); });
+    const std::future<void> done = shut_down.get_future();
+    std::thread(std::move(shut_down)).detach();
+    done.wait_for(2 * kStopGrace);
+    while (!service_.CallsIfQuiet()) std::this_thread::sleep_for(kStopPoll);
+  }
+
+  absl::Status Listen(const Address& address, const Access& access) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    if (access.needs_token() || access.needs_certificate()) {
+      builder.SetOption(std::make_unique<NoReflection>());
+    }
+    // With SO_REUSEPORT, a second daemon would silently get half of the clients.
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    if (!address.is_local()) {
+      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMilliseconds);
+    }
+    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    int port = 0;
+    builder.AddListeningPort(address.grpc_target(), CredentialsFor(access), &port);
+    builder.RegisterService(&service_);
+    StartLine::AddTo(builder, health_is_set_);
+    server_ = builder.BuildAndStart();
+    if (!server_) {
+      return absl::AlreadyExistsError(absl::StrCat(
+          "cannot listen on ", address.text, ": it is in use, or is not this machine's address"));
+    }
+    server_->GetHealthCheckService()->SetServingStatus(v1::EmaService::service_full_name(), false);
+    server_->GetHealthCheckService()->SetServingStatus(false);
+    health_is_set_.count_down();
+    address_ = address.is_local() ? address.text : absl::StrCat(address.host, ":", port);
+    return absl::OkStatus();
+  }
+
+  void BeginServing() override {
+    service_.BeginServing();
+    server_->GetHealthCheckService()->SetServingStatus(true);
+  }
+
+  std::string address() const override { return address_; }
+  std::optional<uint64_t> CallsIfQuiet() const override { return service_.CallsIfQuiet(); }
+
+ private:
+  Service service_;
+  std::latch health_is_set_{1};
+  std::unique_ptr<grpc::Server> server_;
+  std::string address_;
+};
+
+}  // namespace
+
+absl::StatusOr<GrpcServer::Running> GrpcServer::Start(const Address& address, Registry& registry,
+                                                      Connections& connections,
+                                                      Checkpointer& checkpointer) {
+  auto server = std::make_unique<RunningServer>(registry, connections, checkpointer);
+  EMA_RETURN_IF_ERROR(server->Listen(address, connections.access()));
+  // Where the leak checker finds it.
+  [[maybe_unused]] static const GrpcServer* volatile kept = server.get();
+  return Running(server.release());
+}
+
+}  // namespace ema

@@ -1,0 +1,89 @@
+// The archive of one name on the disk: its entries, which of them belong to a run, and which go.
+
+#ifndef EMA_SERVER_STORAGE_ARCHIVE_ARCHIVE_FOLDER_H_
+#define EMA_SERVER_STORAGE_ARCHIVE_ARCHIVE_FOLDER_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/schedule/profile.h"
+#include "server/core/pins/saved_run.h"
+#include "server/storage/files/manifest.h"
+#include "server/storage/files/state_folder.h"
+
+namespace ema {
+
+// The archived tracks at one step.
+struct ArchiveEntry {
+  const Registration& run() const { return manifest.run; }
+  int64_t step() const { return manifest.step(); }
+
+  std::string path;
+  CheckpointManifest manifest;           // Without its tensors, which are in `layout`.
+  std::shared_ptr<const Layout> layout;  // Entries share it.
+};
+using ArchiveEntries = std::vector<std::shared_ptr<const ArchiveEntry>>;
+
+// A file that entries share counts once.
+int64_t BytesOnDisk(const ArchiveEntries& entries);
+
+// The profiles of a saved run's tracks, all of which are archived. Up to their start, their time is
+// not above 0.
+Moment MomentOf(const Registration& run);
+
+// Whether the profiles of both are on one axis of time.
+bool AreComparable(const Registration& a, const Registration& b);
+
+// Not thread-safe.
+class ArchiveFolder {
+ public:
+  // `state` outlives it. Touches nothing yet.
+  ArchiveFolder(StateFolder& state, std::string name);
+
+  // Reads the manifests, unless it has. Adds to `damage` a text for each entry that it cannot use.
+  // Call it before the rest.
+  absl::Status Load(std::vector<std::string>& damage);
+
+  // All that are known, in the order of their writing.
+  const ArchiveEntries& entries() const { return entries_; }
+  // Those of `entries` that lead up to a run or are its own, in the order of their steps.
+  static ArchiveEntries Of(const ArchiveEntries& entries, const Lineage& lineage);
+
+  // `run` has archived tracks alone.
+  absl::StatusOr<std::shared_ptr<const ArchiveEntry>> Write(const SavedRun& run, HostDevice& host);
+
+  // Removes the entries that the run has left behind, with its own after `step`. Those of
+  // unrelated runs stay. Both return how many went.
+  absl::StatusOr<int> Rewind(const Lineage& lineage, std::optional<int64_t> step);
+  // The newest entry stays, whatever its size.
+  absl::StatusOr<int> Thin(const Lineage& lineage, int64_t budget_bytes);
+
+  // Stops using an entry, and returns a text that says so.
+  std::string SetAside(const std::string& path, absl::string_view reason);
+  // Stops using one that is there no more.
+  void Forget(const std::string& path);
+
+ private:
+  absl::Status Fill(const std::string& folder, CheckpointManifest& manifest, const Version& version,
+                    HostDevice& host);
+  bool LinkConstants(const std::string& path, const Version& version);
+  void Add(std::string path, CheckpointManifest manifest);
+  absl::Status Remove(const std::string& path);
+
+  StateFolder& state_;
+  std::string name_;
+  std::string path_;
+  bool loaded_ = false;
+  ArchiveEntries entries_;
+  std::weak_ptr<const Buffer> constants_;  // Those of the last entry, if it is known.
+  bool distrusts_constants_ = false;
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_STORAGE_ARCHIVE_ARCHIVE_FOLDER_H_

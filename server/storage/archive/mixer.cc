@@ -1,0 +1,214 @@
+#include "server/storage/archive/mixer.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <thread>
+
+#include "common/base/mutex.h"
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/os/cgroup.h"
+#include "common/os/thread_pool.h"
+#include "server/compute/kernel.h"
+#include "server/storage/archive/archive_file.h"
+
+namespace ema {
+namespace {
+
+constexpr int kMostThreads = 8;
+constexpr double kProgressSeconds = 0.1;
+// The disk is asked for this many batches of a file at once, one such stretch ahead.
+constexpr size_t kBatchesAhead = 8;
+
+// Pieces that together are no larger than one may be.
+using Batch = std::vector<Piece>;
+
+std::vector<Batch> BatchesOf(const Layout& layout, bool with_constants) {
+  std::vector<Batch> batches;
+  int64_t room = 0;
+  for (size_t i = 0; i < layout.manifest.size(); ++i) {
+    const Rule rule = layout.manifest[i].rule;
+    if (!IsPushed(rule) && !(with_constants && rule == Rule::kOnce)) continue;
+    const int64_t scalars = ScalarsOf(layout, i);
+    for (int64_t first = 0; first < scalars; first += kPieceScalars) {
+      const int64_t count = std::min(kPieceScalars, scalars - first);
+      if (count > room) {
+        batches.emplace_back();
+        room = kPieceScalars;
+      }
+      batches.back().push_back({i, first, count});
+      room -= count;
+    }
+  }
+  return batches;
+}
+
+// One track's values of a batch.
+struct Scratch {
+  std::vector<std::byte> read;
+  std::vector<std::byte> widened;
+  std::vector<PieceValues> values;
+};
+
+class Mixer {
+ public:
+  Mixer(const Recipe& recipe, const Version& result, HostDevice& host)
+      : recipe_(recipe),
+        result_(result),
+        layout_(*result.layout),
+        host_(host),
+        batches_(BatchesOf(layout_, recipe.fills_constants)) {
+    const auto anchors = std::span(recipe.ingredients).first(recipe.anchors);
+    for (size_t track = 0; track < result.tracks.size(); ++track) {
+      const auto heaviest = std::ranges::max_element(
+          anchors, {}, [&](const Ingredient& one) { return one.weights[track]; });
+      anchor_of_.push_back(heaviest - anchors.begin());
+    }
+    for (const Ingredient& one : recipe.ingredients) total_bytes_ += one.reader->bytes();
+  }
+
+  absl::Status Run(MixProgress progress) {
+    const std::thread::id reporter = std::this_thread::get_id();
+    Stopwatch since_report;
+    Prefetch(0);
+    ThreadPool(std::min(AvailableCpus(), kMostThreads)).ParallelFor(batches_.size(), [&](size_t i) {
+      if (failed_) return;
+      if (i % kBatchesAhead == 0) Prefetch(i + kBatchesAhead);
+      absl::Status status = Mix(batches_[i]);
+      if (std::this_thread::get_id() == reporter && since_report.Seconds() >= kProgressSeconds) {
+        since_report = Stopwatch();
+        if (!progress(read_bytes_, total_bytes_)) status.Update(absl::CancelledError("cancelled"));
+      }
+      Fail(status, "").IgnoreError();
+    });
+    for (const Ingredient& one : recipe_.ingredients) {
+      if (!failed_) Fail(one.reader->Verify(), one.reader->entry()).IgnoreError();
+    }
+    if (!failed_) progress(total_bytes_, total_bytes_);
+    const MutexLock lock(mutex_);
+    return status_;
+  }
+
+  std::string failed_entry() const {
+    const MutexLock lock(mutex_);
+    return failed_entry_;
+  }
+
+ private:
+  // Keeps the first failure.
+  absl::Status Fail(absl::Status status, const std::string& entry) {
+    if (status.ok() || failed_.exchange(true)) return status;
+    const MutexLock lock(mutex_);
+    failed_entry_ = entry;
+    return status_ = status;
+  }
+
+  void Prefetch(size_t first) const {
+    Batch stretch;
+    for (size_t i = first; i < std::min(first + kBatchesAhead, batches_.size()); ++i) {
+      stretch.insert(stretch.end(), batches_[i].begin(), batches_[i].end());
+    }
+    for (const Ingredient& one : recipe_.ingredients) one.reader->Prefetch(stretch);
+  }
+
+  bool IsAveraged(const Piece& piece) const {
+    return layout_.manifest[piece.tensor].rule == Rule::kAverage;
+  }
+
+  std::byte* ResultOf(size_t track, const Piece& piece, Dtype dtype) const {
+    return result_.DataOf(track, piece.tensor) + piece.first * DtypeSize(dtype);
+  }
+
+  absl::Status Read(const Ingredient& from, const Batch& batch, Scratch& to) {
+    const absl::StatusOr<int64_t> bytes = from.reader->Read(batch, to.read, to.values);
+    read_bytes_ += bytes.value_or(0);
+    return Fail(bytes.status(), from.reader->entry());
+  }
+
+  absl::Status Widen(const Batch& batch, Scratch& anchor) {
+    int64_t offset = 0;
+    for (size_t i = 0; i < batch.size(); ++i) {
+      PieceValues& values = anchor.values[i];
+      if (!IsAveraged(batch[i]) || values.dtype == layout_.shadow) continue;
+      anchor.widened.resize(kPieceScalars * DtypeSize(layout_.shadow));
+      const Conversion cast{values.data, values.dtype, anchor.widened.data() + offset,
+                            layout_.shadow, batch[i].scalars};
+      EMA_RETURN_IF_ERROR(host_.CopyOut({&cast, 1}).status());
+      values = {cast.to, layout_.shadow};
+      offset += cast.elements * DtypeSize(layout_.shadow);
+    }
+    return absl::OkStatus();
+  }
+
+  void Start(const Batch& batch, std::span<const Scratch> anchors) const {
+    for (size_t i = 0; i < batch.size(); ++i) {
+      const bool constant = layout_.manifest[batch[i].tensor].rule == Rule::kOnce;
+      for (size_t track = 0; track < (constant ? 1 : anchor_of_.size()); ++track) {
+        const auto& [data, dtype] = anchors[IsAveraged(batch[i]) ? anchor_of_[track] : 0].values[i];
+        std::byte* to = ResultOf(track, batch[i], dtype);
+        const int64_t bytes = batch[i].scalars * DtypeSize(dtype);
+        TouchPages(to, bytes);
+        std::memcpy(to, data, bytes);
+      }
+    }
+  }
+
+  void Add(size_t ingredient, const Batch& batch, const Scratch& from,
+           std::span<const Scratch> anchors) const {
+    for (size_t track = 0; track < anchor_of_.size(); ++track) {
+      const double weight = recipe_.ingredients[ingredient].weights[track];
+      if (weight == 0 || ingredient == anchor_of_[track]) continue;
+      for (size_t i = 0; i < batch.size(); ++i) {
+        const auto& [data, dtype] = from.values[i];
+        if (data == nullptr || !IsAveraged(batch[i])) continue;
+        KernelAccumulate({data, dtype, anchors[anchor_of_[track]].values[i].data,
+                          ResultOf(track, batch[i], layout_.shadow), layout_.shadow,
+                          batch[i].scalars, weight});
+      }
+    }
+  }
+
+  absl::Status Mix(const Batch& batch) {
+    // Every thread here ends with the pass, and its memory with it.
+    thread_local std::vector<Scratch> anchors;
+    thread_local Scratch other;
+    anchors.resize(recipe_.anchors);
+    for (size_t i = 0; i < anchors.size(); ++i) {
+      EMA_RETURN_IF_ERROR(Read(recipe_.ingredients[i], batch, anchors[i]));
+      EMA_RETURN_IF_ERROR(Widen(batch, anchors[i]));
+    }
+    Start(batch, anchors);
+    for (size_t i = 0; i < recipe_.ingredients.size(); ++i) {
+      if (i >= anchors.size()) EMA_RETURN_IF_ERROR(Read(recipe_.ingredients[i], batch, other));
+      Add(i, batch, i < anchors.size() ? anchors[i] : other, anchors);
+    }
+    return absl::OkStatus();
+  }
+
+  const Recipe& recipe_;
+  const Version& result_;
+  const Layout& layout_;
+  HostDevice& host_;
+  const std::vector<Batch> batches_;
+  std::vector<size_t> anchor_of_;  // For each track of the result.
+  int64_t total_bytes_ = 0;
+  std::atomic<int64_t> read_bytes_ = 0;
+  std::atomic<bool> failed_ = false;
+  mutable Mutex mutex_;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
+  std::string failed_entry_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace
+
+absl::Status MixTracks(const Recipe& recipe, const Version& result, HostDevice& host,
+                       MixProgress progress, std::string& damaged) {
+  Mixer mixer(recipe, result, host);
+  absl::Status status;
+  RunGently([&] { status = mixer.Run(progress); });
+  if (absl::IsDataLoss(status)) damaged = mixer.failed_entry();
+  return status;
+}
+
+}  // namespace ema

@@ -1,0 +1,222 @@
+#include "server/storage/checkpoint/model_folder.h"
+
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_format.h"
+#include "common/base/status.h"
+#include "server/storage/files/tensor_file.h"
+
+namespace ema {
+namespace {
+
+constexpr const char* kKeepFile = "/keep";
+
+}  // namespace
+
+ModelFolder::ModelFolder(StateFolder& state, std::string path, Retention retention)
+    : state_(state), files_(state.files()), path_(std::move(path)), retention_(retention) {}
+
+absl::StatusOr<ModelFolder::Loaded> ModelFolder::Read(const std::string& checkpoint,
+                                                      HostDevice& host, ThreadPool& threads) {
+  EMA_ASSIGN_OR_RETURN(CheckpointManifest manifest, ReadManifest(files_, checkpoint));
+  const Registration& run = manifest.run;
+  if (state_.PathOf(run.name) != path_) {
+    return InvalidError("it is of the model ", Quoted(run.name), ", whose folder is ",
+                        state_.PathOf(run.name));
+  }
+  Layout layout(run.manifest, run.shadow);
+  const int64_t bytes = layout.constant_bytes + std::ssize(run.tracks) * layout.track_bytes;
+  // It may overdraw the budget, unless it alone is over it.
+  if (bytes > host.budget().limit()) return host.budget().Reserve(bytes).status();
+  EMA_ASSIGN_OR_RETURN(Version version,
+                       AllocateUntouched(host, std::move(layout), run.saved->tracks));
+  for (size_t i = 0; i < run.tracks.size(); ++i) {
+    EMA_RETURN_IF_ERROR(ReadTensorFile(files_, checkpoint + TrackFile(i), manifest.tracks[i],
+                                       {version, i}, threads));
+  }
+  if (HasConstants(run.manifest)) {
+    EMA_RETURN_IF_ERROR(ReadTensorFile(files_, checkpoint + kConstantsFile, manifest.constants,
+                                       {version}, threads));
+  }
+  return Loaded{{checkpoint, std::move(manifest)}, std::move(version)};
+}
+
+absl::Status ModelFolder::SetAside(const std::string& checkpoint) {
+  EMA_RETURN_IF_ERROR(state_.Claim());
+  return files_.Rename(checkpoint, checkpoint + kDamagedSuffix);
+}
+
+absl::StatusOr<std::optional<ModelFolder::Loaded>> ModelFolder::Load(
+    HostDevice& host, ThreadPool& threads, std::vector<std::string>& damage) {
+  EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
+  for (size_t i = 0; i < listing.live; ++i) {
+    const std::string& path = listing.versions[i];
+    absl::StatusOr<Loaded> loaded = Read(path, host, threads);
+    if (loaded.ok()) {
+      // A daemon that was killed may have got no further than a rename.
+      files_.SyncFolder(path).IgnoreError();
+      files_.SyncFolder(path_).IgnoreError();
+      return *std::move(loaded);
+    }
+    if (!absl::IsDataLoss(loaded.status())) return WithContext(loaded.status(), path);
+    const absl::Status moved = SetAside(path);
+    if (!moved.ok()) to_keep_.push_back(path);
+    damage.push_back(absl::StrCat(path, " is damaged: ", loaded.status().message(), "; ",
+                                  moved.ok() ? absl::StrCat("it is set aside as ", kDamagedSuffix)
+                                             : absl::StrCat("it stays: ", moved.message())));
+  }
+  return std::nullopt;
+}
+
+void ModelFolder::Adopt(const Loaded& loaded) {
+  adopted_ = true;
+  NoteConstants(loaded.checkpoint, loaded.version);
+}
+
+// Checkpoints take turns between two files, so that damage to one leaves the checkpoint before.
+size_t ModelFolder::CopiesOfConstants() const { return retention_.checkpoints > 1 ? 2 : 1; }
+
+void ModelFolder::NoteConstants(const Checkpoint& checkpoint, const Version& version) {
+  if (constants_.lock() != version.constants) copies_.clear();
+  constants_ = version.constants;
+  copies_.push_back({checkpoint.path + kConstantsFile, checkpoint.manifest.constants});
+  if (copies_.size() > CopiesOfConstants()) copies_.pop_front();
+}
+
+absl::StatusOr<Listing> ModelFolder::Prepare() {
+  EMA_RETURN_IF_ERROR(state_.CreateModelFolder(path_));
+  EMA_ASSIGN_OR_RETURN(Listing listing, ListVersions(files_, path_));
+  for (const std::string& path : listing.partial) files_.Remove(path).IgnoreError();
+  if (!std::exchange(adopted_, true)) {
+    for (size_t i = 0; i < listing.live; ++i) to_keep_.push_back(listing.versions[i]);
+  }
+  for (; !to_keep_.empty(); to_keep_.pop_back()) {
+    const absl::Status marked = WriteText(files_, to_keep_.back() + kKeepFile, "");
+    if (absl::IsNotFound(marked)) continue;
+    EMA_RETURN_IF_ERROR(marked);
+    EMA_RETURN_IF_ERROR(files_.SyncFolder(to_keep_.back()));
+  }
+  return listing;
+}
+
+absl::Status ModelFolder::Fill(const std::string& folder, CheckpointManifest& manifest,
+                               const Version& version, const std::atomic<bool>& cancel) {
+  const Registration& run = manifest.run;
+  manifest.tracks.resize(run.tracks.size());
+  for (size_t i = 0; i < run.tracks.size(); ++i) {
+    EMA_ASSIGN_OR_RETURN(manifest.tracks[i],
+                         WriteTensorFile(files_, folder + TrackFile(i), {version, i},
+                                         TrackMetadata(run, i), cancel));
+  }
+  if (HasConstants(run.manifest)) {
+    const std::string path = folder + kConstantsFile;
+    if (constants_.lock() == version.constants && copies_.size() == CopiesOfConstants() &&
+        files_.Link(copies_.front().path, path).ok()) {
+      manifest.constants = copies_.front().sum;
+    } else {
+      // Over NFS a link can be made and still fail, and writing through it would harm its source.
+      EMA_RETURN_IF_ERROR(files_.Remove(path));
+      EMA_ASSIGN_OR_RETURN(manifest.constants,
+                           WriteTensorFile(files_, path, {version}, {{"format", "pt"}}, cancel));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Checkpoint> ModelFolder::Write(CheckpointManifest manifest, const Version& version,
+                                              const std::atomic<bool>& cancel) {
+  EMA_ASSIGN_OR_RETURN(const Listing listing, Prepare());
+  const auto fill = [&](const std::string& folder) {
+    return Fill(folder, manifest, version, cancel);
+  };
+  EMA_ASSIGN_OR_RETURN(const std::string path,
+                       WriteVersionFolder(files_, path_, listing.next, manifest, fill));
+  summaries_[path] = {manifest.run.recovery->run_id, manifest.step()};
+  Checkpoint checkpoint{path, std::move(manifest)};
+  NoteConstants(checkpoint, version);
+  return checkpoint;
+}
+
+absl::Status ModelFolder::Amend(const Checkpoint& checkpoint) {
+  EMA_RETURN_IF_ERROR(state_.Claim());
+  const std::string path = checkpoint.path + kManifestFile;
+  EMA_ASSIGN_OR_RETURN(std::string text, ManifestText(checkpoint.manifest));
+  EMA_RETURN_IF_ERROR(WriteText(files_, path + kPartialSuffix, std::move(text)));
+  EMA_RETURN_IF_ERROR(files_.Rename(path + kPartialSuffix, path));
+  return files_.SyncFolder(checkpoint.path);
+}
+
+bool ModelFolder::Has(const Checkpoint& checkpoint) {
+  const auto has = [&](const std::string& file, const FileSum& sum) {
+    const auto opened = files_.Open(checkpoint.path + file);
+    return opened.ok() && (*opened)->size() == sum.bytes;
+  };
+  const CheckpointManifest& manifest = checkpoint.manifest;
+  for (size_t i = 0; i < manifest.tracks.size(); ++i) {
+    if (!has(TrackFile(i), manifest.tracks[i])) return false;
+  }
+  return (manifest.constants.bytes == 0 || has(kConstantsFile, manifest.constants)) &&
+         files_.Open(checkpoint.path + kManifestFile).ok();
+}
+
+void ModelFolder::ForgetContents() {
+  summaries_.clear();
+  copies_.clear();
+}
+
+absl::Status ModelFolder::Rotate() {
+  EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
+  std::set<std::string> runs;
+  int newer = 0;
+  for (const std::string& path : listing.versions) {
+    if (!summaries_.contains(path)) {
+      const absl::StatusOr<CheckpointManifest> manifest = ReadManifest(files_, path);
+      if (!manifest.ok()) continue;  // What is not understood is not removed.
+      summaries_[path] = {manifest->run.recovery->run_id, manifest->step()};
+    }
+    const auto& [run_id, step] = summaries_[path];
+    // A run that never took a step holds no average.
+    const bool ends_run = (step > 0 || newer == 0) && runs.insert(run_id).second &&
+                          (retention_.runs == 0 || std::ssize(runs) - 1 <= retention_.runs);
+    if (newer++ < retention_.checkpoints || ends_run ||
+        !absl::IsNotFound(files_.Open(path + kKeepFile).status())) {
+      continue;
+    }
+    summaries_.erase(path);
+    EMA_RETURN_IF_ERROR(RemoveVersionFolder(files_, path_, path));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> ModelFolder::MarkDeleted() {
+  EMA_ASSIGN_OR_RETURN(Listing listing, ListVersions(files_, path_));
+  if (listing.versions.empty()) return false;
+  const bool live = listing.live > 0;
+  if (live) {
+    EMA_ASSIGN_OR_RETURN(listing, Prepare());
+    EMA_RETURN_IF_ERROR(
+        WriteText(files_, absl::StrFormat("%s/%08d-deleted", path_, listing.next), ""));
+  }
+  // Also with a mark there, since an earlier call may have failed just here.
+  EMA_RETURN_IF_ERROR(files_.SyncFolder(path_));
+  return live;
+}
+
+absl::StatusOr<bool> ModelFolder::Erase() {
+  const std::string partial = path_ + kPartialSuffix;
+  const bool there = !absl::IsNotFound(files_.List(path_).status());
+  if (!there && absl::IsNotFound(files_.List(partial).status())) return false;
+  EMA_RETURN_IF_ERROR(state_.Claim());
+  if (there) {
+    EMA_RETURN_IF_ERROR(files_.Remove(partial));
+    EMA_RETURN_IF_ERROR(files_.Rename(path_, partial));
+  }
+  ForgetContents();
+  to_keep_.clear();
+  EMA_RETURN_IF_ERROR(files_.SyncFolder(state_.models_path()));
+  EMA_RETURN_IF_ERROR(files_.Remove(partial));
+  return true;
+}
+
+}  // namespace ema

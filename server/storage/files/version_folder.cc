@@ -1,0 +1,116 @@
+#include "server/storage/files/version_folder.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "common/base/status.h"
+#include "server/storage/files/state_folder.h"
+
+namespace ema {
+
+std::string TrackFile(size_t track) { return absl::StrCat("/track-", track, ".safetensors"); }
+
+bool HasConstants(const Manifest& tensors) {
+  return std::ranges::count(tensors, Rule::kOnce, &TensorSpec::rule) > 0;
+}
+
+std::map<std::string, std::string> TrackMetadata(const Registration& run, size_t track) {
+  const TrackProgress& progress = run.saved->tracks[track];
+  std::map<std::string, std::string> metadata = {{"format", "pt"},
+                                                 {"ema.model", run.name},
+                                                 {"ema.track", run.tracks[track].name},
+                                                 {"ema.run_id", run.recovery->run_id},
+                                                 {"ema.step", absl::StrCat(progress.step)}};
+  if (progress.samples > 0) metadata["ema.samples"] = absl::StrCat(progress.samples);
+  return metadata;
+}
+
+absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& parent) {
+  const absl::StatusOr<std::vector<std::string>> names = files.List(parent);
+  if (absl::IsNotFound(names.status())) return Listing();
+  EMA_RETURN_IF_ERROR(names.status());
+  Listing listing;
+  std::vector<std::pair<int64_t, std::string>> numbered;
+  int64_t deleted = 0;
+  for (const std::string& name : *names) {
+    constexpr size_t kMostDigits = 18;
+    const size_t digits = name.find_first_not_of("0123456789");
+    int64_t number = 0;
+    if (digits > kMostDigits || !absl::SimpleAtoi(name.substr(0, digits), &number)) continue;
+    listing.next = std::max(listing.next, number + 1);
+    const std::string path = absl::StrCat(parent, "/", name);
+    absl::string_view rest = absl::string_view(name).substr(digits);
+    if (name.ends_with(kPartialSuffix)) {
+      listing.partial.push_back(path);
+    } else if (rest == "-deleted") {
+      deleted = std::max(deleted, number);
+    } else if (int64_t step = 0;
+               absl::ConsumePrefix(&rest, "-step-") && absl::SimpleAtoi(rest, &step)) {
+      numbered.emplace_back(number, path);
+    }
+  }
+  std::sort(numbered.rbegin(), numbered.rend());
+  for (auto& [number, path] : numbered) {
+    listing.versions.push_back(std::move(path));
+    if (number > deleted) ++listing.live;
+  }
+  return listing;
+}
+
+bool IsRemoved(FileSystem& files, const std::string& folder) {
+  return absl::IsNotFound(files.Open(folder + kManifestFile).status());
+}
+
+absl::Status WriteText(FileSystem& files, const std::string& path, std::string text) {
+  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<NewFile> file, files.Create(path));
+  if (!text.empty()) EMA_RETURN_IF_ERROR(file->Append(std::array{BytesOf(text)}));
+  return file->Sync();
+}
+
+absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::string& folder) {
+  const absl::StatusOr<std::unique_ptr<StoredFile>> file = files.Open(folder + kManifestFile);
+  if (absl::IsNotFound(file.status())) return absl::DataLossError("its manifest is missing");
+  EMA_RETURN_IF_ERROR(file.status());
+  EMA_RETURN_IF_ERROR(CheckMemoryAvailable((*file)->size()));
+  std::string text((*file)->size(), '\0');
+  EMA_RETURN_IF_ERROR((*file)->Read(0, std::array{BytesOf(text)}));
+  EMA_ASSIGN_OR_RETURN(CheckpointManifest manifest, ParseManifest(text));
+  manifest.text_bytes = std::ssize(text);
+  return manifest;
+}
+
+absl::StatusOr<std::string> WriteVersionFolder(
+    FileSystem& files, const std::string& parent, int64_t number, CheckpointManifest& manifest,
+    absl::FunctionRef<absl::Status(const std::string& folder)> fill) {
+  std::string path = absl::StrFormat("%s/%08d-step-%d", parent, number, manifest.step());
+  const std::string partial = path + kPartialSuffix;
+  const auto write = [&]() -> absl::Status {
+    EMA_RETURN_IF_ERROR(files.CreateFolder(partial));
+    EMA_RETURN_IF_ERROR(fill(partial));
+    EMA_ASSIGN_OR_RETURN(std::string text, ManifestText(manifest));
+    manifest.text_bytes = std::ssize(text);
+    EMA_RETURN_IF_ERROR(WriteText(files, partial + kManifestFile, std::move(text)));
+    EMA_RETURN_IF_ERROR(files.SyncFolder(partial));
+    return files.Rename(partial, path);
+  };
+  if (absl::Status status = write(); !status.ok()) {
+    files.Remove(partial).IgnoreError();
+    return status;
+  }
+  EMA_RETURN_IF_ERROR(files.SyncFolder(parent));
+  return path;
+}
+
+absl::Status RemoveVersionFolder(FileSystem& files, const std::string& parent,
+                                 const std::string& folder) {
+  // Under its own name, one that is half removed would pass for a damaged one.
+  EMA_RETURN_IF_ERROR(files.Rename(folder, folder + kPartialSuffix));
+  EMA_RETURN_IF_ERROR(files.SyncFolder(parent));
+  return files.Remove(folder + kPartialSuffix);
+}
+
+}  // namespace ema

@@ -1,0 +1,57 @@
+// What a checkpoint and an archive's entry have in common: a folder with a manifest and a file for
+// each track, which is there whole or not at all.
+
+#ifndef EMA_SERVER_STORAGE_FILES_VERSION_FOLDER_H_
+#define EMA_SERVER_STORAGE_FILES_VERSION_FOLDER_H_
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "server/storage/files/file_system.h"
+#include "server/storage/files/manifest.h"
+
+namespace ema {
+
+inline constexpr const char* kManifestFile = "/manifest.json";
+inline constexpr const char* kConstantsFile = "/constants.safetensors";
+inline constexpr const char* kDamagedSuffix = ".damaged";
+std::string TrackFile(size_t track);
+
+bool HasConstants(const Manifest& tensors);
+std::map<std::string, std::string> TrackMetadata(const Registration& run, size_t track);
+
+// What a folder of such folders holds.
+struct Listing {
+  std::vector<std::string> versions;  // Paths, the newest first.
+  size_t live = 0;                    // How many of them came after the last mark of deletion.
+  std::vector<std::string> partial;
+  int64_t next = 1;  // The number to give.
+};
+
+// A folder that is not there is empty.
+absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& parent);
+
+// Whether a checkpoint or an entry is known to be there no more. One that cannot be read is not.
+bool IsRemoved(FileSystem& files, const std::string& folder);
+
+// Writes and syncs a file.
+absl::Status WriteText(FileSystem& files, const std::string& path, std::string text);
+
+absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::string& folder);
+
+// Makes a folder durable, and returns its path. `fill` writes the tensor files into the folder that
+// it is given, and enters them in `manifest`.
+absl::StatusOr<std::string> WriteVersionFolder(
+    FileSystem& files, const std::string& parent, int64_t number, CheckpointManifest& manifest,
+    absl::FunctionRef<absl::Status(const std::string& folder)> fill);
+
+absl::Status RemoveVersionFolder(FileSystem& files, const std::string& parent,
+                                 const std::string& folder);
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_STORAGE_FILES_VERSION_FOLDER_H_
