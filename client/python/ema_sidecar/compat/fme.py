@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -99,6 +99,8 @@ def _as_typed(decay: float) -> float:
 class EMATracker(DropIn):
     """Averages the trainable parameters. Takes the original's arguments and the `Options`."""
 
+    _swapped_out: Sequence[Tensor] = ()
+
     def __init__(
         self,
         model: HasNamedParameters,
@@ -113,7 +115,6 @@ class EMATracker(DropIn):
         self._like = {name: outline(p) for name, p in model.named_parameters()}
         self._weights: dict[str, Tensor] = {}
         self._stored_params: list[Tensor] = []
-        self._swapped_out: list[Tensor] = []
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         naming = name_members(model, trainable) if isinstance(model, nn.Module) else Naming()
         self._average = Average(options)

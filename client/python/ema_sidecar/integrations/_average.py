@@ -41,6 +41,11 @@ class Average:
     the name from a run that is going on.
     """
 
+    # The weights and the tracker's step at the last look, and the batches since then in which no
+    # optimizer was seen to step.
+    _look: Look | None = None
+    _step_at_look = _idle_batches = 0
+
     def __init__(
         self, name: str, schedule: Schedule | Mapping[str, Schedule], options: Mapping[str, Any]
     ) -> None:
@@ -56,11 +61,10 @@ class Average:
         # Whether what the daemon has under the name is an earlier run of this very object.
         self._owns_name = False
         self._swaps: list[Kept] = []
-        # The weights and the tracker's step at the last look, and the batches since then in which
-        # no optimizer was seen to step.
-        self._look: Look | None = None
-        self._step_at_look = 0
-        self._idle_batches = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """No swap is under way in a copy. What an earlier release's pickle lacks, the class has."""
+        vars(self).update(state, _swaps=[])
 
     @property
     def tracker(self) -> Tracker | None:

@@ -18,6 +18,9 @@ from ema_sidecar.integrations._ranks import Ranks
 
 
 class Callback(Average):
+    _has_begun = False  # Alike on every rank.
+    _has_warned_of_undone = False
+
     def __init__(
         self,
         name: str,
@@ -42,8 +45,6 @@ class Callback(Average):
         self._evaluate = evaluate
         # The trainer's step and the tracker's, when the tracker was opened.
         self._started_at = (0, 0)
-        self._has_warned_of_undone = False
-        self._has_begun = False  # Alike on every rank.
 
     def _bind(self, model: nn.Module, ranks: Ranks) -> None:
         """Another model, as in a cross-validation or a search, gets an average of its own."""

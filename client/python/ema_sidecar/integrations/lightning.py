@@ -50,6 +50,10 @@ class EMACallback(Callback, _LightningCallback):
         **options: The other keywords of `Tracker`, apart from ``optimizer``.
     """
 
+    _evaluation_swap: Temporary | None = None
+    _saw_checkpoint = False
+    _unrestored: dict[str, Any] | None = None
+
     def __init__(
         self,
         *,
@@ -59,9 +63,6 @@ class EMACallback(Callback, _LightningCallback):
         **options: Any,
     ) -> None:
         super().__init__(name, schedule, evaluate, options)
-        self._evaluation: Temporary | None = None
-        self._saw_checkpoint = False
-        self._unrestored: dict[str, Any] | None = None
 
     @property
     def state_key(self) -> str:
@@ -124,13 +125,13 @@ class EMACallback(Callback, _LightningCallback):
             state, self._unrestored = self._unrestored, None
             if state:
                 self.load_state_dict(state)
-        self._evaluation = self._evaluating(expect_average=trainer.state.fn != "fit")
-        self._evaluation.__enter__()
+        self._evaluation_swap = self._evaluating(expect_average=trainer.state.fn != "fit")
+        self._evaluation_swap.__enter__()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._evaluation is not None:
-            self._evaluation.__exit__()
-            self._evaluation = None
+        if self._evaluation_swap is not None:
+            self._evaluation_swap.__exit__()
+            self._evaluation_swap = None
 
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
@@ -141,7 +142,7 @@ class EMACallback(Callback, _LightningCallback):
         """Puts the training weights into a checkpoint that is saved during an evaluation."""
         state = original()
         # In the user's own use_average(), the average is what was asked for.
-        if self._evaluation is not None and len(self._swaps) == 1:
+        if self._evaluation_swap is not None and len(self._swaps) == 1:
             weights = own_weights(self._swaps)
             state.update({key: weights[key] for key in state.keys() & weights.keys()})
         return state

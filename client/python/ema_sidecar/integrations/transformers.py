@@ -43,6 +43,8 @@ class EMACallback(Callback, TrainerCallback):
             ``frozen`` defaults to ``"ignore"``.
     """
 
+    _has_named_weights = False
+
     def __init__(
         self,
         *,
@@ -52,7 +54,6 @@ class EMACallback(Callback, TrainerCallback):
         **options: Any,
     ) -> None:
         super().__init__(name, schedule, evaluate, options)
-        self._has_named_weights = False
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         self._join(_trainer_variables()["self"])
