@@ -1,4 +1,5 @@
-ema_library(ema_client FOLDERS cpp cpp/ema
+ema_library(ema_client FOLDERS cpp/ema cpp/connection cpp/launch cpp/shards cpp/reader cpp/files
+  cpp/capture cpp/lending cpp/session cpp/tracker
   PUBLIC ema_common
   PRIVATE ema_secrets ema_wire PkgConfig::GRPC PkgConfig::XXHASH nlohmann_json::nlohmann_json)
 target_include_directories(ema_client PUBLIC cpp)

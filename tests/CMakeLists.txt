@@ -38,7 +38,8 @@ foreach(name cgroup_double slow_disk whole_pages)
 endforeach()
 
 ema_add_test(client_test client
-  SOURCES client/cli/rates_test.cc client/cpp/safetensors_test.cc client/cpp/tracker_test.cc
+  SOURCES client/cli/rates_test.cc client/cpp/files/safetensors_test.cc
+          client/cpp/tracker/tracker_test.cc
   LIBRARIES ema_client ema_cli)
 add_dependencies(client_test emad)
 

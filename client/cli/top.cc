@@ -13,7 +13,7 @@
 #include "client/cli/rates.h"
 #include "client/cli/table.h"
 #include "client/cli/terminal.h"
-#include "client/cpp/patience.h"
+#include "client/cpp/connection/patience.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
 #include "common/base/text.h"

@@ -1,0 +1,15 @@
+#ifndef EMA_CLIENT_CPP_CONNECTION_WARNING_H_
+#define EMA_CLIENT_CPP_CONNECTION_WARNING_H_
+
+#include <string>
+
+namespace ema {
+
+// For what no caller is there to hear: a line on stderr. Both are thread-safe.
+void PrintWarning(const std::string& text);
+// Unless this process has printed the same before.
+void PrintWarningOnce(const std::string& text);
+
+}  // namespace ema
+
+#endif  // EMA_CLIENT_CPP_CONNECTION_WARNING_H_

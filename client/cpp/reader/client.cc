@@ -1,0 +1,267 @@
+#include "ema/client.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "client/cpp/connection/pull.h"
+#include "client/cpp/launch/folder_daemon.h"
+#include "client/cpp/reader/status_wait.h"
+#include "client/cpp/reader/synthesize.h"
+#include "client/cpp/shards/assembly.h"
+#include "common/base/status.h"
+#include "common/base/typed.h"
+#include "ema/v1/service.pb.h"
+
+namespace ema {
+namespace {
+
+// Each daemon gets its request before any answer is waited for.
+absl::StatusOr<Durable> CheckpointPins(const std::vector<ReservedStep::Pin>& pins,
+                                       const std::string& name, const Patience& patience) {
+  std::vector<std::unique_ptr<Call>> calls;
+  for (const ReservedStep::Pin& pin : pins) {
+    EMA_ASSIGN_OR_RETURN(calls.emplace_back(),
+                         pin.daemon->Start("Checkpoint", pin.daemon->WhileAtWork(patience)));
+    v1::CheckpointRequest request;
+    request.set_name(pin.name);
+    request.set_reservation_id(pin.id);
+    calls.back()->Write(request, true);
+  }
+  Durable durable{name};
+  for (const std::unique_ptr<Call>& call : calls) {
+    v1::CheckpointResponse response;
+    EMA_RETURN_IF_ERROR(call->Complete(response));
+    if (response.models_size() != 1) return absl::InternalError("the daemon named no checkpoint");
+    durable.step = std::max(durable.step, response.models(0).step());
+    durable.bytes += response.models(0).bytes();
+  }
+  return durable;
+}
+
+absl::StatusOr<Durable> CheckpointFamily(Daemons daemons, const Family& family,
+                                         const Patience& patience) {
+  if (family.count == 1) {
+    std::vector<ReservedStep::Pin> newest;
+    newest.push_back({0, family.name, family.members[0].daemon});
+    return CheckpointPins(newest, family.name, patience);
+  }
+  for (const Stopwatch time;;) {
+    EMA_ASSIGN_OR_RETURN(
+        const auto step,
+        ReservedStep::Make(daemons, family.name, {.timeout = patience.timeout}, patience));
+    absl::StatusOr<Durable> durable = CheckpointPins(step->pins(), family.name, patience);
+    if (!absl::IsAborted(durable.status()) || time.Seconds() > patience.timeout) return durable;
+  }
+}
+
+absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
+                                      const SnapshotOptions& options, double timeout,
+                                      const Patience& patience) {
+  const auto pull = [&](Channel& daemon) {
+    absl::StatusOr<Snapshot> snapshot;
+    const absl::Status status = daemon.Reconnecting([&] {
+      snapshot = Pull(daemon, name, options.selection, patience, options.tracker_id);
+      return snapshot.status();
+    });
+    return status.ok() ? std::move(snapshot) : status;
+  };
+  if (!options.step) {
+    if (daemons.size() == 1) {
+      absl::StatusOr<Snapshot> whole = pull(*daemons[0]);
+      if (!absl::IsNotFound(whole.status())) return whole;
+    }
+    EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
+    if (family.count == 1) return pull(*family.members[0].daemon);
+  }
+  EMA_ASSIGN_OR_RETURN(
+      std::unique_ptr<ReservedStep> step,
+      ReservedStep::Make(daemons, name, {options.step, options.mixed_steps, timeout}, patience));
+  const bool is_sharded = step->pins().size() > 1;
+  EMA_ASSIGN_OR_RETURN(Snapshot snapshot,
+                       Assembly::Begin(std::move(step), name, options.selection, patience));
+  if (is_sharded && options.selection.defer) return snapshot;
+  return snapshot.Fetch();
+}
+
+}  // namespace
+
+Client::Client(ClientOptions options, std::vector<std::shared_ptr<Channel>> daemons)
+    : options_(std::move(options)), daemons_(std::move(daemons)) {}
+
+absl::StatusOr<Client> Client::Create(ClientOptions options) {
+  if (!(options.timeout > 0)) {
+    return InvalidError("timeout must be above 0 seconds, not ", options.timeout);
+  }
+  std::vector<std::shared_ptr<Channel>> daemons;
+  if (!options.state_dirs.empty()) {
+    if (!options.address.empty() || !options.more_addresses.empty()) {
+      return InvalidError("give an address or a state folder, not both");
+    }
+    for (const std::string& folder : options.state_dirs) {
+      EMA_ASSIGN_OR_RETURN(
+          daemons.emplace_back(),
+          ServeFolder(options.daemon_program, TypedPath(folder), PatienceOf(options)));
+    }
+    return Client(std::move(options), std::move(daemons));
+  }
+  std::vector<std::string> addresses = {options.address};
+  addresses.insert(addresses.end(), options.more_addresses.begin(), options.more_addresses.end());
+  std::set<std::string> seen;
+  for (const std::string& text : addresses) {
+    EMA_ASSIGN_OR_RETURN(const Address address, ResolveAddress(text));
+    if (!seen.insert(address.text).second) continue;
+    EMA_ASSIGN_OR_RETURN(daemons.emplace_back(), Channel::Create(address, options.credentials));
+  }
+  return Client(std::move(options), std::move(daemons));
+}
+
+const std::string& Client::address() const { return daemons_[0]->address().text; }
+
+Client Client::WithProgress(std::function<void(int64_t, int64_t)> on_progress) const {
+  Client copy = *this;
+  copy.options_.on_progress = std::move(on_progress);
+  return copy;
+}
+
+absl::Status Client::CheckOneDaemon(const char* what) const {
+  if (daemons_.size() == 1) return absl::OkStatus();
+  return InvalidError(what, " takes one address, not ", daemons_.size());
+}
+
+absl::StatusOr<Snapshot> Client::GetSnapshot(const std::string& name,
+                                             const SnapshotOptions& options) const {
+  std::vector<double> sigma_rels;
+  if (options.sigma_rel) sigma_rels.push_back(*options.sigma_rel);
+  EMA_ASSIGN_OR_RETURN(std::vector<Snapshot> snapshots, Take(name, sigma_rels, options));
+  return std::move(snapshots.front());
+}
+
+absl::StatusOr<std::vector<Snapshot>> Client::Synthesize(const std::string& name,
+                                                         const std::vector<double>& sigma_rels,
+                                                         const SnapshotOptions& options) const {
+  if (sigma_rels.empty()) return InvalidError("sigma_rels is empty");
+  if (options.sigma_rel) return InvalidError("Synthesize takes its widths in sigma_rels alone");
+  return Take(name, sigma_rels, options);
+}
+
+absl::StatusOr<std::vector<Snapshot>> Client::Take(const std::string& name,
+                                                   const std::vector<double>& sigma_rels,
+                                                   const SnapshotOptions& options) const {
+  EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  const double timeout = options.timeout.value_or(options_.timeout);
+  EMA_RETURN_IF_ERROR(CheckTimeout(timeout));
+  if (options.step && (options.min_step || options.mixed_steps)) {
+    return InvalidError("step goes with neither min_step nor mixed_steps");
+  }
+  const auto take = [&]() -> absl::StatusOr<std::vector<Snapshot>> {
+    if (!sigma_rels.empty()) {
+      return SynthesizeAverages(daemons_, name, sigma_rels, options, timeout, options_);
+    }
+    std::vector<Snapshot> one;
+    EMA_ASSIGN_OR_RETURN(one.emplace_back(),
+                         TakeSnapshot(daemons_, name, options, timeout, PatienceOf(options_)));
+    return one;
+  };
+  if (!options.min_step) return take();
+
+  const int64_t min_step = *options.min_step;
+  const auto reached = [&](const RunStatus& status) {
+    return !status.run_id.empty() && status.step >= min_step;
+  };
+  while (true) {
+    StatusWait wait(daemons_, options_, name, options.selection.track, min_step);
+    EMA_RETURN_IF_ERROR(wait.Until(reached, timeout, kForever).status());
+    absl::StatusOr<std::vector<Snapshot>> taken = take();
+    if (IsInterruptedByRestart(taken.status())) continue;
+    // It is behind only if the model was replaced or restored in between.
+    if (!taken.ok() || taken->front().step() >= min_step) return taken;
+  }
+}
+
+absl::StatusOr<ModelStats> Client::Stats(const std::string& name) const {
+  EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons_, name, PatienceOf(options_)));
+  return family.Summary();
+}
+
+absl::StatusOr<std::vector<ModelStats>> Client::Stats() const {
+  EMA_ASSIGN_OR_RETURN(const auto families, FindFamilies(daemons_, PatienceOf(options_)));
+  std::vector<ModelStats> models;
+  models.reserve(families.size());
+  for (const Family& family : families) models.push_back(family.Summary());
+  return models;
+}
+
+absl::StatusOr<std::vector<std::string>> Client::Models() const {
+  std::set<std::string> names;
+  for (const std::shared_ptr<Channel>& daemon : daemons_) {
+    v1::ListResponse response;
+    EMA_RETURN_IF_ERROR(daemon->Reconnecting(
+        [&] { return daemon->Unary("List", v1::ListRequest(), response, PatienceOf(options_)); }));
+    for (const std::string& name : response.names()) names.insert(ShardName::Parse(name).model);
+  }
+  return std::vector<std::string>(names.begin(), names.end());
+}
+
+absl::StatusOr<Durable> Client::Checkpoint(const std::string& name) const {
+  EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons_, name, PatienceOf(options_)));
+  return CheckpointFamily(daemons_, family, PatienceOf(options_));
+}
+
+absl::StatusOr<std::vector<Durable>> Client::Checkpoint() const {
+  const Patience patience = PatienceOf(options_);
+  EMA_ASSIGN_OR_RETURN(const auto families, FindFamilies(daemons_, patience));
+  std::vector<Durable> saved;
+  absl::Status status;
+  for (const Family& family : families) {
+    if (family.members[0].stats.transient) continue;
+    absl::StatusOr<Durable> durable = CheckpointFamily(daemons_, family, patience);
+    if (absl::IsCancelled(durable.status())) return durable.status();
+    // One that fails does not keep the others from it, and one that has gone needs none.
+    if (durable.ok()) {
+      saved.push_back(*std::move(durable));
+    } else if (!absl::IsNotFound(durable.status()) || family.count > 1) {
+      status.Update(durable.status());
+    }
+  }
+  EMA_RETURN_IF_ERROR(status);
+  return saved;
+}
+
+absl::Status Client::Delete(const std::string& name, bool checkpoints) const {
+  EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  const Patience patience = PatienceOf(options_);
+  // All are asked first, so that none deletes anything if one is away.
+  std::vector<std::pair<Channel*, std::string>> targets;
+  for (const std::shared_ptr<Channel>& daemon : daemons_) {
+    EMA_ASSIGN_OR_RETURN(const std::vector<ModelStats> found, FetchStats(*daemon, name, patience));
+    for (const ModelStats& model : found) {
+      if (model.name != name) targets.emplace_back(daemon.get(), model.name);
+    }
+    targets.emplace_back(daemon.get(), name);  // It may have just checkpoints.
+  }
+  absl::Status status = absl::NotFoundError("");
+  for (const auto& [daemon, target] : targets) {
+    v1::DeleteRequest request;
+    request.set_name(target);
+    request.set_checkpoints(checkpoints);
+    v1::DeleteResponse response;
+    // It waits for a checkpoint that is being written.
+    const absl::Status one =
+        daemon->Unary("Delete", request, response, daemon->WhileAtWork(patience));
+    if (!absl::IsNotFound(one)) EMA_RETURN_IF_ERROR(one);
+    if (!status.ok()) status = one;
+  }
+  return status;
+}
+
+absl::Status Client::Health() const {
+  for (const std::shared_ptr<Channel>& daemon : daemons_) {
+    EMA_RETURN_IF_ERROR(daemon->CheckHealth(PatienceOf(options_)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace ema

@@ -1,0 +1,129 @@
+#include "client/cpp/reader/synthesize.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "client/cpp/connection/pull.h"
+#include "client/cpp/reader/status_wait.h"
+#include "client/cpp/shards/assembly.h"
+#include "common/base/status.h"
+#include "ema/v1/service.pb.h"
+
+namespace ema {
+namespace {
+
+using Pins = std::vector<ReservedStep::Pin>;
+using Answers = std::vector<v1::SynthesizeResponse>;
+
+// `present` is null if each shard is to go by its own present step.
+absl::StatusOr<Pins> Begin(const Family& family, const ReservedStep* present,
+                           v1::SynthesizeRequest request, const Patience& patience) {
+  Pins pins;
+  if (present != nullptr) {
+    for (const ReservedStep::Pin& pin : present->pins()) {
+      pins.push_back({pin.rank, pin.name, pin.daemon, nullptr, pin.id});
+    }
+  } else {
+    for (const auto& [rank, daemon, stats] : family.members) {
+      pins.push_back({rank, stats.name, daemon});
+    }
+  }
+  for (ReservedStep::Pin& pin : pins) {
+    EMA_ASSIGN_OR_RETURN(pin.call,
+                         pin.daemon->Start("Synthesize", pin.daemon->WhileAtWork(patience)));
+    request.set_name(pin.name);
+    request.set_reservation_id(std::exchange(pin.id, 0));
+    pin.call->Write(request, false);
+  }
+  return pins;
+}
+
+// Gives each pin the id of its result.
+absl::StatusOr<Answers> AwaitResults(Pins& pins, const ClientOptions& client) {
+  Answers answers(pins.size());
+  while (std::ranges::count(pins, 0U, &ReservedStep::Pin::id) > 0) {
+    int64_t done = 0;
+    int64_t total = 0;
+    for (size_t i = 0; i < pins.size(); ++i) {
+      if (pins[i].id == 0 && !pins[i].call->Read(answers[i])) {
+        EMA_RETURN_IF_ERROR(pins[i].call->Finish());
+        return absl::UnavailableError("the daemon ended the synthesis");
+      }
+      pins[i].id = answers[i].reservation_id();
+      done += answers[i].read_bytes();
+      total += answers[i].total_bytes();
+    }
+    if (client.on_progress && total > 0) client.on_progress(done, total);
+  }
+  return answers;
+}
+
+// A sharded model is as far off as its worst shard.
+Synthesis Summary(const Answers& answers, int index) {
+  Synthesis worst{answers.front().averages(index).sigma_rel()};
+  for (const v1::SynthesizeResponse& answer : answers) {
+    const v1::Synthesis& shard = answer.averages(index);
+    worst.profile_error = std::max(worst.profile_error, shard.profile_error());
+    for (const std::string& warning : shard.warnings()) {
+      if (std::ranges::count(worst.warnings, warning) == 0) worst.warnings.push_back(warning);
+    }
+  }
+  return worst;
+}
+
+absl::StatusOr<Snapshot> TakeResult(const std::shared_ptr<const ReservedStep>& results,
+                                    const std::string& name, const Selection& selection,
+                                    Patience patience) {
+  const Pins& pins = results->pins();
+  if (pins.size() == 1) {
+    return Pull(*pins[0].daemon, name, selection, patience, /*tracker_id=*/0, pins[0].id);
+  }
+  if (selection.defer) patience.on_progress = nullptr;  // The snapshot may outlive it.
+  EMA_ASSIGN_OR_RETURN(Snapshot snapshot, Assembly::Begin(results, name, selection, patience));
+  if (selection.defer) return snapshot;
+  return snapshot.Fetch();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Snapshot>> SynthesizeAverages(Daemons daemons, const std::string& name,
+                                                         const std::vector<double>& sigma_rels,
+                                                         const SnapshotOptions& options,
+                                                         double timeout,
+                                                         const ClientOptions& client) {
+  Selection selection = options.selection;
+  if (!selection.track.empty()) return InvalidError("give a track or a sigma_rel, not both");
+  EMA_RETURN_IF_ERROR(AboutModel(ValidateCast(selection.dtype), name));
+  const Patience patience = PatienceOf(client);
+  EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
+  EMA_RETURN_IF_ERROR(family.CheckComplete());
+  v1::SynthesizeRequest request;
+  request.mutable_sigma_rels()->Add(sigma_rels.begin(), sigma_rels.end());
+  request.mutable_names()->Add(selection.names.begin(), selection.names.end());
+  std::unique_ptr<ReservedStep> present;
+  if (options.step) {
+    request.set_step(*options.step);
+  } else if (family.count > 1) {
+    EMA_ASSIGN_OR_RETURN(
+        present, ReservedStep::Make(daemons, name, {{}, options.mixed_steps, timeout}, patience));
+  }
+  EMA_ASSIGN_OR_RETURN(Pins pins, Begin(family, present.get(), std::move(request), patience));
+  EMA_ASSIGN_OR_RETURN(const Answers answers, AwaitResults(pins, client));
+  present.reset();
+  for (const v1::SynthesizeResponse& answer : answers) {
+    if (answer.averages_size() == std::ssize(sigma_rels)) continue;
+    return absl::InternalError("the daemon synthesised another number of averages");
+  }
+
+  const std::shared_ptr<const ReservedStep> results = ReservedStep::Of(std::move(pins));
+  std::vector<Snapshot> snapshots;
+  for (int i = 0; i < std::ssize(sigma_rels); ++i) {
+    selection.track = answers.front().averages(i).track();
+    EMA_ASSIGN_OR_RETURN(snapshots.emplace_back(), TakeResult(results, name, selection, patience));
+    snapshots.back().synthesis = Summary(answers, i);
+  }
+  return snapshots;
+}
+
+}  // namespace ema
