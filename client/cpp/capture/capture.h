@@ -22,6 +22,14 @@ namespace ema {
 // Whether a slice of a tensor has the bytes of its row-major copy.
 bool SameBytes(const StridedView& view, const Slice& slice, const std::byte* staged);
 
+// What can be lent where it lives: to the daemon, or to the thread that makes deltas.
+struct Reach {
+  bool operator==(const Reach&) const = default;
+
+  bool host = false;
+  std::set<int> gpus;
+};
+
 // How one tensor gets to the daemon.
 struct Route {
   enum class Kind : uint8_t {

@@ -14,7 +14,6 @@
 #include "client/cpp/lending/gpu_exports.h"
 #include "client/cpp/lending/lent_block.h"
 #include "client/cpp/lending/retrials.h"
-#include "client/cpp/session/transports.h"
 
 namespace ema {
 

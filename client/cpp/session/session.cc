@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "client/cpp/connection/write_manifest.h"
 #include "client/cpp/launch/autostart.h"
 #include "common/base/status.h"
 #include "common/os/process_limits.h"
@@ -41,18 +42,6 @@ void WritePatches(Call& call, const std::vector<Patch>& patches, uint64_t checks
 }
 
 }  // namespace
-
-void WriteManifest(Call& call, const Manifest& manifest) {
-  v1::RegisterRequest request;
-  size_t bytes = 0;
-  for (const TensorSpec& tensor : manifest) {
-    bytes += (*request.mutable_manifest()->add_tensors() = ToWire(tensor)).ByteSizeLong();
-    if (bytes < kMessageBytes && &tensor != &manifest.back()) continue;
-    call.Write(request, false);
-    request.Clear();
-    bytes = 0;
-  }
-}
 
 Session::Session(std::shared_ptr<Channel> channel, TrackerOptions options, Manifest manifest)
     : channel_(std::move(channel)), options_(std::move(options)), manifest_(std::move(manifest)) {}

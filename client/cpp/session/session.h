@@ -45,9 +45,6 @@ struct InitialState {
   uint64_t call_id = 0;  // For Session::GiveUp.
 };
 
-// Sends a Register call its manifest, in as many messages as it takes.
-void WriteManifest(Call& call, const Manifest& manifest);
-
 struct PushJob {
   uint64_t number;  // Rises from job to job, and is the ticket of its commit word.
   int64_t step;

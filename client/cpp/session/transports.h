@@ -9,18 +9,10 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "client/cpp/capture/tracked_model.h"
+#include "client/cpp/capture/capture.h"
 #include "client/cpp/connection/local_link.h"
 
 namespace ema {
-
-// What can be lent where it lives: to the daemon, or to the thread that makes deltas.
-struct Reach {
-  bool operator==(const Reach&) const = default;
-
-  bool host = false;
-  std::set<int> gpus;
-};
 
 // `options.shadow_device` as the daemon must be told it: a GPU of this process goes by its UUID.
 absl::StatusOr<std::string> NameShadowDevice(const TrackerOptions& options,
