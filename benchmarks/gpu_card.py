@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import ema_sidecar as es
-from ema_sidecar import _cuda
+from ema_sidecar._torch import _cuda
 from measure import timed
 
 

@@ -17,7 +17,7 @@ import torch  # noqa: E402
 
 import ema_sidecar as es  # noqa: E402
 import gpus  # noqa: E402
-from ema_sidecar import _cuda  # noqa: E402
+from ema_sidecar._torch import _cuda  # noqa: E402
 from harness import Daemon, Script, caught_warnings  # noqa: E402
 
 torch.set_num_threads(2)

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 import ema_sidecar as es
-from ema_sidecar import _cuda
+from ema_sidecar._torch import _cuda
 from harness import Daemon, short_folder, wait_until
 
 # From the package's own build, since Python cannot load one that has sanitizers.

@@ -6,7 +6,7 @@ import uuid
 import torch
 
 import ema_sidecar as es
-from ema_sidecar._weights import Weights
+from ema_sidecar._torch._weights import Weights
 
 SHAPES = {"rows": (5, 2), "columns": (3, 4, 2), "flat": (2, 3), "one row": (1, 3)}
 DIMS = {"rows": 0, "columns": 1, "one row": 0}

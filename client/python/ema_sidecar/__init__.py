@@ -1,6 +1,9 @@
 """Exponential moving averages of a model's weights, kept by a daemon beside the trainer."""
 
-from ema_sidecar import _releases  # noqa: F401 - It refuses an old torch before anything fails on it.
+# First, since it refuses an old torch before anything fails on it.
+from ema_sidecar._torch import _releases  # noqa: F401
+
+# isort: split
 from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials
 from ema_sidecar._errors import (
@@ -16,7 +19,7 @@ from ema_sidecar._errors import (
     TrainerCrashed,
     Unavailable,
 )
-from ema_sidecar._importing import import_checkpoint
+from ema_sidecar._importing._import_checkpoint import import_checkpoint
 from ema_sidecar._native import version as __version__
 from ema_sidecar._schedules import (
     Constant,

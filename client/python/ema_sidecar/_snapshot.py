@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ema_sidecar import _entries, _native, _open_trackers, _quantized, _shards
+from ema_sidecar import _native, _open_trackers
 from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, Mismatch
-from ema_sidecar._values import holds, overflows
+from ema_sidecar._torch import _entries, _quantized, _shards
+from ema_sidecar._torch._values import holds, overflows
 
 
 class Snapshot:

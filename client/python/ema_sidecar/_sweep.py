@@ -11,13 +11,14 @@ from typing import Any, SupportsFloat, TypeVar
 
 import torch
 
-from ema_sidecar import _arguments, _entries, _shards
+from ema_sidecar import _arguments
 from ema_sidecar._client import Client
 from ema_sidecar._errors import InvalidArgument
 from ema_sidecar._schedules import PowerFunction
 from ema_sidecar._snapshot import Snapshot
 from ema_sidecar._stats import ModelStats
-from ema_sidecar._swap import Kept, swap
+from ema_sidecar._torch import _entries, _shards
+from ema_sidecar._torch._swap import Kept, swap
 
 Model = TypeVar("Model", bound=_entries.Source)
 

@@ -12,27 +12,18 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import torch
 
-from ema_sidecar import (
-    _arguments,
-    _deltas,
-    _entries,
-    _fence,
-    _modes,
-    _native,
-    _open_trackers,
-    _optimizers,
-    _programs,
-    _ranks,
-    _state,
-)
+from ema_sidecar import _arguments, _native, _open_trackers, _programs
 from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials, native_credentials
+from ema_sidecar._distributed import _ranks
+from ema_sidecar._distributed._following import Following, Leading, describe, furthest_step
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch
-from ema_sidecar._following import Following, Leading, describe, furthest_step
 from ema_sidecar._schedules import Schedule, by_track, to_native
 from ema_sidecar._snapshot import Snapshot, prepare_load
-from ema_sidecar._swap import Kept, Temporary, swap
-from ema_sidecar._weights import Weights
+from ema_sidecar._torch import _entries, _modes, _optimizers
+from ema_sidecar._torch._swap import Kept, Temporary, swap
+from ema_sidecar._torch._weights import Weights
+from ema_sidecar._tracking import _deltas, _fence, _state
 
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle

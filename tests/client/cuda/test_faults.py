@@ -284,7 +284,7 @@ def test_a_trainer_killed_in_mid_update_is_unmapped_and_its_step_is_whole(
     trainer = script(
         """
         import gpus
-        from ema_sidecar import _cuda
+        from ema_sidecar._torch import _cuda
         double = gpus.Double(os.environ["EMA_DOUBLE_FOLDER"])
         _cuda.gpu_of, _cuda.current_stream = double.gpu_of, lambda _: 0
         weights = gpus.Weights(double)

@@ -4,6 +4,7 @@ Each module is named for the library whose class it replaces, and imports none o
 """
 
 from ema_sidecar.compat import (
+    _pickled,  # noqa: F401
     diffusers,
     dreambooth,
     ema_pytorch,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ema_sidecar._entries import is_partitioned
+from ema_sidecar._torch._entries import is_partitioned
 
 
 class Gatherer:

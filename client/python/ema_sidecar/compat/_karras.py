@@ -17,7 +17,7 @@ from typing_extensions import Unpack
 from ema_sidecar import _native
 from ema_sidecar._errors import AverageWarning, InvalidArgument, StepError
 from ema_sidecar._schedules import PowerFunction, Schedule
-from ema_sidecar._values import overflows
+from ema_sidecar._torch._values import overflows
 from ema_sidecar.compat._options import Options
 from ema_sidecar.compat._wrapper import Wrapper
 

@@ -4,7 +4,8 @@ from typing import Any, Literal, TypedDict
 
 import torch
 
-from ema_sidecar import _arguments, _optimizers
+from ema_sidecar import _arguments
+from ema_sidecar._torch import _optimizers
 
 
 class Options(TypedDict, total=False):

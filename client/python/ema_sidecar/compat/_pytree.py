@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 from typing_extensions import Unpack
 
-from ema_sidecar.compat._average import Average, DropIn
+from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._live import Rules
+from ema_sidecar.compat._core._naming import Naming
+from ema_sidecar.compat._core._views import Form, TreeCopy, Views, leaves_of
 from ema_sidecar.compat._curves import WarmUp
-from ema_sidecar.compat._live import Rules
-from ema_sidecar.compat._naming import Naming
 from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._views import Form, TreeCopy, Views, leaves_of
 
 
 def _naming_of(tree: Any) -> Naming:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ema_sidecar._schedules import Schedule
-from ema_sidecar.compat._live import Rules, find
-from ema_sidecar.compat._model_copy import ModelCopy, is_whole_number
-from ema_sidecar.compat._module import ModuleDropIn
+from ema_sidecar.compat._core._live import Rules, find
+from ema_sidecar.compat._core._model_copy import ModelCopy, is_whole_number
+from ema_sidecar.compat._core._module import ModuleDropIn
 from ema_sidecar.compat._options import Options
 
 

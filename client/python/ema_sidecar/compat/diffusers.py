@@ -13,16 +13,16 @@ from torch import Tensor, nn
 
 from ema_sidecar._schedules import InversePower, Ramp, Schedule
 from ema_sidecar.compat import _curves
-from ema_sidecar.compat._gathering import Gatherer
-from ema_sidecar.compat._naming import Naming, name_list
-from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._parameter_list import (
+from ema_sidecar.compat._core._naming import Naming, name_list
+from ema_sidecar.compat._core._parameter_list import (
     Device,
     ParameterList,
     check_tensors,
     put_back,
     set_aside,
 )
+from ema_sidecar.compat._gathering import Gatherer
+from ema_sidecar.compat._options import Options
 
 __all__ = ["EMAModel"]
 

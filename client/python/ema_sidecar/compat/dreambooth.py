@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ema_sidecar import _native
-from ema_sidecar._differences import names_text
-from ema_sidecar._entries import entries_of, is_instance
 from ema_sidecar._errors import AverageWarning
 from ema_sidecar._schedules import Constant
-from ema_sidecar.compat._average import Average, DropIn
-from ema_sidecar.compat._live import Rules, check_alike
-from ema_sidecar.compat._model_copy import ModelCopy
+from ema_sidecar._torch._differences import names_text
+from ema_sidecar._torch._entries import entries_of, is_instance
+from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._live import Rules, check_alike
+from ema_sidecar.compat._core._model_copy import ModelCopy
+from ema_sidecar.compat._core._parameter_list import Device
+from ema_sidecar.compat._core._tensors import is_integral
 from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._parameter_list import Device
-from ema_sidecar.compat._tensors import is_integral
 
 __all__ = ["EMAModel"]
 

@@ -14,18 +14,20 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
-from ema_sidecar import _checkpoint_files, _entries, _open_trackers
-from ema_sidecar._differences import differences
+from ema_sidecar import _open_trackers
 from ema_sidecar._errors import AverageWarning, InvalidArgument
+from ema_sidecar._importing import _checkpoint_files
 from ema_sidecar._schedules import Constant, Ramp, Schedule
-from ema_sidecar._swap import Temporary
+from ema_sidecar._torch import _entries
+from ema_sidecar._torch._differences import differences
+from ema_sidecar._torch._swap import Temporary
 from ema_sidecar.compat import _curves
-from ema_sidecar.compat._average import Average, DropIn
-from ema_sidecar.compat._live import Incompatible, Rules
-from ema_sidecar.compat._naming import Naming, name_members
+from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._live import Incompatible, Rules
+from ema_sidecar.compat._core._naming import Naming, name_members
+from ema_sidecar.compat._core._parameter_list import put_back, set_aside, swapping
+from ema_sidecar.compat._core._tensors import is_plain, outline, overwrite
 from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._parameter_list import put_back, set_aside, swapping
-from ema_sidecar.compat._tensors import is_plain, outline, overwrite
 
 __all__ = [
     "EMA_CHECKPOINT_KEY",

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ema_sidecar._schedules import InversePower, Schedule
-from ema_sidecar._swap import Temporary
+from ema_sidecar._torch._swap import Temporary
 from ema_sidecar.compat import _curves
-from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._parameter_list import (
+from ema_sidecar.compat._core._parameter_list import (
     Device,
     ParameterList,
     check_tensors,
     set_aside,
     swapping,
 )
+from ema_sidecar.compat._options import Options
 
 __all__ = ["EMAModel"]
 

@@ -11,16 +11,16 @@ import torch
 from torch import nn
 from typing_extensions import Unpack
 
-from ema_sidecar import _checkpoint_files
+from ema_sidecar._importing import _checkpoint_files
 from ema_sidecar._schedules import Constant, InversePower, Schedule
 from ema_sidecar.compat import _curves
-from ema_sidecar.compat._average import Average, DropIn
-from ema_sidecar.compat._in_trainer import elementwise
-from ema_sidecar.compat._live import Incompatible, Rules, find
-from ema_sidecar.compat._model_copy import ModelCopy, is_buffer, is_whole_number
-from ema_sidecar.compat._module import AveragedModule
+from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._in_trainer import elementwise
+from ema_sidecar.compat._core._live import Incompatible, Rules, find
+from ema_sidecar.compat._core._model_copy import ModelCopy, is_buffer, is_whole_number
+from ema_sidecar.compat._core._module import AveragedModule
+from ema_sidecar.compat._core._parameter_list import Device
 from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._parameter_list import Device
 
 __all__ = ["ModelEma", "ModelEmaV2", "ModelEmaV3"]
 

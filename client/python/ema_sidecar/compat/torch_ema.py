@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ema_sidecar._schedules import Constant, Ramp, Schedule
-from ema_sidecar._swap import Temporary
+from ema_sidecar._torch._swap import Temporary
 from ema_sidecar.compat import _curves
-from ema_sidecar.compat._live import Incompatible
-from ema_sidecar.compat._options import Options
-from ema_sidecar.compat._parameter_list import (
+from ema_sidecar.compat._core._live import Incompatible
+from ema_sidecar.compat._core._parameter_list import (
     Device,
     ParameterList,
     check_tensors,
@@ -23,6 +22,7 @@ from ema_sidecar.compat._parameter_list import (
     set_aside,
     swapping,
 )
+from ema_sidecar.compat._options import Options
 
 __all__ = ["ExponentialMovingAverage"]
 

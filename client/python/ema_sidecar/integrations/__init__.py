@@ -1,1 +1,8 @@
 """Callbacks for training frameworks, and exports that load without this package."""
+
+import sys
+
+from ema_sidecar._distributed import _collectives
+
+# Where users' pickled callbacks look for `Ranks`.
+sys.modules[f"{__name__}._ranks"] = _collectives

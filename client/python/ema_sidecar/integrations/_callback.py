@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from ema_sidecar import _optimizers
-from ema_sidecar._differences import names_text
+from ema_sidecar._distributed._collectives import Ranks
 from ema_sidecar._errors import Error, InvalidArgument, StepError
 from ema_sidecar._schedules import HalfLife, Schedule, by_track
-from ema_sidecar._swap import Kept, Temporary, own_weights
+from ema_sidecar._torch import _optimizers
+from ema_sidecar._torch._differences import names_text
+from ema_sidecar._torch._swap import Kept, Temporary, own_weights
 from ema_sidecar._tracker import _tracks
-from ema_sidecar.integrations._average import Average
-from ema_sidecar.integrations._ranks import Ranks
+from ema_sidecar.integrations._integration import Average
 
 
 class Callback(Average):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import nn
 
-from ema_sidecar import _modes
-from ema_sidecar._entries import why_unreadable
-from ema_sidecar._values import can_average, holds, sample
+from ema_sidecar._torch import _modes
+from ema_sidecar._torch._entries import why_unreadable
+from ema_sidecar._torch._values import can_average, holds, sample
 
 
 class Look:

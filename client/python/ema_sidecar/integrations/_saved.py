@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ema_sidecar import _state
-from ema_sidecar._differences import difference
-from ema_sidecar._entries import Entry
 from ema_sidecar._errors import InvalidArgument, Mismatch, NotFound
-from ema_sidecar._values import is_finite, overflows
+from ema_sidecar._torch._differences import difference
+from ema_sidecar._torch._entries import Entry
+from ema_sidecar._torch._values import is_finite, overflows
+from ema_sidecar._tracking import _state
 
 
 def tensors_of(state: Mapping[str, Any], track: str | None) -> dict[str, torch.Tensor]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ema_sidecar._entries import _WRAPPERS, is_instance
+from ema_sidecar._torch._entries import _WRAPPERS, is_instance
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-from ema_sidecar import _optimizers
+from ema_sidecar._torch import _optimizers
 
 if TYPE_CHECKING:
     from torch.utils.hooks import RemovableHandle

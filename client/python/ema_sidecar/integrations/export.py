@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ema_sidecar import _arguments, _entries, _native, _quantized
+from ema_sidecar import _arguments, _native
 from ema_sidecar._errors import AverageWarning, InvalidArgument, Mismatch, NotFound
 from ema_sidecar._snapshot import Snapshot
+from ema_sidecar._torch import _entries, _quantized
+from ema_sidecar._torch._values import holds
 from ema_sidecar._tracker import Tracker
-from ema_sidecar._values import holds
 from ema_sidecar.integrations import _folder, _saved
-from ema_sidecar.integrations._average import Average
+from ema_sidecar.integrations._integration import Average
 from ema_sidecar.integrations._stand_in import stand_in, unwrapped
 
 __all__ = ["save_pretrained"]

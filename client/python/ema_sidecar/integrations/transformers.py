@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import Trainer, TrainerCallback
 
+from ema_sidecar._distributed._collectives import Ranks
 from ema_sidecar._errors import Error, InvalidArgument
 from ema_sidecar._schedules import Schedule
-from ema_sidecar._state import FILE_NAME
-from ema_sidecar._swap import own_weights
+from ema_sidecar._torch._swap import own_weights
+from ema_sidecar._tracking._state import FILE_NAME
 from ema_sidecar.integrations._callback import Callback
-from ema_sidecar.integrations._ranks import Ranks
 
 if TYPE_CHECKING:
     from transformers import TrainerState, TrainingArguments

@@ -1,0 +1,168 @@
+"""A tracker's ``state_dict``: tensors, numbers and strings alone, so ``weights_only`` loads it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from ema_sidecar import _native
+from ema_sidecar._arguments import integer, text
+from ema_sidecar._distributed._following import Following
+from ema_sidecar._errors import Error, InvalidArgument
+from ema_sidecar._snapshot import tensors_of
+from ema_sidecar._torch import _shards
+from ema_sidecar._torch._entries import Entry, spec_of, why_unreadable
+from ema_sidecar._torch._values import overflows
+
+AnyTracker: TypeAlias = _native.Tracker | Following
+
+FORMAT = 1
+# Of a state in a framework's checkpoint folder.
+FILE_NAME = "ema_sidecar.pt"
+_PROGRESS = ("step", "samples", "samples_at_start")
+
+
+def save(tracker: AnyTracker, sharded: Sequence[Entry], archived: bool) -> dict[str, Any]:
+    step, samples, saved = tracker.save_state()
+    rules = {
+        name: rule.name
+        for names, _, _, rule, _, _ in saved[0][0].tensors()
+        for name in names
+        if rule != _native.Rule.ignore
+    }
+    tracks = {}
+    constants: dict[str, torch.Tensor] = {}
+    for snapshot, schedule in saved:
+        tensors = _shards.distribute(sharded, tensors_of(snapshot))
+        # The tracks share these, so a file holds them once.
+        constants = constants or {name: tensors[name] for name in rules if rules[name] == "once"}
+        tracks[snapshot.track] = {
+            "schedule": schedule,
+            **dict(zip(_PROGRESS, snapshot.progress, strict=True)),
+            "tensors": tensors | constants,
+        }
+    state = {"format": FORMAT, "step": step, "samples": samples, "rules": rules, "tracks": tracks}
+    # torch.distributed.checkpoint refuses a checkpoint that lacks a key of the state it loads into.
+    return state | {"lineage": saved[0][0].lineage} if archived else state
+
+
+def before_first_push(
+    tracker: AnyTracker, entries: Sequence[Entry], tracks: Iterable[str], shadow_dtype: torch.dtype
+) -> dict[str, Any]:
+    """What `save` would give if the weights had been registered. It needs no daemon."""
+    rules = {name: rule.name for names, rule in tracker.rules() for name in names}
+    entries = [entry for entry in entries if rules.get(entry.name, "ignore") != "ignore"]
+
+    def track() -> dict[str, Any]:
+        tensors = {}
+        for entry in entries:
+            dtype = _stored_dtype(entry.tensor, rules[entry.name], shadow_dtype)
+            tensors[entry.name] = entry.tensor.detach().to("cpu", dtype, copy=True).contiguous()
+        progress = dict.fromkeys(_PROGRESS, 0)
+        return {"schedule": "", **progress, "tensors": _shards.distribute(entries, tensors)}
+
+    rules = {entry.name: rules[entry.name] for entry in entries}
+    saved = {name: track() for name in tracks}
+    return {"format": FORMAT, "step": 0, "samples": 0, "rules": rules, "tracks": saved}
+
+
+def _stored_dtype(tensor: torch.Tensor, rule: str, shadow_dtype: torch.dtype) -> torch.dtype:
+    if rule != "average" or not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor.dtype
+    return shadow_dtype.to_complex() if tensor.is_complex() else shadow_dtype
+
+
+def check_format(state: Mapping[str, Any]) -> None:
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise InvalidArgument("the state did not come from Tracker.state_dict()")
+    if state["format"] != FORMAT:
+        raise InvalidArgument(
+            f"the state has format {state['format']!r}, and this release reads format {FORMAT}"
+        )
+    if missing := {"rules", "tracks"} - state.keys():
+        raise InvalidArgument(f"the state is damaged: it has no {min(missing)!r}")
+
+
+def load(
+    tracker: AnyTracker,
+    state: Mapping[str, Any],
+    shadow_dtype: torch.dtype,
+    entries: Callable[[], Sequence[Entry]],
+) -> None:
+    """Every call counts as a load, also one that fails, so that the ranks stay in step."""
+    if isinstance(tracker, Following):
+        tracker.load_state()  # The leader's state is the one that counts, and so is its error.
+        return
+    alive: list[torch.Tensor] = []
+    try:
+        arguments = _read(state, shadow_dtype, alive, {entry.name: entry for entry in entries()})
+    except BaseException:
+        with contextlib.suppress(Error):
+            tracker.load_state(0, 0, [])
+        raise
+    tracker.load_state(*arguments)
+
+
+def _read(
+    state: Mapping[str, Any],
+    shadow_dtype: torch.dtype,
+    alive: list[torch.Tensor],
+    entries: Mapping[str, Entry],
+) -> tuple[int, int, list[_native.SavedTrack], str]:
+    check_format(state)
+    try:
+        step, samples = integer("step", state["step"]), integer("samples", state["samples"])
+        tracks = [
+            _read_track(name, track, state["rules"], shadow_dtype, alive, entries)
+            for name, track in state["tracks"].items()
+        ]
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InvalidArgument(f"the state is damaged: {error!r}") from error
+    return step, samples, tracks, text("lineage", state.get("lineage", ""))
+
+
+def load_averages(
+    tracker: AnyTracker,
+    step: int,
+    tracks: Iterable[str],
+    tensors: Mapping[str, torch.Tensor],
+    rules: Mapping[str, str],
+    shadow_dtype: torch.dtype,
+) -> None:
+    """Starts each of `tracks` from averages that were made elsewhere."""
+    alive: list[torch.Tensor] = []
+    track = {"schedule": "", "step": step, "samples": 0, "samples_at_start": 0, "tensors": tensors}
+    saved = _read_track("", track, rules, shadow_dtype, alive, {})[1:]
+    tracker.load_state(step, 0, [(name, *saved) for name in tracks])
+
+
+def _read_track(
+    name: str,
+    track: Mapping[str, Any],
+    rules: Mapping[str, str],
+    shadow_dtype: torch.dtype,
+    alive: list[torch.Tensor],
+    entries: Mapping[str, Entry],
+) -> _native.SavedTrack:
+    tensors = []
+    for key, tensor in track["tensors"].items():
+        rule = _native.Rule[rules[key]]
+        part = None
+        if key in entries:
+            tensor, part = _shards.own_part(entries[key], tensor), entries[key].part
+        if problem := why_unreadable(tensor):
+            raise InvalidArgument(f'the saved tensor "{key}" cannot be read: {problem}')
+        tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+        dtype = _stored_dtype(tensor, rule.name, shadow_dtype)
+        if overflows(tensor, dtype):
+            raise InvalidArgument(f'the saved tensor "{key}" overflows {dtype}')
+        alive.append(tensor := tensor.to(dtype).contiguous())
+        tensors.append(
+            (spec_of(text("a tensor's name", key), tensor, part), rule, alive[-1].data_ptr())
+        )
+    step, samples, samples_at_start = (integer(field, track[field]) for field in _PROGRESS)
+    schedule = text("schedule", track["schedule"])
+    return text("a track's name", name), schedule, (step, samples, samples_at_start), tensors

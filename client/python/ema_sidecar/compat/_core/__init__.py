@@ -1,0 +1,1 @@
+"""What the drop-ins are built from."""

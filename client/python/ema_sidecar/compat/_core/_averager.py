@@ -1,0 +1,412 @@
+"""The one average behind every drop-in."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import logging
+import math
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ema_sidecar import _open_trackers
+from ema_sidecar._distributed._ranks import is_one_of_several
+from ema_sidecar._errors import AverageWarning, InvalidArgument, Mismatch
+from ema_sidecar._schedules import Constant, Schedule
+from ema_sidecar._torch import _entries, _optimizers
+from ema_sidecar._torch._differences import difference, names_text
+from ema_sidecar._torch._entries import Source, why_unreadable
+from ema_sidecar._torch._values import can_average, is_finite, overflows
+from ema_sidecar.compat._core import _ranks
+from ema_sidecar.compat._core._in_trainer import Blend, InTrainer
+from ema_sidecar.compat._core._live import Rules, check_shape, find, lacking
+from ema_sidecar.compat._core._naming import Naming
+from ema_sidecar.compat._core._pusher import Pusher
+from ema_sidecar.compat._core._tensors import (
+    check_has_memory,
+    host_copy,
+    is_integral,
+    is_plain,
+    is_same,
+    outline,
+    overwrite,
+    widened,
+)
+from ema_sidecar.compat._options import Options, checked
+
+_logger = logging.getLogger("ema_sidecar")
+_WIDE = torch.float64, torch.complex128
+_FETCHES_BEFORE_ADVICE = 3
+# The default of emad --max-step-gap.
+_LONGEST_GAP = 10**9
+
+
+class Average:
+    """Tensors by key, which move towards the weights of each update.
+
+    The values wait in host memory from when they are set until the next update. From then on they
+    are the daemon's, apart from those that it cannot average.
+
+    Attributes:
+        like: For each key, a meta tensor with the shape and the kind of dtype of its value.
+        naming: Takes effect when the values next go to the daemon.
+        in_trainer: Has the values that the daemon cannot average. The daemon gets copies.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.like: dict[str, Tensor] = {}
+        self.naming = Naming()
+        self.in_trainer = InTrainer()
+        self._pusher = Pusher(checked(options), self.in_trainer.values)
+        self._follower: _ranks.Follower | None = None
+        self._waiting: dict[str, Tensor] | None = {}
+        self._was_loaded = False
+        # Whether the next update takes its step from the drop-in, and looks for a leader.
+        self._starts_anew = True
+        self._step = 0
+        self._every = 1
+        # As the drop-in gave them, and as they apply to its weights.
+        self._given = self._rules = Rules()
+        # The keys that were asked to be in the trainer, and a lasting reason for all to be.
+        self._kept_here: frozenset[str] = frozenset()
+        self._obstacle = ""
+        self._said: set[str] = set()
+        # The last update before which the average was fetched, and how many in a row were so.
+        self._updates = self._fetched_at = self._fetches = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is independent: it has no optimizer, and no name that is in use."""
+        options = self._pusher.options | {"optimizer": None}
+        if self._pusher.tracker is not None or self._follower is not None:
+            options["name"] = None
+        return {"options": options, "values": self.read(), "naming": self.naming}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Average.__init__(self, state["options"])
+        self.begin(state["values"], state["naming"])
+
+    @property
+    def name(self) -> str:
+        return (self._follower or self._pusher).name
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waiting is not None
+
+    @property
+    def only_follows(self) -> bool:
+        """Whether the next update will read no value of the weights."""
+        return self._follower is not None and not self._starts_anew and not self.in_trainer.values
+
+    def attach(self, optimizer: _optimizers.Optimizers) -> None:
+        self._pusher.attach(optimizer)
+
+    def fence(self) -> None:
+        if self._pusher.tracker is not None:
+            self._pusher.tracker.fence()
+
+    def end_loans(self, tensors: list[Tensor]) -> None:
+        self._pusher.end_loans(list(filter(is_plain, tensors)))
+
+    def advise(self, text: str, topic: str = "fetches") -> None:
+        """Logs what is slow, once for each topic."""
+        if topic not in self._said:
+            self._said.add(topic)
+            _logger.warning('model "%s": %s', self.name, text)
+
+    def warn(self, text: str, topic: str) -> None:
+        """Warns once for each topic."""
+        if topic not in self._said:
+            self._said.add(topic)
+            warnings.warn(f'model "{self.name}": {text}', AverageWarning, stacklevel=3)
+
+    def warn_of_lacking(self, keys: Collection[str]) -> None:
+        names = names_text(sorted(keys))
+        self.warn(f"the model has no {names}, so that average stays as it is", "lacking")
+
+    def widen(self, dtype: torch.dtype | None) -> None:
+        """Makes the shadow float64 if `dtype` is. Nothing makes it narrower."""
+        if dtype in _WIDE and self._pusher.options["shadow_dtype"] != torch.float64:
+            self._waiting = self.read()
+            self._pusher.options["shadow_dtype"] = torch.float64
+
+    def keep_in_trainer(self, keys: frozenset[str], why: str) -> None:
+        """Has the trainer average these from the next update on."""
+        self._kept_here |= keys
+        if not keys <= self.in_trainer.values.keys():
+            self._waiting = self.read()
+            self._advise_of_part(keys, why)
+
+    def read(self) -> dict[str, Tensor]:
+        """Host tensors, with every earlier update in them. Later updates leave them as they are."""
+        return self.peek(self.like.keys()) | host_copy(self.in_trainer.values)
+
+    def peek(self, keys: Collection[str]) -> dict[str, Tensor]:
+        """As `read`, but what the trainer averages is not copied, and changes with an update."""
+        own = self.in_trainer.values
+        others = self._fetch() if any(key not in own for key in keys) else {}
+        return {key: own[key] if key in own else others[key] for key in keys}
+
+    def begin(self, values: Mapping[str, Tensor], naming: Naming) -> None:
+        """Sets the initial values."""
+        self._wait_with(host_copy(values))
+        self.naming, self._starts_anew = naming, True
+
+    def load(self, values: Mapping[str, Tensor] | None) -> None:
+        """Takes a checkpoint's values, as every rank does. With None, only the step is new."""
+        self._wait_with(self.read() if values is None else host_copy(values))
+        self._starts_anew = self._was_loaded = True
+
+    def amend(self, values: Mapping[str, Tensor], keys: list[str] | None = None) -> None:
+        """Overwrites or adds values. With `keys`, it has just those afterwards, in that order.
+
+        On a rank that follows, what the leader pushes lasts only until the next update.
+        """
+        if keys is None and all(self.in_trainer.can_set(*item) for item in values.items()):
+            self.in_trainer.set(values)
+            return
+        keys = list(self.like | dict(values)) if keys is None else keys
+        merged = self.peek([key for key in keys if key not in values]) | host_copy(values)
+        self._wait_with({key: merged[key] for key in keys})
+        self._was_loaded = True
+
+    def write(self, targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+        """Copies a value into each target. On an error or an interrupt, none or all are written."""
+        for key, target in targets.items():
+            name = self.naming.of(key)[0]
+            check_has_memory(name, target)
+            check_shape(name, target, values[key])
+            can_overflow = is_plain(values[key]) and can_average(values[key])
+            if can_overflow and not is_integral(target) and overflows(values[key], target.dtype):
+                raise InvalidArgument(f'tensor "{name}": a value overflows {target.dtype}')
+        self.end_loans(list(targets.values()))
+        pairs = [(t, values[key]) for key, t in targets.items() if not is_same(t, values[key])]
+        _entries.write_each(pairs[::-1], overwrite)
+
+    def update(
+        self,
+        source: Source,
+        decay: float,
+        schedule: Callable[[], Schedule],
+        rules: Rules,
+        step: int | None = None,
+        blend: Blend | None = None,
+    ) -> None:
+        """Moves the average towards `source`, with exactly `decay` however far `step` is ahead.
+
+        Args:
+            schedule: Gives the nearest to the drop-in's own decays. It is shown in the stats, and
+                its ``every`` says which steps to expect.
+            step: The drop-in's counter, which readers see unless it stands still or goes back.
+            blend: Moves the keys that are `Rules.custom`, unless the decay is 0.
+        """
+        decay, step = float(decay), None if step is None else int(step)
+        if not math.isfinite(decay):
+            raise InvalidArgument(f"the decay must be a finite number, not {decay}")
+        _open_trackers.close_abandoned()
+        if not self.like:
+            return
+        if not 0 <= decay <= 1 and not self._obstacle:
+            self._waiting = self.read()
+            self._obstacle = f"the decay {decay} is not between 0 and 1"
+        self._updates += 1
+        own, has_moved = self.in_trainer, False
+        if self._waiting is None and (rules is self._given or rules == self._given):
+            # A change of dtype or of ties needs a new registration. Any other raises again there.
+            with contextlib.suppress(Mismatch):
+                if own.values:
+                    has_moved = own.update(source, self.like, decay, self._rules, blend)
+                self._push(source, decay, step)
+                return
+        try:
+            nearest = schedule()
+        except (InvalidArgument, TypeError):
+            nearest = Constant(min(max(decay, 0), 1))
+        is_due = self._start(source, decay, nearest, self._for_weights(source, rules), step)
+        self._given = rules
+        if is_due:
+            if own.values and not has_moved:
+                own.update(source, self.like, decay, self._rules, blend)
+            self._push(source, decay, step)
+
+    def _fetch(self) -> Mapping[str, Tensor]:
+        if self._waiting is not None:
+            return self._waiting
+        if self._follower is not None:
+            snapshot = self._follower.snapshot(self._step)
+        else:
+            assert self._pusher.tracker is not None
+            snapshot = self._pusher.tracker.snapshot()
+        with snapshot, torch.inference_mode(False):
+            served = snapshot.state_dict()
+        if self._fetched_at != self._updates:
+            self._fetches = self._fetches + 1 if self._fetched_at == self._updates - 1 else 1
+            self._fetched_at = self._updates
+        if self._fetches == _FETCHES_BEFORE_ADVICE:
+            self.advise(
+                f"the whole average ({self._size_of(self.like)}) is fetched from the daemon after "
+                "each update, which is slower than the original; use its tensors less often"
+            )
+        others = self.like.keys() - self.in_trainer.values.keys()
+        return {key: served[self.naming.of(key)[0]] for key in others}
+
+    def _wait_with(self, values: dict[str, Tensor]) -> None:
+        for key in self.in_trainer.values.keys() - values.keys():
+            del self.in_trainer.values[key]
+        self.in_trainer.set(values)
+        self._waiting = values
+        self.like = {key: outline(value) for key, value in values.items()}
+
+    def _push(self, source: Source, decay: float, step: int | None) -> None:
+        if step is None or step - self._step > _LONGEST_GAP:
+            step = 0
+        step = max(step, (self._step // self._every + 1) * self._every)
+        if (tracker := self._pusher.tracker) is not None:
+            each = 0 if self._obstacle else decay ** (1 / (step - self._step))
+            try:
+                self._pusher.push(source, step, each)
+            finally:
+                self._step = tracker.step
+        self._step = step
+
+    def _for_weights(self, source: Source, rules: Rules) -> Rules:
+        if not (lost := lacking(source, self.like.keys()) - rules.kept):
+            return rules
+        self.warn_of_lacking(lost)
+        return dataclasses.replace(rules, kept=rules.kept | lost, lacking=lost)
+
+    def _start(
+        self, source: Source, decay: float, schedule: Schedule, rules: Rules, step: int | None
+    ) -> bool:
+        """Gives each value to the daemon, to another rank's model, or to the trainer.
+
+        Returns whether the update is still to be made.
+        """
+        weights = {key: e.tensor for key, e in find(source, self.like, rules.kept).items()}
+        if decay == 0 and self._waiting is not None:
+            # What `to_empty` has left would pass for a mask, which is copied for good.
+            unset = (k for k, v in self._waiting.items() if is_plain(v) and not is_finite(v))
+            sound = (k for k in unset if k in weights and is_plain(weights[k]))
+            self.amend({k: weights[k] for k in sound if is_finite(weights[k].detach())})
+        for tensor in (*weights.values(), *self.like.values()):
+            self.widen(tensor.dtype)
+        tensors = *weights.items(), *self.in_trainer.values.items(), *(self._waiting or {}).items()
+        problems = ((key, why_unreadable(tensor)) for key, tensor in tensors)
+        unreadable = next(
+            (f'the daemon cannot read "{self.naming.of(k)[0]}": {p}' for k, p in problems if p), ""
+        )
+        here = set(rules.custom | self._kept_here)
+        if obstacle := unreadable or rules.obstacle or self._obstacle:
+            here = set(self.like)
+            is_served = self._pusher.options["name"] is not None and not unreadable
+            self._warn_of_whole(obstacle, is_served)
+            if not is_served:
+                self._take(here, weights)
+                self._pusher.close()
+                self._follower, self._waiting, self._starts_anew = None, None, True
+                self._rules = rules
+                return True
+
+        if cast := {key for key, weight in weights.items() if difference(self.like[key], weight)}:
+            here |= cast
+            self._advise_of_part(cast, "the model's dtypes are of another kind")
+        is_due = self._take_first_copy(weights, decay, schedule, step)
+        # Buffers differ between replicas.
+        shared = [k for k, w in weights.items() if isinstance(w, nn.Parameter) or w.requires_grad]
+        shared = shared or list(weights)
+        with self._find_leader({k: weights[k] for k in shared}, decay, schedule, step) as leader:
+            if leader is None:
+                if not self._was_loaded:
+                    self._pusher.check_name_is_free()
+                self._waiting = self.read()
+                self._follower = None
+                self._take(here, weights)
+                self._pusher.load(source, self._waiting, self._step, schedule, rules, self.naming)
+            else:
+                buffers = weights.keys() - shared
+                self._take(here | buffers | self.in_trainer.values.keys(), weights)
+                if self._starts_anew:
+                    self._pusher.close()
+                    self._follower = _ranks.Follower(self._pusher.client(), leader, schedule.every)
+                if buffers - here:
+                    self._advise_of_part(buffers, "another rank pushes the weights")
+        self._waiting, self._starts_anew = None, False
+        self._rules, self._every = rules, schedule.every
+        return is_due
+
+    def _take_first_copy(
+        self, weights: Mapping[str, Tensor], decay: float, schedule: Schedule, step: int | None
+    ) -> bool:
+        """Sets the step that a new run starts from. Returns whether the update is still due."""
+        if self._starts_anew and step is not None:
+            self._step = max(step - schedule.every, 0)
+            # A copy that comes before the schedule's first step is the registration itself.
+            is_early = 0 < step < schedule.every and decay == 0
+            if is_early and all(is_finite(weight.detach()) for weight in weights.values()):
+                self._wait_with(self.read() | host_copy(weights))
+                self._step = step
+                return False
+        return True
+
+    def _take(self, keys: set[str], weights: Mapping[str, Tensor]) -> None:
+        values = self.peek([key for key in self.like if key in keys])
+        self.in_trainer.take(values, weights, self._pusher.options["shadow_dtype"])
+
+    def _find_leader(
+        self, shared: Mapping[str, Tensor], decay: float, schedule: Schedule, step: int | None
+    ) -> contextlib.AbstractContextManager[str | None]:
+        if not self._starts_anew:
+            return contextlib.nullcontext(self._follower.name if self._follower else None)
+        if not is_one_of_several():
+            return contextlib.nullcontext()
+        name = self._pusher.options["name"]
+        description = name, schedule, step, [(key, like.shape) for key, like in self.like.items()]
+        compared = list(shared.values())
+        # Averages that start apart stay apart. One name can stand for only one of them.
+        if decay != 0 and name is None:
+            compared += self.peek(shared.keys()).values()
+        return _ranks.find_leader(self._pusher.client(), self._pusher.name, description, compared)
+
+    def _size_of(self, keys: Collection[str]) -> str:
+        least = self._pusher.options["shadow_dtype"]
+        size = sum(self.like[k].numel() * widened(self.like[k], least).itemsize for k in keys)
+        return f"{size / 2**20:.1f} MiB"
+
+    def _warn_of_whole(self, obstacle: str, is_served: bool) -> None:
+        readers = "each update copies it to the daemon" if is_served else "no Client can read it"
+        self.warn(
+            f"{obstacle}, so the average is kept in the trainer: it takes "
+            f"{self._size_of(self.like)} there, each update waits for the arithmetic as the "
+            f"original's does, and {readers}",
+            "whole",
+        )
+
+    def _advise_of_part(self, keys: Collection[str], why: str) -> None:
+        self.advise(
+            f"{why}, so the trainer averages {len(keys)} tensors itself: they take "
+            f"{self._size_of(keys)} there, and each update waits for their arithmetic",
+            "part",
+        )
+
+
+class DropIn:
+    """What every drop-in has beside its original's interface."""
+
+    _average: Average
+
+    @property
+    def sidecar_name(self) -> str:
+        """The name under which a `Client` finds the average, from the first update on."""
+        return self._average.name
+
+    def attach(self, optimizer: _optimizers.Optimizers) -> None:
+        """Lends the optimizer's parameters instead of copying them. See `Tracker.attach`."""
+        self._average.attach(optimizer)
+
+    def fence(self) -> None:
+        """Ends the current loan. Call it before writing to weights outside the optimizer's step."""
+        self._average.fence()

@@ -1,0 +1,440 @@
+"""A module that holds the average, and takes memory only while it is in use."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ema_sidecar import _native
+from ema_sidecar._errors import Error
+from ema_sidecar._schedules import Schedule
+from ema_sidecar._torch._entries import Entry, Source, entries_of, members_of
+from ema_sidecar.compat._core._absence import Absence, can_be_absent_in_sight
+from ema_sidecar.compat._core._averager import Average
+from ema_sidecar.compat._core._in_trainer import Blend
+from ema_sidecar.compat._core._live import Rules
+from ema_sidecar.compat._core._naming import name_members
+from ema_sidecar.compat._core._tensors import host_copy, is_integral, is_plain, widened
+from ema_sidecar.compat._core._views import Form, Views, has_aliases
+
+
+class Unreplicated(nn.Module):
+    """Stands where ``DistributedDataParallel`` did, so that the copy's keys stay the same."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+@dataclass
+class Member(Form):
+    """One of the copy's tensors."""
+
+    path: str  # With the wrappers' attributes in it.
+    is_buffer: bool
+
+
+def _member(entry: Entry) -> Member:
+    form = Form.of(entry.tensor)
+    return Member(form.layout, form.kind, entry.key, entry.role == _native.Role.buffer)
+
+
+def _without_values(model: nn.Module, entries: list[Entry]) -> nn.Module:
+    memo: dict[int, Any] = {}
+    for tensor in (entry.tensor for entry in entries if is_plain(entry.tensor)):
+        nothing = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        if type(tensor) is nn.Parameter:
+            memo[id(tensor)] = nn.Parameter(nothing, tensor.requires_grad)
+        elif type(tensor) is Tensor:
+            memo[id(tensor)] = nothing
+    for module in model.modules():
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            memo[id(module)] = Unreplicated(copy.deepcopy(module.module, memo))
+    return copy.deepcopy(model, memo)
+
+
+class _Structure:
+    """Tells in microseconds whether a module has gained or lost a part."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._modules = [weakref.ref(module) for module in root.modules()]
+        self.is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in root.modules())
+        self._parts = self._now()
+
+    def _now(self) -> tuple[list[object], list[int]]:
+        modules = [m for ref in self._modules if (m := ref()) is not None and not self.is_scripted]
+        children: list[object] = [
+            weakref.ref(c) for m in modules for c in m._modules.values() if c is not None
+        ]
+        return children, [len(m._parameters) + len(m._buffers) for m in modules]
+
+    def has_changed(self) -> bool:
+        (children, sizes), (old, old_sizes) = self._now(), self._parts
+        is_alike = sizes == old_sizes and len(children) == len(old)
+        return not (is_alike and all(map(operator.is_, children, old)))
+
+
+class ModelCopy:
+    """Keeps a module and an `Average` alike. The keys are the unwrapped names of its tensors.
+
+    The module's tensors are empty until one is used. At the next update they are refreshed if
+    anything still refers to the module or to a part of it, and emptied again if not. Writes to
+    them go to the average. An owner calls `take_writes` when it is pickled, since its `Average`
+    may be pickled before this is.
+
+    Attributes:
+        shell: The module. Whoever hands it out takes it from `get` or `walk`.
+        members: It is replaced when tensors come or go.
+    """
+
+    # The buffers that keep their values when the others lose theirs.
+    _staying: frozenset[str]
+
+    def __init__(
+        self, average: Average, model: nn.Module, *, supplied: bool, saved_only: bool = False
+    ) -> None:
+        """
+        Args:
+            supplied: `model` is itself the copy, and its owner holds it.
+            saved_only: Buffers that are not in the ``state_dict`` have no average.
+        """
+        self.average = average
+        self._views = Views(average)
+        self._saved_only = saved_only
+        self._is_supplied = supplied
+        entries = self._choose(model)
+        tensors = {entry.name: entry.tensor for entry in entries}
+        average.begin(tensors, name_members(model, tensors))
+        self.members = {entry.name: _member(entry) for entry in entries}
+        with torch.inference_mode(False):
+            self.shell = model if supplied else _without_values(model, entries)
+        self._watch()
+        tensors = self._tensors()
+        staying = {key: t for key, t in tensors.items() if supplied or not is_plain(t)}
+        self._views.stamp(staying)
+        self._empty({key: t for key, t in tensors.items() if key not in staying})
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.fill()
+        self.take_writes()
+        return self.__dict__ | {"_absence": None, "_structure": None, "_rules": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._watch()
+        if "_views" not in state:  # An earlier release pickled it, and maybe with no values.
+            self._views, self._saved_only = Views(self.average), True
+            self._saved_only = len(self._choose(self.shell)) == len(self.members) < len(self._names)
+            self._is_supplied = state["_stamps"] is not None
+            if not self._is_supplied:
+                self._empty(self._tensors())
+                return
+        self._views.stamp(self._tensors())
+
+    @property
+    def is_filled(self) -> bool:
+        return self._absence is None or not self._absence.forms
+
+    def get(self) -> nn.Module:
+        """The module, which fetches the average when one of its tensors is used."""
+        self._was_given = True
+        return self._hand_out(is_walked=False)
+
+    def walk(self) -> nn.Module:
+        """As `get`, for a parent, whose optimizer lists the parameters and does not use them."""
+        self._was_walked = True
+        return self._hand_out(is_walked=True)
+
+    def fill(self) -> nn.Module:
+        """As `get`, with the average in it already."""
+        module = self.get()
+        if self._absence is not None:
+            self._absence.end()
+        return module
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.fill(), method)(*args, **kwargs)
+
+    def rules(self, make: Callable[..., Rules], *arguments: Hashable) -> Rules:
+        """`make` of this and the arguments. The answer is kept while the members stay."""
+        if (rules := self._rules.get((make, arguments))) is None:
+            rules = self._rules[make, arguments] = make(self, *arguments)
+        return rules
+
+    def keys(self, test: Callable[[Member], bool]) -> frozenset[str]:
+        return frozenset(key for key, member in self.members.items() if test(member))
+
+    def freeze(self) -> None:
+        """Has the module's parameters need no gradient."""
+        with self._as_it_is():
+            for parameter in self.shell.parameters():
+                parameter.detach_()
+
+    def adopt(self, module: nn.Module) -> None:
+        """Takes `module` as the copy, such as the old one in a wrapper, and its values too."""
+        self.fill()
+        self.take_writes()
+        old = self._tensors()
+        self.shell, self._is_supplied = module, True
+        self._watch()
+        for key, tensor in self._tensors().items():
+            if tensor is not old.get(key):
+                self._views.stamps.pop(key, None)
+        self._compare()
+
+    def read(self) -> dict[str, Tensor]:
+        self.take_writes()
+        return self.average.read()
+
+    def amend(self, values: Mapping[str, Tensor]) -> None:
+        """As `Average.amend`. Call `settle` first."""
+        self.average.amend(values)
+        self._refresh()
+
+    def take_writes(self) -> None:
+        """Gives the average what was written to the module."""
+        if self._was_given and self._structure.has_changed():
+            self.fill()
+            self._compare()
+        elif self._views.stamps:
+            self._compare()
+        elif self._was_given and self._uses_alone is not None:
+            self._was_given = self._root_uses() > self._uses_alone["/"][0]
+
+    def settle(self) -> None:
+        """Takes what was written to the module, and empties it unless something holds it."""
+        if not (self._was_given or self._views.stamps):
+            return
+        self.take_writes()
+        if not self._views.stamps or self._is_supplied:
+            return
+        held = self._held()
+        buffers = self.keys(is_buffer)
+        if self._was_walked and held and held <= buffers:
+            # DistributedDataParallel broadcasts them at each step, where no use can be seen.
+            self.average.keep_in_trainer(buffers, "a parent holds the averaged module's buffers")
+            self._staying, held = buffers, frozenset()
+        if not held and self.is_filled:
+            entries = [e for e in self._entries() if e.name not in self._staying]
+            entries = [entry for entry in entries if is_plain(entry.tensor)]
+            self._describe(entries)
+            self._empty({entry.name: entry.tensor for entry in entries})
+
+    def update(
+        self,
+        source: Source,
+        decay: float,
+        schedule: Callable[[], Schedule],
+        rules: Rules,
+        step: int | None = None,
+        blend: Blend | None = None,
+    ) -> None:
+        """As `Average.update`. Call `settle` first, and only then work out the rules."""
+        self.average.update(source, decay, schedule, rules, step, blend)
+        self._refresh()
+
+    def convert(self, function: Callable[[Tensor], Tensor]) -> None:
+        """As ``Module._apply``. The daemon's shadow stays where it is, and none gets narrower."""
+        self.take_writes()
+        kinds = {key: function(member.kind) for key, member in self.members.items()}
+        if self._views.stamps or any(kind.is_meta for kind in kinds.values()):
+            self.fill()._apply(function)
+            self._compare()
+        else:
+            with self._as_it_is():
+                for entry in members_of(self.shell):
+                    if entry.name not in self.members:
+                        entry.tensor.data = function(entry.tensor.data)
+        for key, kind in kinds.items():
+            self.members[key].kind = kind
+            self.average.widen(kind.dtype)
+        self._place()
+
+    def move(self, device: Any, dtype: torch.dtype | None = None) -> None:
+        if device is not None or dtype is not None:
+            self.convert(lambda t: t.to(device, dtype if t.is_floating_point() else None))
+
+    @contextlib.contextmanager
+    def on_host(self, values: Mapping[str, Tensor] | None = None) -> Iterator[nn.Module]:
+        """Yields the module around host tensors in the shadow's dtype, by default the average."""
+        values = self.read() if values is None else values
+        with self._as_it_is():
+            own = {key: (t, t.data) for key, t in self._tensors().items() if is_plain(t)}
+            try:
+                for key, (tensor, _) in own.items():
+                    tensor.data = values[key]
+                yield self.shell
+            finally:
+                for tensor, data in own.values():
+                    tensor.data = data
+
+    def load(self, state: Mapping[str, Any], assign: bool = False) -> tuple[list[str], list[str]]:
+        """Returns the missing and the unexpected keys. On an error nothing plain has changed."""
+        self.take_writes()
+        if not all(map(is_plain, self._present().values())):
+            missing, unexpected = self.fill().load_state_dict(state, strict=False, assign=assign)
+            self._compare()
+            self.average.load(None)
+            return missing, unexpected
+        try:
+            current = self.average.read()
+        except Error:
+            # A whole checkpoint needs nothing from a daemon that has died.
+            if any(member.path not in state for member in self.members.values()):
+                raise
+            current = {k: torch.zeros_like(v, device="cpu") for k, v in self.average.like.items()}
+        values = host_copy({key: value.to(widened(value)) for key, value in current.items()})
+        del current
+        try:
+            with self.on_host(values):
+                missing, unexpected = self.shell.load_state_dict(state, strict=False)
+        finally:
+            self._views.stamp(self._present())
+        self.average.load(values)
+        self.settle()
+        self._refresh()
+        return missing, unexpected
+
+    def _choose(self, model: nn.Module) -> list[Entry]:
+        """Notes the names of all its tensors, and returns those that have an average."""
+        entries = members_of(model)
+        self._names = [entry.name for entry in entries]
+        if not self._saved_only:
+            return entries
+        saved = {id(entry.tensor) for entry in entries_of(model)}
+        return [entry for entry in entries if id(entry.tensor) in saved]
+
+    def _watch(self) -> None:
+        """Starts to watch a module that has its values."""
+        self._absence: Absence | None = None
+        self._structure = _Structure(self.shell)
+        self._rules: dict[object, Rules] = {}
+        self._was_given = self._was_walked = False
+        self._staying = frozenset()
+        # The uses of each part while nothing holds it.
+        self._uses_alone: dict[str, tuple[int, int]] | None = None
+        self._place()
+
+    def _place(self) -> None:
+        self.average.in_trainer.place({key: m.kind.device for key, m in self.members.items()})
+
+    def _describe(self, entries: list[Entry]) -> None:
+        for entry in entries:
+            form, member = Form.of(entry.tensor), self.members[entry.name]
+            member.layout, member.kind = form.layout, form.kind
+        self._place()
+
+    def _hand_out(self, *, is_walked: bool) -> nn.Module:
+        if self._uses_alone is None:
+            torch.compiler.disable(self._count_alone)()
+        if self._absence is not None:
+            self._absence.is_walked = is_walked
+            # Neither kind of compiled code reaches its tensors in a way that can be seen.
+            if self._structure.is_scripted or torch.compiler.is_compiling():
+                self._absence.end()
+        return self.shell
+
+    def _as_it_is(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._absence is None else self._absence.suspended()
+
+    def _entries(self) -> list[Entry]:
+        with self._as_it_is():
+            return [entry for entry in members_of(self.shell) if entry.name in self.members]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {entry.name: entry.tensor for entry in self._entries()}
+
+    def _present(self) -> dict[str, Tensor]:
+        stamps = self._views.stamps
+        return {key: t for key, t in self._tensors().items() if key in stamps} if stamps else {}
+
+    def _compare(self) -> None:
+        """Gives the average whatever is new in the module."""
+        with self._as_it_is():
+            entries = members_of(self.shell)
+        if [entry.name for entry in entries] == self._names and not self._structure.has_changed():
+            absent = () if self._absence is None else self._absence.forms
+            there = (e for e in entries if e.name in self.members and e.name not in absent)
+            self._views.take_writes({entry.name: entry.tensor for entry in there})
+            return
+        entries = self._choose(self.fill())
+        others = [key for key in self.average.like if key not in self.members]
+        tensors = {entry.name: entry.tensor for entry in entries}
+        keys = list(dict.fromkeys([*tensors, *others]))
+        self._views.take_writes(tensors, None if keys == list(self.average.like) else keys)
+        self.average.naming = name_members(self.shell, tensors)
+        self.members = {e.name: self.members.get(e.name) or _member(e) for e in entries}
+        self._structure, self._rules = _Structure(self.shell), {}
+        self._describe(entries)
+        del entries, tensors
+        self._count_alone()
+
+    def _root_uses(self) -> int:
+        return sys.getrefcount(self.shell)
+
+    def _uses(self) -> dict[str, tuple[int, int]]:
+        """Counts the references to each part of the module, from Python and from PyTorch."""
+        uses = {f"/{name}": (sys.getrefcount(m), 0) for name, m in self.shell.named_modules()}
+        uses["/"] = self._root_uses(), 0
+        tensor: Any
+        with self._as_it_is():
+            for key, tensor in self._tensors().items():
+                if is_plain(tensor):
+                    uses[key] = sys.getrefcount(tensor), tensor._use_count()
+        return uses
+
+    def _count_alone(self) -> None:
+        self._uses_alone = self._uses()
+
+    def _held(self) -> frozenset[str]:
+        """The parts that would be wrong for whoever holds them, if the module were emptied."""
+        if not self.is_filled:
+            return frozenset()
+        if self._uses_alone is None:
+            self._count_alone()
+        alone, uses = self._uses_alone or {}, self._uses()
+        tensors = self._tensors()
+        # A tensor that has no count of its own has come since, and is held as the others are.
+        usual = min((alone[key] for key in tensors if key in alone), default=None)
+        held = set()
+        for key, (references, handles) in uses.items():
+            least, tensor = alone.get(key, usual) or (references, handles), tensors.get(key)
+            if tensor is not None and self._was_walked and can_be_absent_in_sight(tensor):
+                references = 0
+            # An alias of the memory that the trainer averages in follows it in any case.
+            is_aliased = (
+                tensor is not None and bool(self._views.stamps.get(key)) and has_aliases(tensor)
+            )
+            if references > least[0] or handles > least[1] or is_aliased:
+                held.add(key)
+        return frozenset(held - self._staying)
+
+    def _refresh(self) -> None:
+        if self._views.stamps:
+            what = None if self._is_supplied else "the averaged module"
+            self._views.refresh(self._present(), what)
+
+    def _empty(self, tensors: Mapping[str, Tensor]) -> None:
+        if tensors:
+            forms: dict[str, Form] = {key: self.members[key] for key in tensors}
+            self._absence = Absence(self._views, self.shell, tensors, forms)
+
+
+def is_buffer(member: Member) -> bool:
+    return member.is_buffer
+
+
+def is_whole_number(member: Member) -> bool:
+    return is_integral(member.kind)

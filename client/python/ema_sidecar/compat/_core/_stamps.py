@@ -1,0 +1,67 @@
+"""Tells that a tensor was written, also through ``.data``, which PyTorch cannot see."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from ema_sidecar._torch._values import SAMPLE_SIZE, sample
+from ema_sidecar.compat._core._tensors import is_plain
+
+# Buffers and biases are compared whole.
+_LARGEST_WHOLE = 16384
+# The 64-bit words in a row of the grid. It is a prime, so that a tensor's rows do not line up.
+_WORDS = 509
+
+
+def _sums(tensor: Tensor) -> Tensor:
+    """Of the rows and the columns of a grid of its words, since changes can cancel in one sum."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    in_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    data = in_order.contiguous().view(-1).view(torch.uint8)
+    data = data.clone() if data.storage_offset() % 8 else data
+    whole = len(data) // (8 * _WORDS) * (8 * _WORDS)
+    grid = data[:whole].view(torch.int64).view(-1, _WORDS)
+    sums = torch.cat([grid.sum(1), grid.sum(0)])
+    return torch.cat([sums.view(torch.uint8), data[whole:]])
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.device, tensor.stride()
+
+
+def _identity(tensor: Tensor) -> tuple[int, int]:
+    has_no_version = nn.parameter.is_lazy(tensor) or tensor.is_inference()
+    return id(tensor), -1 if has_no_version else tensor._version
+
+
+class Stamp:
+    """Remembers enough of a tensor to notice a write. Of one that is not plain, its version."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._identity = _identity(tensor)
+        self._is_plain = is_plain(tensor)
+        if self._is_plain:
+            self._shape, self._form = tensor.shape, _form(tensor)
+            is_small = tensor.numel() <= _LARGEST_WHOLE
+            self._size = _LARGEST_WHOLE if is_small else SAMPLE_SIZE
+            self._sample = sample(tensor, self._size)
+            self._sums = None if is_small else _sums(tensor)
+
+    def fits(self, tensor: Tensor) -> bool:
+        """A move to another device or dtype is no write."""
+        identity = _identity(tensor)
+        if is_plain(tensor) != self._is_plain:
+            return False
+        if not self._is_plain:
+            return identity == self._identity
+        if tensor.shape != self._shape:
+            return False
+        if identity[0] == self._identity[0] and identity != self._identity:
+            return False
+        now = sample(tensor, self._size)
+        if not torch.equal(self._sample.to(now).view(torch.uint8), now.view(torch.uint8)):
+            return False
+        if self._sums is None or _form(tensor) != self._form:
+            return True
+        return torch.equal(self._sums, _sums(tensor))

@@ -1,0 +1,330 @@
+"""What the integrations share: one average for all ranks, which outlasts its tracker."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+
+from ema_sidecar import _native, _open_trackers
+from ema_sidecar._distributed._collectives import Ranks
+from ema_sidecar._errors import (
+    AverageWarning,
+    Error,
+    InvalidArgument,
+    LimitReached,
+    Mismatch,
+    NotFound,
+    Unavailable,
+)
+from ema_sidecar._schedules import Schedule
+from ema_sidecar._snapshot import prepare_load
+from ema_sidecar._torch import _entries, _modes, _optimizers, _quantized
+from ema_sidecar._torch._differences import names_text
+from ema_sidecar._torch._swap import Kept, Temporary, own_weights, swap
+from ema_sidecar._tracker import Tracker
+from ema_sidecar._tracking import _state
+from ema_sidecar.integrations import _saved
+from ema_sidecar.integrations._look import Look
+from ema_sidecar.integrations._steps import Steps
+
+_Result = TypeVar("_Result")
+
+
+class Average:
+    """While training lasts, the main process has a tracker. Before and after, it has a state.
+
+    So a run ends when training does, and evaluating a checkpoint needs no daemon and cannot take
+    the name from a run that is going on.
+    """
+
+    # The weights and the tracker's step at the last look, and the batches since then in which no
+    # optimizer was seen to step.
+    _look: Look | None = None
+    _step_at_look = _idle_batches = 0
+
+    def __init__(
+        self, name: str, schedule: Schedule | Mapping[str, Schedule], options: Mapping[str, Any]
+    ) -> None:
+        self._options = {"name": name, "schedule": schedule, **options}
+        # A misspelt keyword fails here and on every rank, and not once training has begun.
+        inspect.signature(Tracker).bind(None, **self._options)
+        self._name = name
+        self._model: nn.Module | None = None
+        self._ranks = Ranks()
+        self._steps = Steps()
+        self._tracker: Tracker | None = None
+        self._state: dict[str, Any] = {}
+        # Whether what the daemon has under the name is an earlier run of this very object.
+        self._owns_name = False
+        self._swaps: list[Kept] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """No swap is under way in a copy. What an earlier release's pickle lacks, the class has."""
+        vars(self).update(state, _swaps=[])
+
+    @property
+    def tracker(self) -> Tracker | None:
+        """The tracker, in the main process and while training lasts. Otherwise None."""
+        return self._tracker
+
+    def use_average(self, track: str | None = None) -> Temporary:
+        """A context that swaps the average into the model, and the training weights back.
+
+        They come back whole after an exception or Ctrl-C too. It also works after training has
+        ended. With several processes, all of them must enter it, and all get the same average.
+
+        Raises:
+            NotFound: There is no average yet, or no such track.
+        """
+
+        def begin(kept: Kept) -> None:
+            if self._tracker is not None:
+                self._warn_if_stale()
+            self._swap_in(kept, track)
+
+        return self._swap(begin)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what `Tracker.state_dict` does, also after training has ended.
+
+        It is empty outside the main process, before there is an average, and during an outage
+        under ``on_error="continue"``.
+        """
+        if self._tracker is None:
+            return dict(self._state)
+        try:
+            return self._tracker.state_dict()
+        except Error as error:
+            self._tolerate(error, "the average is not saved")
+            return {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Replaces the average with a saved one. Outside training, that needs no daemon."""
+        if not self._ranks.is_main:
+            return
+        _state.check_format(state_dict)
+        if self._tracker is None:
+            self._state, self._look = dict(state_dict), None
+        else:
+            self._adopting(self._tracker.load_state_dict, state_dict)
+            self._idle_batches = 0
+
+    def _start(self, optimizers: _optimizers.Optimizers, **defaults: Any) -> None:
+        """Opens the tracker, which goes on from the state if there is one."""
+        assert self._model is not None
+        _modes.watch(_optimizers.guards(optimizers))
+        if not self._ranks.is_main:
+            self._state = {}
+            return
+        for entry in _entries.entries_of(self._model):
+            if _entries.is_dtensor(entry.tensor) or _entries.is_partitioned(entry.tensor):
+                raise InvalidArgument(
+                    f'model "{self._name}": tensor "{entry.name}" is sharded, and an integration '
+                    "tracks in the main process alone; create a Tracker on every rank instead"
+                )
+        options = defaults | self._options
+        if self._owns_name and not self._state:
+            options["if_exists"] = "replace"
+        try:
+            optimizer = self._steps.watch(optimizers)
+            self._steps.watch_model(self._model)
+            self._tracker = Tracker(self._model, optimizer=optimizer, **options)
+            if self._state:
+                self._go_on_from_state(self._tracker)
+        except BaseException as error:
+            self._close(error)
+            raise
+        self._state, self._idle_batches = {}, 0
+        self._warn_if_stale()
+
+    def _go_on_from_state(self, tracker: Tracker) -> None:
+        """The model may have changed since then, as between two calls of a trainer."""
+        try:
+            tracker.load_state_dict(self._state)
+        except Mismatch:
+            rules = {name: rule.name for names, rule in tracker._native.rules() for name in names}
+            state, changed = _saved.fitted(self._state, rules, tracker._weights.entries())
+            if not changed or self._state["rules"].keys() <= set(changed):
+                raise
+            tracker.load_state_dict(state)
+            self._warn_of_change(changed)
+
+    def _adopting(self, call: Callable[..., _Result], *arguments: Any, **keywords: Any) -> _Result:
+        """Calls it, and again after a refresh if the model has changed."""
+        assert self._tracker is not None
+        try:
+            return call(*arguments, **keywords)
+        except Mismatch:
+            if not (changed := self._tracker._refresh()):
+                raise
+        self._warn_of_change(changed)
+        return call(*arguments, **keywords)
+
+    def _warn_of_change(self, names: list[str]) -> None:
+        self._warn(
+            f"the model has changed in {names_text(names)}. A tensor that is new or has another "
+            "shape starts at its present value, one that has gone is dropped, and all others keep "
+            "their averages"
+        )
+
+    def _push(self, step: int | None = None, **options: Any) -> bool:
+        """Pushes if an optimizer has really stepped since the last call, and says whether."""
+        if self._tracker is None or not self._steps.take():
+            return False
+        if own_weights(self._swaps):
+            raise Error(f'model "{self._name}": an optimizer stepped inside use_average()')
+        try:
+            self._adopting(self._tracker.push, step, **options)
+        except (Unavailable, LimitReached) as error:  # A refresh raises these under any on_error.
+            self._tolerate(error, "training goes on, and the average does not move")
+        return True
+
+    def _warn_if_stale(self) -> None:
+        """Of changes to the weights since the last look that the average has not followed."""
+        if self._model is None or not (self._tracker or self._state) or own_weights(self._swaps):
+            return
+        earlier, self._look = self._look, Look(self._model)
+        changed = [] if earlier is None else self._look.changed_since(earlier)
+        was_idle, self._idle_batches = self._idle_batches > 0, 0
+        if self._tracker is None:
+            if changed:
+                self._warn(
+                    f"the weights have changed since the training ended, in {names_text(changed)}, "
+                    "and the average is still that of the earlier ones. Load the average that goes "
+                    "with them, or use the model's own weights"
+                )
+            return
+        step, self._step_at_look = self._step_at_look, self._tracker.step
+        if changed and was_idle and step == self._tracker.step:
+            self._warn(
+                f"the average has not moved from step {step}, though the weights have: no "
+                "optimizer's step() was called. Use a Tracker, and push after each update"
+            )
+
+    def _fence(self) -> None:
+        if self._tracker is not None:
+            self._tracker.fence()
+
+    def _finish(self, error: BaseException | None = None) -> None:
+        """Ends the run, as crashed after an `error`, and keeps its last state."""
+        try:
+            # A daemon that is gone must not hide what ended the training.
+            with contextlib.suppress(*([] if error is None else [Error])):
+                self._state = self.state_dict()
+            if error is not None:
+                self._look = None
+            elif self._tracker is not None:
+                self._warn_if_stale()
+        except BaseException as second:
+            error = error or second
+            raise
+        finally:
+            self._close(error)
+
+    def _forget(self) -> None:
+        """Drops an average that does not belong to the model's present weights."""
+        # Their loading may have disturbed a last loan, which is of no interest any more.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", AverageWarning)
+            self._close(Error("the run was abandoned"))
+        self._state = {}
+
+    def _close(self, error: BaseException | None) -> None:
+        self._steps.close()
+        tracker, self._tracker = self._tracker, None
+        if tracker is not None:
+            tracker.__exit__(None, error, None)
+
+    def _warn(self, message: str) -> None:
+        if self._ranks.is_main:
+            warnings.warn(f'model "{self._name}": {message}', AverageWarning, stacklevel=2)
+
+    def _tolerate(self, error: Error, consequence: str) -> None:
+        """Under ``on_error="continue"``, what a framework asks for must not end the training."""
+        if _native.keyword(self._options.get("on_error", "raise")) != "continue":
+            raise error
+        if self._ranks.is_main:
+            warnings.warn(f"{error}; {consequence}", AverageWarning, stacklevel=2)
+
+    def _swap(
+        self, begin: Callable[[Kept], None], on_undone: Callable[[list[str]], None] | None = None
+    ) -> Temporary:
+        if self._model is None:
+            raise NotFound(
+                f'model "{self._name}": the callback has not been given to a trainer yet'
+            )
+        return swap(self._model, begin, self._swaps, on_undone)
+
+    def _swap_in(self, kept: Kept, track: str | None) -> None:
+        """If it fails on any rank, it raises on all."""
+        model = cast(nn.Module, kept.source)
+        values: dict[str, torch.Tensor] = {}
+        entries: dict[int, _entries.Entry] = {}
+        buffer = torch.empty(0)
+
+        def read() -> list[str]:
+            values.update((entry.name, value) for entry, value in self._values(model, track))
+            return list(values)
+
+        def keep() -> None:
+            nonlocal buffer
+            named = [entry for entry in _plain_entries(model) if entry.name in names]
+            entries.update((id(entry.tensor), entry) for entry in named)
+            _open_trackers.end_every_loan()
+            buffer = self._ranks.buffer_for(entry.tensor for entry in named)
+            kept.keep(named)
+
+        def write() -> None:
+            # A rank that has failed still takes part in the broadcasts, or the others would wait.
+            failures = []
+            for entry in entries.values():
+                value = self._ranks.share_tensor(values.pop(entry.name, None), entry.tensor, buffer)
+                try:
+                    _entries.write(model, [(entry, value)])
+                except BaseException as error:
+                    failures.append(error)
+            if failures:
+                raise failures[0]
+
+        names = set(self._ranks.share(read))
+        self._ranks.agree(keep)
+        self._ranks.agree(write)
+
+    def _values(
+        self, model: nn.Module, track: str | None
+    ) -> list[tuple[_entries.Entry, torch.Tensor]]:
+        """What a swap writes, which leaves out the frozen tensors that were stored once."""
+        if (tracker := self._tracker) is not None:
+            return self._adopting(
+                lambda: prepare_load(tracker.snapshot(track)._open(), model, skip_constants=True)
+            )
+        if not self._state:
+            raise NotFound(
+                f'model "{self._name}": there is no average; train first, or load a checkpoint '
+                "that has one"
+            )
+        tensors, rules = _saved.tensors_of(self._state, track), self._state["rules"]
+        moving = {name: tensor for name, tensor in tensors.items() if rules[name] != "once"}
+        entries = _plain_entries(model)
+        fitting = _saved.fitting(moving, entries)
+        pairs = _saved.pair(fitting, entries)
+        if others := [name for name in moving if name not in fitting]:
+            self._warn(
+                f"the model has changed since its average was taken, in {names_text(others)}. It "
+                "keeps its own values where the average has none that fit"
+            )
+        for entry, value in pairs:
+            if problem := _entries.why_unreadable(entry.tensor):
+                raise InvalidArgument(f'tensor "{entry.name}" cannot be loaded into: {problem}')
+            _saved.check_range(entry.name, value, entry.tensor.dtype)
+        return pairs
+
+
+def _plain_entries(model: nn.Module) -> list[_entries.Entry]:
+    return _quantized.resolve(_entries.entries_of(model))
