@@ -1,5 +1,5 @@
 ema_library(ema_base FOLDERS base
-  PUBLIC absl::status absl::statusor absl::strings absl::str_format Threads::Threads
+  PUBLIC absl::cord absl::status absl::statusor absl::strings absl::str_format Threads::Threads
   PRIVATE nlohmann_json::nlohmann_json PkgConfig::XXHASH)
 target_compile_features(ema_base PUBLIC cxx_std_20)
 set_source_files_properties(base/release.cc PROPERTIES

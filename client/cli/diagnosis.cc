@@ -8,13 +8,13 @@
 #include <set>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "client/cli/probe_run.h"
 #include "client/cpp/connection/releases.h"
 #include "client/cpp/launch/private_daemon.h"
 #include "client/cpp/session/transports.h"
+#include "common/base/reason.h"
 #include "common/base/release.h"
 #include "common/base/status.h"
 #include "common/cuda/gpu.h"
@@ -45,7 +45,7 @@ std::string FixForSilence(const Address& address, const absl::Status& health) {
   if (IsTimeout(health)) {
     return "see whether its process is stopped or swapping, or a firewall is in the way";
   }
-  if (absl::StrContains(health.message(), "is not serving")) {
+  if (Has(health, kNotServing)) {
     return "wait until it has restored its checkpoints";
   }
   const std::string start = "emad --listen " + address.text;
@@ -148,7 +148,7 @@ class Diagnosis {
   // Whether a trainer can work at all.
   bool CheckTransports() {
     const absl::Status stream = ProbeRun(client_, Transport::kStream, "cpu").status();
-    if (absl::StrContains(stream.message(), "read-only")) {
+    if (Has(stream, kReadOnly)) {
       Add(FromError("training", kNo, stream.message(),
                     "nothing, for an evaluator; a trainer needs the full token"));
       return false;

@@ -7,6 +7,7 @@
 
 #include "absl/strings/strip.h"
 #include "common/base/random_id.h"
+#include "common/base/reason.h"
 #include "common/base/status.h"
 
 namespace ema {
@@ -63,8 +64,8 @@ absl::StatusOr<ModelStats> ProbeRun(const ClientOptions& client, Transport trans
   absl::StatusOr<ModelStats> stats = Run(options);
   if (stats.ok()) return stats;
   // The model's name means nothing to the user.
-  return absl::Status(
-      stats.status().code(),
+  return Reworded(
+      stats.status(), stats.status().code(),
       absl::StripPrefix(stats.status().message(), "model " + Quoted(options.name) + ": "));
 }
 

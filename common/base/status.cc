@@ -1,4 +1,5 @@
 #include "common/base/status.h"
+#include "common/base/reason.h"
 
 #include "absl/strings/escaping.h"
 #include "common/base/text.h"
@@ -7,12 +8,12 @@ namespace ema {
 
 absl::Status WithContext(const absl::Status& status, absl::string_view context) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(context, ": ", status.message())};
+  return Reworded(status, status.code(), absl::StrCat(context, ": ", status.message()));
 }
 
 absl::Status AboutModel(const absl::Status& status, absl::string_view model) {
   if (status.ok()) return status;
-  return WithContext(status, absl::StrCat("model ", Quoted(model)));
+  return Because(kAboutModel, WithContext(status, absl::StrCat("model ", Quoted(model))));
 }
 
 std::string Quoted(absl::string_view text) {

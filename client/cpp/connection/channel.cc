@@ -21,6 +21,7 @@
 #include "client/cpp/connection/warning.h"
 #include "common/base/mutex.h"
 #include "common/base/random_id.h"
+#include "common/base/reason.h"
 #include "common/base/release.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
@@ -38,7 +39,6 @@ using Codec = grpc::SerializationTraits<Message>;
 
 // For the health checks that find out why a daemon hangs up.
 constexpr double kDiagnosisSeconds = 2;
-constexpr const char* kUntrusted = "its certificate is not trusted";
 
 std::atomic<bool> forked = false;
 
@@ -55,7 +55,18 @@ std::string CheckpointsHint(const Address& address) {
 struct Secrets {
   std::string token;
   std::optional<grpc::SslCredentialsOptions> tls;
+  bool trusts_anyone = false;  // TLS that checks nothing, for a health check that sends no secret.
 };
+
+std::shared_ptr<grpc::ChannelCredentials> CredentialsOf(const Secrets& secrets) {
+  if (secrets.tls) return grpc::SslCredentials(*secrets.tls);
+  if (!secrets.trusts_anyone) return grpc::InsecureChannelCredentials();
+  grpc::experimental::TlsChannelCredentialsOptions options;
+  options.set_verify_server_certs(false);
+  options.set_check_call_host(false);
+  options.set_certificate_verifier(std::make_shared<grpc::experimental::NoOpCertificateVerifier>());
+  return grpc::experimental::TlsCredentials(options);
+}
 
 absl::StatusOr<Secrets> LoadSecrets(const Address& address, const Credentials& given) {
   Secrets secrets;
@@ -146,7 +157,8 @@ class GrpcChannel final : public Channel {
       return call->Complete(status);
     }));
     if (status.value() == kServing) return absl::OkStatus();
-    return absl::UnavailableError(absl::StrCat("the daemon at ", address_.text, " is not serving"));
+    return Because(kNotServing, absl::UnavailableError(absl::StrCat("the daemon at ", address_.text,
+                                                                    " is not serving")));
   }
 
   // A channel that has failed refuses calls until its back-off ends, so the next call gets a new
@@ -169,46 +181,38 @@ class GrpcChannel final : public Channel {
     }
   }
 
-  // gRPC calls every connection that fails UNAVAILABLE. This is an error if, given gRPC's `reason`,
-  // the daemon is there and TLS is what failed.
-  absl::Status CheckTls(absl::string_view reason) const {
-    if (address_.is_local() || !absl::StrContains(reason, "failed to connect") ||
-        absl::StrContains(reason, "Connection refused")) {
-      return absl::OkStatus();
+  // gRPC calls every connection that fails UNAVAILABLE. If TLS is the cause, this says how, by
+  // finding what else the daemon answers to. Otherwise it is empty.
+  std::string TlsFault() const {
+    if (address_.is_local() || is_probe_ || (has_answered_ && !secrets_.tls)) return "";
+    const auto ask = [&](Secrets secrets) {
+      return GrpcChannel(address_, std::move(secrets), true).CheckHealth({kDiagnosisSeconds});
+    };
+    const auto is_answer = [](const absl::Status& health) {
+      return health.ok() || Has(health, kNotServing);
+    };
+    const auto is_refused = [&] {
+      const absl::Status health = ask({.tls = secrets_.tls});
+      return !is_answer(health) && !IsTimeout(health);
+    };
+    // Before and after, so that a daemon that is starting or stopping is not blamed.
+    const auto takes_only = [&](const Secrets& other) {
+      return is_answer(ask(other)) && is_refused() && is_answer(ask(other));
+    };
+    if (!is_refused()) return "";
+    const Secrets trusting{.trusts_anyone = true};
+    if (!secrets_.tls) return takes_only(trusting) ? "it needs TLS; set $EMA_SIDECAR_TLS_CA" : "";
+    if (takes_only({.tls = {{secrets_.tls->pem_root_certs}}})) {
+      return "it refuses this client's certificate; check $EMA_SIDECAR_TLS_CERT";
     }
-    const std::string fault = TlsFault(reason);
-    if (fault.empty()) return absl::OkStatus();
-    return absl::UnauthenticatedError(absl::StrCat("the daemon at ", address_.text, ": ", fault));
+    if (takes_only(trusting)) {
+      return absl::StrCat("its certificate is not trusted, has expired, or is not for ",
+                          address_.host, "; check $EMA_SIDECAR_TLS_CA");
+    }
+    return takes_only({}) ? "it does not use TLS, and this client is set to" : "";
   }
 
  private:
-  std::string TlsFault(absl::string_view reason) const {
-    if (absl::StrContains(reason, "certificate verify failed")) {
-      return absl::StrCat(kUntrusted, ", or has expired; check $EMA_SIDECAR_TLS_CA");
-    }
-    if (absl::StrContains(reason, "is not in peer certificate")) {
-      return absl::StrCat(kUntrusted, ", since it is not for ", address_.host);
-    }
-    if (absl::StrContains(reason, "wrong version number")) {
-      return "it does not use TLS, and this client is set to";
-    }
-    if (is_probe_ || has_answered_) return "";
-    // For the rest the daemon just hangs up, so see whether it answers to something else.
-    const auto probe = [&](const grpc::SslCredentialsOptions& tls) {
-      return GrpcChannel(address_, {.tls = tls}, true).CheckHealth({kDiagnosisSeconds});
-    };
-    if (!secrets_.tls) {
-      const absl::Status with_tls = probe({});
-      const bool needed = with_tls.ok() || absl::StrContains(with_tls.message(), kUntrusted);
-      return needed ? "it needs TLS; set $EMA_SIDECAR_TLS_CA" : "";
-    }
-    const auto answers_a_stranger = [&] { return probe({secrets_.tls->pem_root_certs}).ok(); };
-    // Before and after, so that a daemon that is starting or stopping is not blamed.
-    const bool refused = !secrets_.tls->pem_private_key.empty() && answers_a_stranger() &&
-                         !probe(*secrets_.tls).ok() && answers_a_stranger();
-    return refused ? "it refuses this client's certificate; check $EMA_SIDECAR_TLS_CERT" : "";
-  }
-
   absl::StatusOr<std::unique_ptr<Call>> StartMethod(const std::string& method, Patience patience);
 
   bool IsExpiryCheckDue() {
@@ -232,10 +236,8 @@ class GrpcChannel final : public Channel {
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
     arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
-    channel_ = grpc::CreateCustomChannel(
-        address_.grpc_target(),
-        secrets_.tls ? grpc::SslCredentials(*secrets_.tls) : grpc::InsecureChannelCredentials(),
-        arguments);
+    channel_ =
+        grpc::CreateCustomChannel(address_.grpc_target(), CredentialsOf(secrets_), arguments);
     return channel_;
   }
 
@@ -301,7 +303,7 @@ class GrpcCall final : public Call {
     }
     if (!state_) return abandoned_;
     ReadRelease();
-    absl::Status status = FromGrpc(state_->status);
+    absl::Status status = WithItsReasons(FromGrpc(state_->status));
     if (absl::IsUnimplemented(status) && status.message().empty()) {
       const std::string mismatch = ReleaseMismatch(owner_.address().text);
       return absl::UnimplementedError(absl::StrCat("the daemon does not know this call",
@@ -310,16 +312,18 @@ class GrpcCall final : public Call {
     // The daemon cancels calls only when it stops.
     if (!absl::IsUnavailable(status) && !absl::IsCancelled(status)) return status;
     owner_.Forget(state_->channel);
-    const absl::string_view reason = status.message();
-    if (absl::IsUnavailable(status) && absl::StartsWith(reason, "model \"")) {
+    if (absl::IsUnavailable(status) && Has(status, kAboutModel))
       return status;  // The daemon's own.
+    const std::string& address = owner_.address().text;
+    absl::string_view cause = status.message();
+    // Only the end of gRPC's message says anything.
+    if (const size_t cut = cause.rfind(": "); cut != cause.npos) cause.remove_prefix(cut + 2);
+    if (const std::string fault = owner_.TlsFault(); !fault.empty()) {
+      return absl::UnauthenticatedError(
+          absl::StrCat("the daemon at ", address, " (", cause, "): ", fault));
     }
-    EMA_RETURN_IF_ERROR(owner_.CheckTls(reason));
-    const size_t cut = reason.rfind(": ");  // Only the end of gRPC's message says anything.
-    return absl::UnavailableError(
-        absl::StrCat("cannot reach a daemon at ", owner_.address().text, " (",
-                     cut == absl::string_view::npos ? reason : reason.substr(cut + 2), ")",
-                     CheckpointsHint(owner_.address())));
+    return absl::UnavailableError(absl::StrCat("cannot reach a daemon at ", address, " (", cause,
+                                               ")", CheckpointsHint(owner_.address())));
   }
 
   absl::Status Complete(Message& response) override {
@@ -333,6 +337,15 @@ class GrpcCall final : public Call {
   }
 
  private:
+  absl::Status WithItsReasons(absl::Status status) const {
+    const auto& fields = state_->context.GetServerTrailingMetadata();
+    if (const auto field = fields.find(kReasonsField); field != fields.end()) {
+      return WithReasons(std::move(status), {field->second.data(), field->second.size()});
+    }
+    // A daemon of the first release sends none.
+    return absl::StartsWith(status.message(), "model \"") ? Because(kAboutModel, status) : status;
+  }
+
   // Call it only after a read or the finish has completed.
   void ReadRelease() {
     if (std::exchange(has_release_, true)) return;
@@ -445,8 +458,8 @@ absl::Status Channel::GiveUp(uint64_t call_id, const Patience& patience) {
 
 absl::Status Channel::Explain(const absl::Status& waited) const {
   if (!absl::IsDeadlineExceeded(waited)) return waited;
-  return absl::UnavailableError(
-      absl::StrCat("the daemon at ", address().text, " made ", waited.message()));
+  return Reworded(waited, absl::StatusCode::kUnavailable,
+                  absl::StrCat("the daemon at ", address().text, " made ", waited.message()));
 }
 
 absl::Status CheckNotForked() {

@@ -13,8 +13,8 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "common/base/random_id.h"
+#include "common/base/reason.h"
 #include "common/base/status.h"
 #include "common/protocol/fd_socket.h"
 #include "common/protocol/wire/wire.h"
@@ -23,7 +23,6 @@
 namespace ema {
 namespace {
 
-constexpr const char* kGpuRefusal = "the daemon refused GPU memory: ";
 // A daemon that is well unmaps a trainer's GPU memory within this time.
 constexpr int kUnmapMilliseconds = 1000;
 
@@ -88,7 +87,7 @@ absl::StatusOr<std::shared_ptr<const SharedRegion>> SharedRegion::Export(
 }
 
 bool IsRefusalOfGpuMemory(const absl::Status& status) {
-  return !absl::IsUnavailable(status) && absl::StartsWith(status.message(), kGpuRefusal);
+  return !absl::IsUnavailable(status) && Has(status, kGpuMemoryRefused);
 }
 
 absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Connect(const Channel& channel,
@@ -215,9 +214,10 @@ absl::StatusOr<uint64_t> LocalLink::OfferOne(const std::shared_ptr<const SharedR
   EMA_ASSIGN_OR_RETURN(const v1::FdResponse response, Exchange(request, fds, patience));
   if (response.has_offered()) return response.offered().first_word();
   offered_.erase(region->id);
-  return absl::Status(static_cast<absl::StatusCode>(response.refused().code()),
-                      (region->gpu_owner ? kGpuRefusal : "the daemon refused shared memory: ") +
-                          response.refused().message());
+  const absl::Status refusal(static_cast<absl::StatusCode>(response.refused().code()),
+                             response.refused().message());
+  if (!region->gpu_owner) return WithContext(refusal, "the daemon refused shared memory");
+  return Because(kGpuMemoryRefused, WithContext(refusal, "the daemon refused GPU memory"));
 }
 
 absl::Status LocalLink::WithdrawExpired(const Patience& patience) {

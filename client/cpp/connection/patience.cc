@@ -2,17 +2,11 @@
 
 #include <algorithm>
 
-#include "absl/strings/match.h"
+#include "common/base/reason.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
 
 namespace ema {
-namespace {
-
-constexpr const char* kNoProgress = "no progress in ";
-
-}  // namespace
-
 absl::Status Await(const Patience& patience, absl::FunctionRef<bool()> wait_a_slice) {
   // A round that took longer than this was spent suspended, which is not the daemon's fault.
   constexpr double kLongestRoundSeconds = 1.5;
@@ -23,11 +17,10 @@ absl::Status Await(const Patience& patience, absl::FunctionRef<bool()> wait_a_sl
     const bool progress = patience.made_progress && patience.made_progress();
     waited = progress ? 0 : waited + std::min(round.Seconds(), kLongestRoundSeconds);
   }
-  return absl::DeadlineExceededError(absl::StrCat(kNoProgress, patience.timeout, " s"));
+  return Because(kNoProgress, absl::DeadlineExceededError(
+                                  absl::StrCat("no progress in ", patience.timeout, " s")));
 }
 
-bool IsTimeout(const absl::Status& status) {
-  return absl::StrContains(status.message(), kNoProgress);
-}
+bool IsTimeout(const absl::Status& status) { return Has(status, kNoProgress); }
 
 }  // namespace ema

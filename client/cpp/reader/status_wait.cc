@@ -4,7 +4,7 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/match.h"
+#include "common/base/reason.h"
 #include "common/base/status.h"
 #include "common/protocol/wire/wire.h"
 #include "common/tensor/shards.h"
@@ -18,8 +18,7 @@ absl::Status CheckTimeout(double seconds) {
 }
 
 bool IsInterruptedByRestart(const absl::Status& status) {
-  return absl::IsUnavailable(status) && !IsTimeout(status) &&
-         !absl::StartsWith(status.message(), "model \"");
+  return absl::IsUnavailable(status) && !IsTimeout(status) && !Has(status, kAboutModel);
 }
 
 StatusWait::StatusWait(Daemons daemons, const ClientOptions& options, std::string name,

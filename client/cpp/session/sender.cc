@@ -3,6 +3,7 @@
 #include <bit>
 #include <utility>
 
+#include "common/base/reason.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
 
@@ -161,7 +162,7 @@ absl::StatusOr<Session::Answer> Sender::Deliver(const PushJob& job) {
     if (!is_cut) return answer;
     // A push that ends every daemon is not tried for ever.
     if (failing && failing->Seconds() > patience_.timeout) {
-      return absl::UnavailableError(answer.status().message());
+      return Reworded(answer.status(), absl::StatusCode::kUnavailable, answer.status().message());
     }
     EMA_RETURN_IF_ERROR(Reconnect(&job, patience_.timeout));
     if (!session_->PrepareReplay(job)) return Session::Answer();

@@ -4,8 +4,8 @@
 #include <exception>
 #include <utility>
 
-#include "absl/strings/match.h"
 #include "client/cpp/tracker/live_tracker.h"
+#include "common/base/reason.h"
 #include "common/base/status.h"
 #include "common/tensor/shards.h"
 
@@ -14,7 +14,7 @@ namespace {
 
 // Errors from the daemon name the model already.
 absl::Status Named(const absl::Status& status, const std::string& name) {
-  return absl::StartsWith(status.message(), "model \"") ? status : AboutModel(status, name);
+  return Has(status, kAboutModel) ? status : AboutModel(status, name);
 }
 
 // Lets one call at a time through to the tracker, and none after a close or a fork.

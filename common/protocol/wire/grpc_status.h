@@ -13,6 +13,8 @@ namespace ema {
 
 // The field of a call's metadata that names it for the Inquire RPC.
 inline constexpr const char* kCallField = "ema-call";
+// The field of a failed call's trailing metadata that lists the error's reasons.
+inline constexpr const char* kReasonsField = "ema-reasons";
 
 inline grpc::Status ToGrpc(const absl::Status& status) {
   // gRPC replaces a status that outgrows its 8 KiB of metadata, and escaping can triple a message.

@@ -1,5 +1,6 @@
 #include "server/rpc/connections/access.h"
 
+#include "common/base/reason.h"
 #include "common/base/status.h"
 
 namespace ema {
@@ -21,10 +22,12 @@ Right RightFor(absl::string_view rpc) {
 
 absl::Status CheckRight(Right held, Right needed, absl::string_view action) {
   if (held >= needed) return absl::OkStatus();
-  return absl::UnauthenticatedError(
-      held == Right::kNone
-          ? absl::StrCat(action, " needs a token; send Authenticate first")
-          : absl::StrCat("the token is read-only, and ", action, " needs the full token"));
+  if (held == Right::kNone) {
+    return absl::UnauthenticatedError(
+        absl::StrCat(action, " needs a token; send Authenticate first"));
+  }
+  return Because(kReadOnly, absl::UnauthenticatedError(absl::StrCat(
+                                "the token is read-only, and ", action, " needs the full token")));
 }
 
 absl::StatusOr<Access> Access::Load(const AccessOptions& options, const Address& address) {

@@ -19,6 +19,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "common/base/reason.h"
 #include "common/base/release.h"
 #include "common/base/text.h"
 #include "common/os/process_limits.h"
@@ -285,8 +286,10 @@ class Service final : public v1::EmaService::Service {
     absl::Status status = Authorize(connections_.access(), *context, rpc, needed);
     if (status.ok()) releases_.Note(FieldOf(*context, kReleaseField));
     if (status.ok() && checkpointer_.read_only() && needed > Right::kRead) {
-      status = absl::PermissionDeniedError(absl::StrCat(
-          rpc, " is refused, since this daemon only reads its state folder (--read-only)"));
+      status = Because(
+          kReadOnly,
+          absl::PermissionDeniedError(absl::StrCat(
+              rpc, " is refused, since this daemon only reads its state folder (--read-only)")));
     }
     if (status.ok()) status = CatchBadAlloc([&] { return handler(call); });
     if (status.ok()) return grpc::Status::OK;
@@ -298,6 +301,7 @@ class Service final : public v1::EmaService::Service {
         {{"rpc", rpc},
          {"code", absl::StatusCodeToString(status.code())},
          {"error", status.message()}});
+    context->AddTrailingMetadata(kReasonsField, ReasonsText(status));
     return ToGrpc({status.code(), Printable(status.message())});
   }
 

@@ -122,6 +122,17 @@ def test_a_reader_may_ask_about_its_own_call_and_may_end_none(guarded, connect, 
         next(watch)
 
 
+def test_a_refusal_lists_its_reasons(guarded, connect, api):
+    def reasons(rpc, request):
+        with pytest.raises(grpc.RpcError) as caught:
+            rpc(request, metadata=[("authorization", f"Bearer {READ}")])
+        return dict(caught.value.trailing_metadata())["ema-reasons"]
+
+    stub = connect(guarded).stub
+    assert reasons(stub.Delete, api.DeleteRequest(name="any")) == "read-only"
+    assert reasons(stub.Stats, api.StatsRequest(name="absent")) == "about-model"
+
+
 def test_every_rpc_needs_a_token_and_only_readers_take_the_read_only_one(guarded, connect, api):
     channel = connect(guarded).channel
     rpcs = re.findall(r"rpc (\w+)\(", (ROOT / "proto/ema/v1/service.proto").read_text())
