@@ -9,8 +9,10 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "common/base/status.h"
 #include "common/base/typed.h"
+#include "common/schedule/curves.h"
 
 namespace ema {
 namespace {
@@ -25,11 +27,16 @@ double AsDouble(const Value& number) {
 
 // A call's arguments, handed out in the order of its parameters. The first fault is kept.
 struct Arguments {
+  // Leaves `value` as it is if it is not given.
   template <class T>
-  T Take(const std::string& name, std::optional<T> fallback = std::nullopt) {
-    const std::optional<T> value = Optional<T>(name);
-    if (!value && !fallback) fault.Update(InvalidError(name, " is missing"));
-    return value.value_or(fallback.value_or(T()));
+  void Take(const Parameter& parameter, T& value) {
+    const std::optional<T> given = Optional<T>(parameter.name);
+    if (!given && !parameter.has_default) fault.Update(InvalidError(parameter.name, " is missing"));
+    value = given.value_or(value);
+  }
+
+  void Take(const Parameter& parameter, std::optional<double>& value) {
+    value = Optional<double>(parameter.name);
   }
 
   template <class T>
@@ -153,33 +160,15 @@ class Parser {
   absl::string_view rest_;
 };
 
-// The items of a braced list are evaluated from left to right.
 absl::StatusOr<Curve> CurveOf(const std::string& name, Arguments& given) {
-  const auto is = [&](const char* curve) { return absl::EqualsIgnoreCase(name, curve); };
-  if (is("Constant")) {
-    return Constant{given.Take<double>("decay"), given.Take<bool>("debias", false)};
+  std::vector<std::string> names;
+  for (Curve& curve : AllCurves()) {
+    if (!absl::EqualsIgnoreCase(name, names.emplace_back(NameOf(curve)))) continue;
+    EachParameter(curve, [&](const Parameter& one, auto& value) { given.Take(one, value); });
+    return curve;
   }
-  if (is("Ramp")) return Ramp{given.Take<double>("decay")};
-  if (is("InversePower")) {
-    const InversePower usual{};
-    return InversePower{
-        given.Take<double>("decay"), given.Take<double>("inv_gamma", usual.inv_gamma),
-        given.Take<double>("power", usual.power), given.Take<double>("min_decay", usual.min_decay)};
-  }
-  if (is("HalfLife")) {
-    return HalfLife{given.Optional<double>("steps"), given.Optional<double>("samples"),
-                    given.Optional<double>("rampup")};
-  }
-  if (is("ExponentialWarmup")) {
-    return ExponentialWarmup{given.Take<double>("decay"), given.Take<double>("tau")};
-  }
-  if (is("Cosine")) {
-    return Cosine{given.Take<double>("base"), given.Take<int64_t>("total_steps")};
-  }
-  if (is("Uniform")) return Uniform{};
-  if (is("PowerFunction")) return PowerFunction{given.Take<double>("sigma_rel")};
-  return InvalidError(name, " is none of Constant, Ramp, InversePower, HalfLife, ",
-                      "ExponentialWarmup, Cosine, Uniform and PowerFunction");
+  return InvalidError(name, " is none of ", absl::StrJoin(names.begin(), names.end() - 1, ", "),
+                      " and ", names.back());
 }
 
 absl::StatusOr<Schedule> Parse(absl::string_view text) {
@@ -187,7 +176,8 @@ absl::StatusOr<Schedule> Parse(absl::string_view text) {
   EMA_ASSIGN_OR_RETURN(const std::string name, Parser(text).Call(given));
   EMA_ASSIGN_OR_RETURN(const Curve curve, CurveOf(name, given));
   if (!given.positional.empty()) return InvalidError(name, " takes fewer positional arguments");
-  const Schedule schedule{curve, given.Take<int64_t>("start", 0), given.Take<int64_t>("every", 1)};
+  const Schedule schedule{curve, given.Optional<int64_t>("start").value_or(0),
+                          given.Optional<int64_t>("every").value_or(1)};
   if (!given.named.empty()) return InvalidError(name, " takes no ", given.named.begin()->first);
   EMA_RETURN_IF_ERROR(given.fault);
   EMA_RETURN_IF_ERROR(ValidateSchedule(schedule));

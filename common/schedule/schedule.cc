@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_join.h"
 #include "common/base/status.h"
+#include "common/schedule/curves.h"
 #include "common/tensor/tensor.h"
 
 namespace ema {
@@ -18,99 +19,45 @@ constexpr double kMaxSigmaRel = 0.30028;
 // Narrower profiles all equal the last weights, and their exponent loses its digits.
 constexpr double kMinSigmaRel = 1e-9;
 
-std::string Argument(absl::string_view name, double value) {
-  return absl::StrCat(name, "=", NumberText(value));
-}
-
 absl::Status CheckDecay(absl::string_view name, double value) {
   if (value >= 0 && value <= 1) return absl::OkStatus();
   return InvalidError(name, " must be between 0 and 1, not ", NumberText(value));
 }
 
-absl::Status CheckPositive(absl::string_view name, double value) {
-  if (value > 0 && std::isfinite(value)) return absl::OkStatus();
-  return InvalidError(name, " must be a finite number above 0, not ", NumberText(value));
-}
-
-absl::Status Check(const Constant& curve) { return CheckDecay("decay", curve.decay); }
-
-absl::Status Check(const Ramp& curve) { return CheckDecay("decay", curve.decay); }
-
-absl::Status Check(const InversePower& curve) {
-  EMA_RETURN_IF_ERROR(CheckDecay("decay", curve.decay));
-  EMA_RETURN_IF_ERROR(CheckDecay("min_decay", curve.min_decay));
-  if (curve.min_decay > curve.decay) {
-    return InvalidError("min_decay ", NumberText(curve.min_decay), " is above decay ",
-                        NumberText(curve.decay));
+absl::Status CheckRange(const Parameter& parameter, std::optional<double> given) {
+  if (!given || parameter.range == Parameter::kFlag) return absl::OkStatus();
+  const double value = *given;
+  if (parameter.range == Parameter::kDecay) return CheckDecay(parameter.name, value);
+  if (parameter.range == Parameter::kPositive) {
+    if (value > 0 && std::isfinite(value)) return absl::OkStatus();
+    return InvalidError(parameter.name, " must be a finite number above 0, not ",
+                        NumberText(value));
   }
-  EMA_RETURN_IF_ERROR(CheckPositive("inv_gamma", curve.inv_gamma));
-  return CheckPositive("power", curve.power);
+  if (value >= kMinSigmaRel && value <= kMaxSigmaRel) return absl::OkStatus();
+  return InvalidError(parameter.name, " must be between ", kMinSigmaRel, " and ", kMaxSigmaRel,
+                      ", not ", NumberText(value));
 }
 
-absl::Status Check(const HalfLife& curve) {
-  if (curve.steps.has_value() == curve.samples.has_value()) {
+absl::Status CheckCurve(Curve curve) {
+  const auto* half_life = std::get_if<HalfLife>(&curve);
+  if (half_life != nullptr && half_life->steps.has_value() == half_life->samples.has_value()) {
     return InvalidError("HalfLife takes exactly one of steps and samples");
   }
-  if (curve.steps) EMA_RETURN_IF_ERROR(CheckPositive("steps", *curve.steps));
-  if (curve.samples) EMA_RETURN_IF_ERROR(CheckPositive("samples", *curve.samples));
-  return curve.rampup ? CheckPositive("rampup", *curve.rampup) : absl::OkStatus();
+  absl::Status status;
+  EachParameter(curve, [&](const Parameter& parameter, const auto& value) {
+    status.Update(CheckRange(parameter, value));
+  });
+  const auto* power = std::get_if<InversePower>(&curve);
+  if (!status.ok() || power == nullptr || power->min_decay <= power->decay) return status;
+  return InvalidError("min_decay ", NumberText(power->min_decay), " is above decay ",
+                      NumberText(power->decay));
 }
 
-absl::Status Check(const ExponentialWarmup& curve) {
-  EMA_RETURN_IF_ERROR(CheckDecay("decay", curve.decay));
-  return CheckPositive("tau", curve.tau);
-}
-
-absl::Status Check(const Cosine& curve) {
-  EMA_RETURN_IF_ERROR(CheckDecay("base", curve.base));
-  return CheckPositive("total_steps", static_cast<double>(curve.total_steps));
-}
-
-absl::Status Check(const Uniform& /*curve*/) { return absl::OkStatus(); }
-
-absl::Status Check(const PowerFunction& curve) {
-  if (curve.sigma_rel >= kMinSigmaRel && curve.sigma_rel <= kMaxSigmaRel) return absl::OkStatus();
-  return InvalidError("sigma_rel must be between ", kMinSigmaRel, " and ", kMaxSigmaRel, ", not ",
-                      NumberText(curve.sigma_rel));
-}
-
-// A curve's name, then its arguments.
-using Words = std::vector<std::string>;
-
-Words Describe(const Constant& curve) {
-  Words words = {"Constant", Argument("decay", curve.decay)};
-  if (curve.debias) words.emplace_back("debias=True");
-  return words;
-}
-
-Words Describe(const Ramp& curve) { return {"Ramp", Argument("decay", curve.decay)}; }
-
-Words Describe(const InversePower& curve) {
-  return {"InversePower", Argument("decay", curve.decay), Argument("inv_gamma", curve.inv_gamma),
-          Argument("power", curve.power), Argument("min_decay", curve.min_decay)};
-}
-
-Words Describe(const HalfLife& curve) {
-  Words words = {"HalfLife"};
-  if (curve.steps) words.push_back(Argument("steps", *curve.steps));
-  if (curve.samples) words.push_back(Argument("samples", *curve.samples));
-  if (curve.rampup) words.push_back(Argument("rampup", *curve.rampup));
-  return words;
-}
-
-Words Describe(const ExponentialWarmup& curve) {
-  return {"ExponentialWarmup", Argument("decay", curve.decay), Argument("tau", curve.tau)};
-}
-
-Words Describe(const Cosine& curve) {
-  return {"Cosine", Argument("base", curve.base), absl::StrCat("total_steps=", curve.total_steps)};
-}
-
-Words Describe(const Uniform& /*curve*/) { return {"Uniform"}; }
-
-Words Describe(const PowerFunction& curve) {
-  return {"PowerFunction", Argument("sigma_rel", curve.sigma_rel)};
-}
+// As Python shows it, or empty for a value that is left out.
+std::string ValueText(double value) { return NumberText(value); }
+std::string ValueText(std::optional<double> value) { return value ? NumberText(*value) : ""; }
+std::string ValueText(int64_t value) { return absl::StrCat(value); }
+std::string ValueText(bool value) { return value ? "True" : ""; }
 
 absl::Status CheckSamples(const TrackSpec& track, int64_t last_step, int64_t last_samples,
                           int64_t samples) {
@@ -183,17 +130,22 @@ const Schedule* ArchivedSchedule(const std::vector<TrackSpec>& tracks) {
 }
 
 std::string ScheduleText(const Schedule& schedule) {
-  Words words = std::visit([](const auto& curve) { return Describe(curve); }, schedule.curve);
+  std::vector<std::string> words;
+  Curve curve = schedule.curve;
+  EachParameter(curve, [&](const Parameter& parameter, const auto& value) {
+    const std::string text = ValueText(value);
+    if (!text.empty()) words.push_back(absl::StrCat(parameter.name, "=", text));
+  });
   if (schedule.start != 0) words.push_back(absl::StrCat("start=", schedule.start));
   if (schedule.every != 1) words.push_back(absl::StrCat("every=", schedule.every));
-  return absl::StrCat(words[0], "(", absl::StrJoin(words.begin() + 1, words.end(), ", "), ")");
+  return absl::StrCat(NameOf(curve), "(", absl::StrJoin(words, ", "), ")");
 }
 
 absl::Status ValidateSchedule(const Schedule& schedule) {
   if (schedule.start < 0) return InvalidError("start must be 0 or more, not ", schedule.start);
   if (schedule.every < 1) return InvalidError("every must be 1 or more, not ", schedule.every);
   if (schedule.archive) EMA_RETURN_IF_ERROR(CheckArchiving(schedule, *schedule.archive));
-  return std::visit([](const auto& curve) { return Check(curve); }, schedule.curve);
+  return CheckCurve(schedule.curve);
 }
 
 absl::Status ValidateTracks(const std::vector<TrackSpec>& tracks) {

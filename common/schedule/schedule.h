@@ -16,16 +16,45 @@
 
 namespace ema {
 
+// One argument of a curve.
+struct Parameter {
+  enum Range : uint8_t { kDecay, kPositive, kWidth, kFlag };
+
+  const char* name;
+  Range range;
+  bool has_default = false;
+};
+
+// Each curve has the same name and parameters here, in types.proto and in Python. Validation, the
+// protocol, checkpoints and emactl all work from `kName` and `Parameters`.
+
 struct Constant {
+  static constexpr const char* kName = "Constant";
+  void Parameters(auto visit) {
+    visit({"decay", Parameter::kDecay}, decay);
+    visit({"debias", Parameter::kFlag, true}, debias);
+  }
+
   double decay;
   bool debias = false;
 };
 
 struct Ramp {
+  static constexpr const char* kName = "Ramp";
+  void Parameters(auto visit) { visit({"decay", Parameter::kDecay}, decay); }
+
   double decay;
 };
 
 struct InversePower {
+  static constexpr const char* kName = "InversePower";
+  void Parameters(auto visit) {
+    visit({"decay", Parameter::kDecay}, decay);
+    visit({"inv_gamma", Parameter::kPositive, true}, inv_gamma);
+    visit({"power", Parameter::kPositive, true}, power);
+    visit({"min_decay", Parameter::kDecay, true}, min_decay);
+  }
+
   double decay;
   double inv_gamma = 1;
   double power = 2.0 / 3;
@@ -34,24 +63,49 @@ struct InversePower {
 
 // Exactly one of `steps` and `samples` is set.
 struct HalfLife {
+  static constexpr const char* kName = "HalfLife";
+  void Parameters(auto visit) {
+    visit({"steps", Parameter::kPositive, true}, steps);
+    visit({"samples", Parameter::kPositive, true}, samples);
+    visit({"rampup", Parameter::kPositive, true}, rampup);
+  }
+
   std::optional<double> steps;
   std::optional<double> samples;
   std::optional<double> rampup;
 };
 
 struct ExponentialWarmup {
+  static constexpr const char* kName = "ExponentialWarmup";
+  void Parameters(auto visit) {
+    visit({"decay", Parameter::kDecay}, decay);
+    visit({"tau", Parameter::kPositive}, tau);
+  }
+
   double decay;
   double tau;
 };
 
 struct Cosine {
+  static constexpr const char* kName = "Cosine";
+  void Parameters(auto visit) {
+    visit({"base", Parameter::kDecay}, base);
+    visit({"total_steps", Parameter::kPositive}, total_steps);
+  }
+
   double base;
   int64_t total_steps;
 };
 
-struct Uniform {};
+struct Uniform {
+  static constexpr const char* kName = "Uniform";
+  void Parameters(auto /*visit*/) {}
+};
 
 struct PowerFunction {
+  static constexpr const char* kName = "PowerFunction";
+  void Parameters(auto visit) { visit({"sigma_rel", Parameter::kWidth}, sigma_rel); }
+
   double sigma_rel;
 };
 

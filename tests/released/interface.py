@@ -110,7 +110,12 @@ def declarations(node, scope=""):
             elif public:
                 yield from declarations(one, name)
     elif node["kind"].endswith("Decl") and "name" in node:
-        yield f"{name}: {node.get('type', {}).get('qualType', '')}"
+        kind = node.get("type", {}).get("qualType", "")
+        # A variant may gain alternatives at its end.
+        if variant := re.fullmatch("std::variant<(.*)>", kind):
+            yield from (f"{name}: #{i} is {one}" for i, one in enumerate(variant[1].split(", ")))
+        else:
+            yield f"{name}: {kind}"
 
 
 def header_facts(folder):

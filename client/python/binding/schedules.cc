@@ -3,18 +3,26 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
 
 #include "client/python/binding/boundary.h"
 #include "common/base/units.h"
+#include "common/schedule/curves.h"
 #include "common/schedule/profile.h"
-#include "common/schedule/schedule.h"
 
 namespace ema::python {
 namespace {
+
+Curve CurveOf(const std::string& name, const nb::dict& arguments) {
+  std::optional<Curve> curve = CurveNamed(name);
+  if (!curve) throw nb::type_error((name + " is no schedule that the daemon knows").c_str());
+  EachParameter(*curve, [&]<class T>(const Parameter& parameter, T& value) {
+    value = nb::cast<T>(arguments[parameter.name]);
+  });
+  return *curve;
+}
 
 using ProfilePair = std::pair<double, double>;
 
@@ -30,18 +38,6 @@ std::pair<std::vector<double>, double> SolveMix(const std::vector<ProfilePair>& 
 }  // namespace
 
 void BindSchedules(nb::module_& module) {
-  using Optional = std::optional<double>;
-  nb::class_<Constant>(module, "Constant").def(nb::init<double, bool>());
-  nb::class_<Ramp>(module, "Ramp").def(nb::init<double>());
-  nb::class_<InversePower>(module, "InversePower").def(nb::init<double, double, double, double>());
-  nb::class_<HalfLife>(module, "HalfLife")
-      .def(nb::init<Optional, Optional, Optional>(), nb::arg().none(), nb::arg().none(),
-           nb::arg().none());
-  nb::class_<ExponentialWarmup>(module, "ExponentialWarmup").def(nb::init<double, double>());
-  nb::class_<Cosine>(module, "Cosine").def(nb::init<double, int64_t>());
-  nb::class_<Uniform>(module, "Uniform").def(nb::init<>());
-  nb::class_<PowerFunction>(module, "PowerFunction").def(nb::init<double>());
-
   nb::class_<Archiving>(module, "Archiving")
       .def("__init__",
            [](Archiving* self, int64_t every, const std::string& dtype, int64_t budget) {
@@ -50,13 +46,13 @@ void BindSchedules(nb::module_& module) {
   nb::class_<Schedule>(module, "Schedule")
       .def(
           "__init__",
-          [](Schedule* self, const Curve& curve, int64_t start, int64_t every,
-             const std::optional<Archiving>& archive) {
-            const Schedule schedule{curve, start, every, archive};
+          [](Schedule* self, const std::string& name, const nb::dict& arguments, int64_t start,
+             int64_t every, const std::optional<Archiving>& archive) {
+            const Schedule schedule{CurveOf(name, arguments), start, every, archive};
             Check(ValidateSchedule(schedule));
             new (self) Schedule(schedule);
           },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none());
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none());
 
   module.def("number_text", NumberText);
   module.def("parse_bytes", [](const std::string& text) {

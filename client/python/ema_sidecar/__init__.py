@@ -4,6 +4,7 @@
 from ema_sidecar._torch import _releases  # noqa: F401
 
 # isort: split
+from ema_sidecar import _schedules
 from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials
 from ema_sidecar._errors import (
@@ -21,18 +22,7 @@ from ema_sidecar._errors import (
 )
 from ema_sidecar._importing._import_checkpoint import import_checkpoint
 from ema_sidecar._native import version as __version__
-from ema_sidecar._schedules import (
-    Constant,
-    Cosine,
-    ExponentialWarmup,
-    HalfLife,
-    InversePower,
-    PostHoc,
-    PowerFunction,
-    Ramp,
-    Schedule,
-    Uniform,
-)
+from ema_sidecar._schedules import *  # noqa: F403 - A new schedule is named in that file alone.
 from ema_sidecar._snapshot import Snapshot
 from ema_sidecar._stats import ModelStats, ShardStats, TrackStats
 from ema_sidecar._sweep import Sweep, SweepPoint, sweep
@@ -43,22 +33,13 @@ __all__ = [
     "AlreadyExists",
     "AverageWarning",
     "Client",
-    "Constant",
-    "Cosine",
     "Credentials",
     "Error",
-    "ExponentialWarmup",
-    "HalfLife",
     "InvalidArgument",
-    "InversePower",
     "LimitReached",
     "Mismatch",
     "ModelStats",
     "NotFound",
-    "PostHoc",
-    "PowerFunction",
-    "Ramp",
-    "Schedule",
     "ShardStats",
     "Snapshot",
     "StepError",
@@ -68,8 +49,8 @@ __all__ = [
     "Tracker",
     "TrainerCrashed",
     "Unavailable",
-    "Uniform",
     "__version__",
     "import_checkpoint",
     "sweep",
 ]
+__all__ += _schedules.__all__

@@ -64,37 +64,18 @@ class NoticeKind(enum.Enum):
     recovered = ...
     not_durable = ...
 
-class Constant:
-    def __init__(self, decay: float, debias: bool, /) -> None: ...
-
-class Ramp:
-    def __init__(self, decay: float, /) -> None: ...
-
-class InversePower:
-    def __init__(self, decay: float, inv_gamma: float, power: float, least: float, /) -> None: ...
-
-class HalfLife:
-    def __init__(
-        self, steps: float | None, samples: float | None, rampup: float | None, /
-    ) -> None: ...
-
-class ExponentialWarmup:
-    def __init__(self, decay: float, tau: float, /) -> None: ...
-
-class Cosine:
-    def __init__(self, base: float, total_steps: int, /) -> None: ...
-
-class Uniform: ...
-
-class PowerFunction:
-    def __init__(self, sigma_rel: float, /) -> None: ...
-
 class Archiving:
     def __init__(self, every: int, dtype: str, budget_bytes: int, /) -> None: ...
 
 class Schedule:
     def __init__(
-        self, curve: object, start: int, every: int, archive: Archiving | None = None, /
+        self,
+        curve: str,
+        arguments: dict[str, object],
+        start: int,
+        every: int,
+        archive: Archiving | None = None,
+        /,
     ) -> None: ...
 
 def number_text(value: float, /) -> str: ...

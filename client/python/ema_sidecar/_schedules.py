@@ -2,8 +2,9 @@
 
 import abc
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
 
 import torch
 
@@ -11,9 +12,31 @@ from ema_sidecar import _native
 from ema_sidecar._arguments import dtype_choice, integer, number, numbers, optional_number, size
 from ema_sidecar._errors import AverageWarning, InvalidArgument
 
+# The package exports these.
+__all__ = [
+    "Constant",
+    "Cosine",
+    "ExponentialWarmup",
+    "HalfLife",
+    "InversePower",
+    "PostHoc",
+    "PowerFunction",
+    "Ramp",
+    "Schedule",
+    "Uniform",
+]
+
+# By the annotation of a schedule's field.
+_CHECKS: dict[object, Callable[[str, Any], Any]] = {
+    float: number,
+    float | None: optional_number,
+    int: integer,
+    bool: lambda _, value: bool(value),
+}
+
 
 @dataclass(frozen=True, kw_only=True)
-class Schedule(abc.ABC):
+class Schedule(abc.ABC):  # noqa: B024 - The extension refuses one that is no curve.
     """The decay ``d`` of each step ``n``, from 1, for ``average = d*average + (1-d)*weights``.
 
     Attributes:
@@ -28,17 +51,18 @@ class Schedule(abc.ABC):
     def __post_init__(self) -> None:
         to_native(self)
 
-    @abc.abstractmethod
-    def _curve(self) -> object: ...
-
     def _archiving(self) -> _native.Archiving | None:
         return None
 
 
 def to_native(schedule: Schedule) -> _native.Schedule:
     """Also validates it."""
-    start, every = integer("start", schedule.start), integer("every", schedule.every)
-    return _native.Schedule(schedule._curve(), start, every, schedule._archiving())
+    curve = next((kind for kind in type(schedule).__mro__ if Schedule in kind.__bases__), Schedule)
+    given = {
+        one.name: _CHECKS[one.type](one.name, getattr(schedule, one.name)) for one in fields(curve)
+    }
+    start, every = given.pop("start"), given.pop("every")
+    return _native.Schedule(curve.__name__, given, start, every, schedule._archiving())
 
 
 def by_track(schedule: Schedule | Mapping[str, Schedule]) -> dict[str, Schedule]:
@@ -59,18 +83,12 @@ class Constant(Schedule):
     decay: float
     debias: bool = False
 
-    def _curve(self) -> object:
-        return _native.Constant(number("decay", self.decay), bool(self.debias))
-
 
 @dataclass(frozen=True)
 class Ramp(Schedule):
     """``d = min(decay, (1+n) / (10+n))``."""
 
     decay: float
-
-    def _curve(self) -> object:
-        return _native.Ramp(number("decay", self.decay))
 
 
 @dataclass(frozen=True)
@@ -81,14 +99,6 @@ class InversePower(Schedule):
     inv_gamma: float = 1
     power: float = 2 / 3
     min_decay: float = 0
-
-    def _curve(self) -> object:
-        return _native.InversePower(
-            number("decay", self.decay),
-            number("inv_gamma", self.inv_gamma),
-            number("power", self.power),
-            number("min_decay", self.min_decay),
-        )
 
 
 @dataclass(frozen=True)
@@ -103,13 +113,6 @@ class HalfLife(Schedule):
     samples: float | None = None
     rampup: float | None = None
 
-    def _curve(self) -> object:
-        return _native.HalfLife(
-            optional_number("steps", self.steps),
-            optional_number("samples", self.samples),
-            optional_number("rampup", self.rampup),
-        )
-
 
 @dataclass(frozen=True)
 class ExponentialWarmup(Schedule):
@@ -117,9 +120,6 @@ class ExponentialWarmup(Schedule):
 
     decay: float
     tau: float
-
-    def _curve(self) -> object:
-        return _native.ExponentialWarmup(number("decay", self.decay), number("tau", self.tau))
 
 
 @dataclass(frozen=True)
@@ -129,16 +129,10 @@ class Cosine(Schedule):
     base: float
     total_steps: int
 
-    def _curve(self) -> object:
-        return _native.Cosine(number("base", self.base), integer("total_steps", self.total_steps))
-
 
 @dataclass(frozen=True)
 class Uniform(Schedule):
     """``d = 1 - 1/n``: the plain mean of all steps, as in stochastic weight averaging."""
-
-    def _curve(self) -> object:
-        return _native.Uniform()
 
 
 @dataclass(frozen=True)
@@ -149,9 +143,6 @@ class PowerFunction(Schedule):
     """
 
     sigma_rel: float
-
-    def _curve(self) -> object:
-        return _native.PowerFunction(number("sigma_rel", self.sigma_rel))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 #include "common/protocol/wire/wire.h"
 
 #include "common/base/status.h"
+#include "common/schedule/curves.h"
 
 namespace ema {
 namespace {
@@ -15,77 +16,61 @@ absl::StatusOr<Enum> KnownValue(absl::string_view kind, int value, int largest) 
   return static_cast<Enum>(value);
 }
 
-void Fill(const Constant& curve, v1::Schedule& out) {
-  out.mutable_constant()->set_decay(curve.decay);
-  out.mutable_constant()->set_debias(curve.debias);
+using Field = google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+void Set(Message& out, const Field* field, double value) {
+  out.GetReflection()->SetDouble(&out, field, value);
+}
+void Set(Message& out, const Field* field, int64_t value) {
+  out.GetReflection()->SetInt64(&out, field, value);
+}
+void Set(Message& out, const Field* field, bool value) {
+  out.GetReflection()->SetBool(&out, field, value);
+}
+void Set(Message& out, const Field* field, std::optional<double> value) {
+  if (value) Set(out, field, *value);
 }
 
-void Fill(const Ramp& curve, v1::Schedule& out) { out.mutable_ramp()->set_decay(curve.decay); }
-
-void Fill(const InversePower& curve, v1::Schedule& out) {
-  v1::Schedule::InversePower& message = *out.mutable_inverse_power();
-  message.set_decay(curve.decay);
-  message.set_inv_gamma(curve.inv_gamma);
-  message.set_power(curve.power);
-  message.set_min_decay(curve.min_decay);
+void Get(const Message& in, const Field* field, double& value) {
+  value = in.GetReflection()->GetDouble(in, field);
+}
+void Get(const Message& in, const Field* field, int64_t& value) {
+  value = in.GetReflection()->GetInt64(in, field);
+}
+void Get(const Message& in, const Field* field, bool& value) {
+  value = in.GetReflection()->GetBool(in, field);
+}
+void Get(const Message& in, const Field* field, std::optional<double>& value) {
+  if (in.GetReflection()->HasField(in, field)) Get(in, field, value.emplace());
 }
 
-void Fill(const HalfLife& curve, v1::Schedule& out) {
-  v1::Schedule::HalfLife& message = *out.mutable_half_life();
-  if (curve.steps) message.set_steps(*curve.steps);
-  if (curve.samples) message.set_samples(*curve.samples);
-  if (curve.rampup) message.set_rampup(*curve.rampup);
+const google::protobuf::OneofDescriptor& CurveFields() {
+  return *v1::Schedule::descriptor()->FindOneofByName("curve");
 }
 
-void Fill(const ExponentialWarmup& curve, v1::Schedule& out) {
-  out.mutable_exponential_warmup()->set_decay(curve.decay);
-  out.mutable_exponential_warmup()->set_tau(curve.tau);
-}
-
-void Fill(const Cosine& curve, v1::Schedule& out) {
-  out.mutable_cosine()->set_base(curve.base);
-  out.mutable_cosine()->set_total_steps(curve.total_steps);
-}
-
-void Fill(const Uniform& /*curve*/, v1::Schedule& out) { out.mutable_uniform(); }
-
-void Fill(const PowerFunction& curve, v1::Schedule& out) {
-  out.mutable_power_function()->set_sigma_rel(curve.sigma_rel);
-}
-
-HalfLife HalfLifeFromWire(const v1::Schedule::HalfLife& message) {
-  HalfLife curve;
-  if (message.has_steps()) curve.steps = message.steps();
-  if (message.has_samples()) curve.samples = message.samples();
-  if (message.has_rampup()) curve.rampup = message.rampup();
-  return curve;
-}
-
-std::optional<Curve> CurveFromWire(const v1::Schedule& message) {
-  switch (message.curve_case()) {
-    case v1::Schedule::kConstant:
-      return Constant{message.constant().decay(), message.constant().debias()};
-    case v1::Schedule::kRamp:
-      return Ramp{message.ramp().decay()};
-    case v1::Schedule::kInversePower: {
-      const v1::Schedule::InversePower& curve = message.inverse_power();
-      return InversePower{curve.decay(), curve.inv_gamma(), curve.power(), curve.min_decay()};
-    }
-    case v1::Schedule::kHalfLife:
-      return HalfLifeFromWire(message.half_life());
-    case v1::Schedule::kExponentialWarmup:
-      return ExponentialWarmup{message.exponential_warmup().decay(),
-                               message.exponential_warmup().tau()};
-    case v1::Schedule::kCosine:
-      return Cosine{message.cosine().base(), message.cosine().total_steps()};
-    case v1::Schedule::kUniform:
-      return Uniform{};
-    case v1::Schedule::kPowerFunction:
-      return PowerFunction{message.power_function().sigma_rel()};
-    case v1::Schedule::CURVE_NOT_SET:
-      break;
+void Fill(Curve curve, v1::Schedule& schedule) {
+  for (int i = 0; i < CurveFields().field_count(); ++i) {
+    const Field* field = CurveFields().field(i);
+    if (field->message_type()->name() != NameOf(curve)) continue;
+    Message& out = *v1::Schedule::GetReflection()->MutableMessage(&schedule, field);
+    EachParameter(curve, [&](const Parameter& parameter, const auto& value) {
+      Set(out, out.GetDescriptor()->FindFieldByName(parameter.name), value);
+    });
   }
-  return std::nullopt;
+}
+
+std::optional<Curve> CurveFromWire(const v1::Schedule& schedule) {
+  const auto& reflection = *v1::Schedule::GetReflection();
+  const Field* field = reflection.GetOneofFieldDescriptor(schedule, &CurveFields());
+  std::optional<Curve> curve =
+      field == nullptr ? std::nullopt : CurveNamed(field->message_type()->name());
+  if (!curve) return std::nullopt;
+  const Message& in = reflection.GetMessage(schedule, field);
+  EachParameter(*curve, [&](const Parameter& parameter, auto& value) {
+    Get(in, in.GetDescriptor()->FindFieldByName(parameter.name), value);
+  });
+  return curve;
 }
 
 }  // namespace
@@ -111,7 +96,7 @@ v1::TrackSpec ToWire(const TrackSpec& track) {
   v1::TrackSpec message;
   message.set_name(track.name);
   v1::Schedule& schedule = *message.mutable_schedule();
-  std::visit([&](const auto& curve) { Fill(curve, schedule); }, track.schedule.curve);
+  Fill(track.schedule.curve, schedule);
   schedule.set_start(track.schedule.start);
   schedule.set_every(track.schedule.every);
   if (const std::optional<Archiving>& archive = track.schedule.archive) {

@@ -3,50 +3,18 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <array>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <utility>
 
 #include "absl/strings/numbers.h"
 #include "common/base/status.h"
+#include "common/schedule/curves.h"
 
 namespace ema {
 namespace {
 
 using Json = nlohmann::json;
-
-constexpr std::array<const char*, std::variant_size_v<Curve>> kCurveNames = {
-    "Constant",          "Ramp",   "InversePower", "HalfLife",
-    "ExponentialWarmup", "Cosine", "Uniform",      "PowerFunction"};
-
-// Calls `field` with the name and the place of each of a curve's arguments.
-void EachField(Constant& curve, auto field) {
-  field("decay", curve.decay);
-  field("debias", curve.debias);
-}
-void EachField(Ramp& curve, auto field) { field("decay", curve.decay); }
-void EachField(InversePower& curve, auto field) {
-  field("decay", curve.decay);
-  field("inv_gamma", curve.inv_gamma);
-  field("power", curve.power);
-  field("min_decay", curve.min_decay);
-}
-void EachField(HalfLife& curve, auto field) {
-  field("steps", curve.steps);
-  field("samples", curve.samples);
-  field("rampup", curve.rampup);
-}
-void EachField(ExponentialWarmup& curve, auto field) {
-  field("decay", curve.decay);
-  field("tau", curve.tau);
-}
-void EachField(Cosine& curve, auto field) {
-  field("base", curve.base);
-  field("total_steps", curve.total_steps);
-}
-void EachField(Uniform& /*curve*/, auto /*field*/) {}
-void EachField(PowerFunction& curve, auto field) { field("sigma_rel", curve.sigma_rel); }
 
 std::string HexText(uint64_t number) { return absl::StrCat(absl::Hex(number, absl::kZeroPad16)); }
 
@@ -65,16 +33,15 @@ Json ToJson(const FileSum& file) {
 }
 
 Json ToJson(Schedule schedule) {
-  Json json = {{"curve", kCurveNames[schedule.curve.index()]},
-               {"start", schedule.start},
-               {"every", schedule.every}};
+  Json json = {
+      {"curve", NameOf(schedule.curve)}, {"start", schedule.start}, {"every", schedule.every}};
   if (const std::optional<Archiving>& archive = schedule.archive) {
     json["archive"] = {{"every", archive->every},
                        {"dtype", std::string(DtypeName(archive->dtype))},
                        {"budget_bytes", archive->budget_bytes}};
   }
-  const auto put = [&](const char* name, const auto& value) { json[name] = ToJson(value); };
-  std::visit([&](auto& curve) { EachField(curve, put); }, schedule.curve);
+  EachParameter(schedule.curve,
+                [&](const Parameter& one, const auto& value) { json[one.name] = ToJson(value); });
   return json;
 }
 
@@ -166,16 +133,11 @@ void Take(const Json& json, std::optional<double>& value) {
   if (!json.is_null()) value = json.get<double>();
 }
 
-template <size_t kIndex = 0>
 Curve CurveOf(const Json& json) {
-  if constexpr (kIndex == kCurveNames.size()) {
-    throw std::invalid_argument("a schedule's curve is unknown");
-  } else {
-    if (Text(json.at("curve")) != kCurveNames[kIndex]) return CurveOf<kIndex + 1>(json);
-    std::variant_alternative_t<kIndex, Curve> curve{};
-    EachField(curve, [&](const char* name, auto& value) { Take(json.at(name), value); });
-    return curve;
-  }
+  std::optional<Curve> curve = CurveNamed(Text(json.at("curve")));
+  Require(curve.has_value(), "a schedule's curve is unknown");
+  EachParameter(*curve, [&](const Parameter& one, auto& value) { Take(json.at(one.name), value); });
+  return *curve;
 }
 
 FileSum FileOf(const Json& json) {

@@ -97,6 +97,20 @@ def test_every_sends_only_those_steps_and_keeps_the_horizon(track, client):
     assert (stats.applied, stats.skipped) == (10, 0)
 
 
+def test_a_subclass_is_its_curve_and_a_curve_of_ones_own_is_refused(track, client):
+    class Mine(es.Ramp):
+        pass
+
+    class Own(es.Schedule):
+        pass
+
+    tracker = track({"w": torch.zeros(1)}, Mine(0.5, every=2))
+    assert client.stats(tracker.name).tracks["default"].schedule == "Ramp(decay=0.5, every=2)"
+    for kind in es.Schedule, Own:
+        with pytest.raises(TypeError, match="is no schedule that the daemon knows"):
+            kind()
+
+
 def test_the_initial_weights_get_no_share_with_debias(track):
     weights = {"w": torch.zeros(1)}
     with pytest.warns(es.AverageWarning, match="float64"):
