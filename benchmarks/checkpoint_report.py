@@ -15,7 +15,7 @@ import ema_sidecar as es
 import measure
 from daemon import Daemon, start_daemon
 from files import evict, read
-from tables import Row, conditions, parse, times, verdict
+from tables import Row, conditions, judged, parse, row, table, times
 from workloads import WORKLOADS, Workload
 
 NAME = "benchmark"
@@ -89,10 +89,13 @@ def rows(workload: Workload, steps: int, threads: int, state: Path) -> Iterator[
         "trainer's wait during a checkpoint",
         times(disturbed),
         f"its usual wait, {times(usual)}",
-        f"{ratio:.2f}, {more * 1e3:+.2f} ms",
-        verdict("at most 1.1, or 0.1 ms more", ratio <= 1.1 or more <= 1e-4),
+        judged(
+            f"{ratio:.2f}, {more * 1e3:+.2f} ms",
+            "at most 1.1, or 0.1 ms more",
+            ratio <= 1.1 or more <= 1e-4,
+        ),
     )
-    yield "a checkpoint, beside training", times(writes), "", "", "none"
+    yield "a checkpoint, beside training", times(writes), "", ""
 
     files = list(max(state.glob("models/*/*-step-*")).glob("*.safetensors"))
     size = sum(path.stat().st_size for path in files)
@@ -109,8 +112,7 @@ def rows(workload: Workload, steps: int, threads: int, state: Path) -> Iterator[
             f"restore from {source}",
             f"{times(restores)}, {size / median(restores) / 1e9:.2f} GB/s",
             f"reading the file{' into new memory' if cached else ''}, {times(reads)}",
-            f"{ratio:.0%}",
-            verdict("at least 80%", ratio >= 0.8),
+            judged(f"{ratio:.0%}", "at least 80%", ratio >= 0.8),
         )
 
 
@@ -121,11 +123,10 @@ def main() -> None:
     arguments = parse(parser)
     print(f"{conditions(arguments)} Restores are medians of {RESTORES}.")
     for key in arguments.model or ("gpt2", "resnet50"):
-        print(f"\n| {WORKLOADS[key].name} | sidecar | baseline | ratio | target |")
-        print("|---|---|---|---|---|")
+        print("\n" + table([WORKLOADS[key].name, "sidecar", "baseline", "ratio"]))
         with tempfile.TemporaryDirectory(dir=arguments.folder) as state:
-            for row in rows(WORKLOADS[key], arguments.steps, arguments.threads, Path(state)):
-                print(f"| {' | '.join(row)} |", flush=True)
+            for cells in rows(WORKLOADS[key], arguments.steps, arguments.threads, Path(state)):
+                print(row(cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import torch
 import measure
 from daemon import Daemon, start_daemon
 from drop_in_pairs import PAIRS, Side
-from tables import conditions, parse, times, verdict
+from tables import conditions, judged, parse, row, table, times
 from workloads import WORKLOADS
 
 
@@ -46,20 +46,18 @@ def main() -> None:
     logging.getLogger("ema_sidecar").setLevel(logging.ERROR)
     training = measure.Training(WORKLOADS["gpt2"])
     print(f"{conditions(arguments)}\n")
-    print("| GPT-2 124M | capture | drop-in | original | ratio | target |\n" + "|---" * 6 + "|")
+    print(table(["GPT-2 124M", "capture", "drop-in", "original", "ratio"]))
     for name in (names[key] for key in arguments.only or names):
         for lend in (False, True):
             with start_daemon(arguments.threads) as daemon:
                 own, baseline = waits(daemon, training, PAIRS[name], arguments.steps, lend=lend)
             ratio = median(own) / median(baseline)
             if lend:
-                result = f"1/{1 / ratio:.0f} | {verdict('at most 1/50', ratio <= 1 / 50)}"
+                result = judged(f"1/{1 / ratio:.0f}", "lending, at most 1/50", ratio <= 1 / 50)
             else:
-                result = f"{ratio:.2f} | {verdict('at most 1', ratio <= 1)}"
+                result = judged(f"{ratio:.2f}", "copying, at most 1", ratio <= 1)
             capture = "lend" if lend else "copy"
-            print(
-                f"| {name} | {capture} | {times(own)} | {times(baseline)} | {result} |", flush=True
-            )
+            print(row([name, capture, times(own), times(baseline), result]), flush=True)
 
 
 if __name__ == "__main__":

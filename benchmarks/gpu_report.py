@@ -15,7 +15,7 @@ import gpu_updates
 from daemon import start_daemon
 from gpu_card import Card
 from gpu_steps import Size, Steps
-from tables import MIB, milliseconds, table, times, verdict
+from tables import MIB, milliseconds, row, table, times, verdict
 
 HOST, DIFFUSERS = "sidecar, host shadow", "diffusers, offloading"
 GPU, LERP, NONE = "sidecar, GPU shadow", "`_foreach_lerp_`", "none"
@@ -32,7 +32,7 @@ TINY = Size(width=128, layers=2, words=256, length=4)
 
 
 def print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+    print(row(cells), flush=True)
 
 
 def name_of(dtype: torch.dtype) -> str:

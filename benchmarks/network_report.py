@@ -16,7 +16,7 @@ import transformers
 import ema_sidecar as es
 import measure
 from daemon import Daemon, start_daemon
-from tables import Row, conditions, parse, times, verdict
+from tables import Row, conditions, judged, parse, row, table, times
 from workloads import WORKLOADS
 
 NAME = "benchmark"
@@ -76,8 +76,7 @@ def stream_rows(daemon: Daemon, steps: int) -> Iterator[Row]:
                 f"`stream`, {ours.__name__}",
                 f"{times(list(own))}, {size / median(own) / 1e9:.2f} GB/s",
                 f"a bare stream{where}, {times(list(bare))}",
-                f"{ratio:.0%}",
-                verdict("at least 80%", ratio >= 0.8),
+                judged(f"{ratio:.0%}", "at least 80%", ratio >= 0.8),
             )
         oracle.check(daemon, tracker)
 
@@ -124,13 +123,11 @@ def synthetic_rows(daemon: Daemon) -> Iterator[Row]:
                 tensor.data.view(torch.int16).bitwise_xor_(torch.rand(tensor.shape) < chance)
 
         shares, _, seconds = deltas(daemon, model, 3, step)
-        target = verdict(f"at most {most:.0%}", max(shares) <= most)
         yield (
             f"`delta`, {chance:.0%} changed",
             times(seconds),
             "the full bytes",
-            f"{max(shares):.2%}",
-            target,
+            judged(f"{max(shares):.2%}", f"at most {most:.0%}", max(shares) <= most),
         )
 
 
@@ -163,7 +160,6 @@ def fine_tuning_rows(daemon: Daemon) -> Iterator[Row]:
             times(seconds),
             "the full bytes",
             f"{median(shares):.2%} ({min(shares):.2%} to {max(shares):.2%})",
-            "none",
         )
 
 
@@ -177,11 +173,11 @@ def main() -> None:
         "fine-tuning": fine_tuning_rows,
     }
     print(f"{conditions(arguments)}\n")
-    print("| over loopback | sidecar | baseline | ratio | target |\n" + "|---" * 5 + "|")
+    print(table(["over loopback", "sidecar", "baseline", "ratio"]))
     for part in arguments.only or parts:
         with start_daemon(arguments.threads, tcp=True) as daemon:
-            for row in parts[part](daemon):
-                print(f"| {' | '.join(row)} |", flush=True)
+            for cells in parts[part](daemon):
+                print(row(cells), flush=True)
 
 
 if __name__ == "__main__":

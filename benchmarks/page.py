@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from tables import MIB, milliseconds, table, times, verdict
+from tables import MIB, judged, milliseconds, table, times
 from workloads import WORKLOADS, Workload
 
 Figures = dict[str, Any]
@@ -39,10 +39,6 @@ def _share(ratio: float) -> str:
     )
 
 
-def _judged(text: str, met: bool) -> str:
-    return text if met else f"{text}: MISSED"
-
-
 def _tail(seconds: list[float]) -> float:
     """The 99th percentile. Of fewer than 100, that is the largest."""
     return sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1]
@@ -67,14 +63,13 @@ def _whole_steps(figures: Figures) -> Cells:
                 continue
             ours, theirs = runs[arm]["sidecar"], runs[arm]["baseline"]
             ratio, (low, high) = mean(ours) / mean(theirs), _interval(ours, theirs)
-            unsure = ", within the noise" if low <= 1.02 <= high else ""
+            difference = f"{ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"
             yield (
                 f"{WORKLOADS[key].name}, {runs['batch']} {WORKLOADS[key].batch.__name__}",
                 cores,
                 f"{milliseconds(mean(ours))} ms",
                 f"{other}, {milliseconds(mean(theirs))} ms",
-                f"{ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})",
-                verdict("at most +2%", ratio <= 1.02) + unsure,
+                judged(difference, "a whole step, at most +2%", ratio <= 1.02),
             )
 
 
@@ -95,15 +90,14 @@ def _peers(figures: Figures) -> str:
 
 def _lending(figures: Figures) -> Cells:
     for label, workload, case in _cases(figures):
-        waits, most = case["lending"], workload.tail_target
+        waits, usual, most = case["lending"], workload.median_target, workload.tail_target
         middle, tail = median(waits) / _fastest(case), _tail(waits) / _fastest(case)
+        worst = f"{_share(tail)} ({len(waits)} steps)"
         yield (
             label,
             times(waits),
-            _share(middle),
-            verdict(_share(workload.median_target), middle <= workload.median_target),
-            f"{_share(tail)} ({len(waits)} steps)",
-            verdict(_share(most), tail <= most) if most else "none",
+            judged(_share(middle), f"lending, at most {_share(usual)}", middle <= usual),
+            judged(worst, f"its tail, at most {_share(most)}", tail <= most) if most else worst,
         )
 
 
@@ -115,9 +109,9 @@ def _copying(figures: Figures) -> Cells:
             label,
             times(case["copying"]),
             times(case["plain_copy"]),
-            _judged(f"{plain:.2f}", plain <= 1.1),
+            judged(f"{plain:.2f}", "copying, at most 1.1 of a copy", plain <= 1.1),
             times(case["peer_beside_copying"]),
-            _judged(f"{peer:.2f}", peer < 1),
+            judged(f"{peer:.2f}", "copying, below the peer", peer < 1),
         )
 
 
@@ -130,10 +124,10 @@ def _updates(figures: Figures) -> Cells:
         yield (
             label,
             times(case["update"]),
-            _judged(f"{share:.0%} of {limit / 1e9:.0f} GB/s", share >= 0.9),
-            _judged(f"{diffusers / update:.1f}", diffusers >= 2 * update),
+            judged(f"{share:.0%} of {limit / 1e9:.0f} GB/s", "at least 90%", share >= 0.9),
+            judged(f"{diffusers / update:.1f}", "twice diffusers' speed", diffusers >= 2 * update),
             times(case["peer_beside_update"]),
-            _judged(f"{peer:.2f}", peer <= 1.15),
+            judged(f"{peer:.2f}", "the update, at most 1.15 of the peer", peer <= 1.15),
         )
 
 
@@ -146,10 +140,10 @@ def _snapshots(figures: Figures) -> Cells:
         yield (
             label,
             times(case["snapshot"]),
-            _judged(_share(taken), taken <= 1 / 20),
+            judged(_share(taken), "a snapshot, at most 1/20", taken <= 1 / 20),
             _share(state),
             times(case["load_into"]),
-            _judged(f"{load:.2f}", load <= 1.2),
+            judged(f"{load:.2f}", "load_into, at most 1.2", load <= 1.2),
         )
 
 
@@ -157,11 +151,11 @@ def _others(figures: Figures) -> Cells:
     for label, _, case in _cases(figures):
         if waits := case.get("beside_evaluators"):
             alone = f"alone, {times(case['lending'])}"
-            yield f"the wait beside eight evaluators: {label}", times(waits), alone, "none"
+            yield f"the wait beside eight evaluators: {label}", times(waits), alone, ""
     for what, (small, large) in figures["tenfold"].items():
         ratio = median(large) / median(small)
-        target = verdict(f"{ratio:.1f} times, at most 11", ratio <= 11)
-        yield f"ten times the {what}", times(large), times(small), target
+        growth = judged(f"{ratio:.1f} times", "at most 11", ratio <= 11)
+        yield f"ten times the {what}", times(large), times(small), growth
     for case in figures["memory"]:
         more, most = (case["used"] - case["stated"]) / MIB, _WORKING_MIB[case["transport"]]
         yield (
@@ -169,18 +163,18 @@ def _others(figures: Figures) -> Cells:
             f"{case['readers']} readers",
             f"{case['used'] / MIB:.0f} MiB",
             f"as stated, {case['stated'] / MIB:.0f} MiB",
-            verdict(f"{more:.0f} MiB more, at most {most}", more <= most),
+            judged(f"{more:.0f} MiB more", f"at most {most}", more <= most),
         )
     ordinary, denormal = figures["denormals"]
     ratio = median(denormal) / median(ordinary)
-    target = verdict(f"{ratio:.2f} times, at most 1.1", ratio <= 1.1)
-    yield "an update of denormal values", times(denormal), f"ordinary, {times(ordinary)}", target
+    cost = judged(f"{ratio:.2f} times", "at most 1.1", ratio <= 1.1)
+    yield "an update of denormal values", times(denormal), f"ordinary, {times(ordinary)}", cost
     idle = figures["idle"]
-    yield "start-up", times(idle["start"]), "", "none"
-    yield "idle: memory", f"{idle['memory'] / MIB:.0f} MiB", "", "none"
+    yield "start-up", times(idle["start"]), "", ""
+    yield "idle: memory", f"{idle['memory'] / MIB:.0f} MiB", "", ""
     woken = ", ".join(f"`{thread}` {count}" for thread, count in idle["wake_ups"].items())
-    target = verdict("no polling", not woken)
-    yield f"idle: wake-ups in {idle['seconds']} s, by thread", woken or "none", "", target
+    wake_ups = judged(woken or "none", "no polling", not woken)
+    yield f"idle: wake-ups in {idle['seconds']} s, by thread", wake_ups, "", ""
 
 
 def text_of(figures: Figures) -> str:
@@ -188,55 +182,27 @@ def text_of(figures: Figures) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     sections = {
         "Whole training steps": table(
-            ["fp32", "cores", "sidecar", "baseline", "difference, with its 95% interval", "target"],
+            ["fp32", "cores", "sidecar", "baseline", "difference, with its 95% interval"],
             _whole_steps(figures),
         ),
         "The peers' updates": _peers(figures),
         "The trainer's wait, lending": table(
-            [
-                "",
-                "wait",
-                "median, of the fastest peer",
-                "target",
-                "99th percentile, of it",
-                "target",
-            ],
-            _lending(figures),
+            ["", "wait", "median, of the fastest peer", "99th percentile, of it"], _lending(figures)
         ),
         "The trainer's wait, copying": table(
-            [
-                "",
-                "wait",
-                "a plain copy",
-                "ratio, at most 1.1",
-                "the fastest peer",
-                "ratio, below 1",
-            ],
-            _copying(figures),
+            ["", "wait", "a plain copy", "ratio", "the fastest peer", "ratio"], _copying(figures)
         ),
         "The daemon's update": table(
-            [
-                "",
-                "update",
-                "of the limit, at least 90%",
-                "times as fast as diffusers, at least 2",
-                "the fastest peer",
-                "ratio, at most 1.15",
-            ],
+            ["", "update", "of the limit", "times as fast as diffusers", "fastest peer", "ratio"],
             _updates(figures),
         ),
         "A local snapshot": table(
-            [
-                "",
-                "`snapshot()`",
-                "of a clone, at most 1/20",
-                "with `state_dict()`",
-                "`load_into`",
-                "of a copy, at most 1.2",
-            ],
+            ["", "`snapshot()`", "of a clone", "with `state_dict()`", "`load_into`", "of a copy"],
             _snapshots(figures),
         ),
-        "Readers, scale and rest": table(["", "sidecar", "baseline", "target"], _others(figures)),
+        "Readers, scale and rest": table(
+            ["", "sidecar", "baseline", "against it"], _others(figures)
+        ),
     }
     return "\n\n".join(
         [

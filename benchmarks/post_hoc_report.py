@@ -17,7 +17,7 @@ import measure
 from daemon import start_daemon
 from files import evict, read
 from memory import peak_of
-from tables import MIB, Row, conditions, parse, table, times, verdict
+from tables import MIB, Row, conditions, judged, parse, table, times
 from workloads import WORKLOADS
 
 NAME = "benchmark"
@@ -49,8 +49,8 @@ def track_rows(model: nn.Module, steps: int, threads: int) -> Iterator[Row]:
     one = seconds.pop(1)
     for count, ours in seconds.items():
         ratio, most = median(ours) / median(one), 1.15 * (4 + 8 * count) / 12
-        target = verdict(f"at most {most:.2f}", ratio <= most)
-        yield f"update of {count} tracks", times(ours), f"one, {times(one)}", f"{ratio:.2f}", target
+        cost = judged(f"{ratio:.2f}", f"at most {most:.2f}", ratio <= most)
+        yield f"update of {count} tracks", times(ours), f"one, {times(one)}", cost
 
 
 @torch.no_grad()
@@ -105,22 +105,20 @@ def synthesis_rows(
                 f"synthesis from {source}",
                 f"{times(own)}, {size / median(own) / 1e9:.1f} GB/s",
                 f"reading the files, {times(reads)}",
-                f"{share:.0%}",
-                verdict("at least 80%", share >= 0.8),
+                judged(f"{share:.0%}", "at least 80%", share >= 0.8),
             )
-            target = verdict("at least 2", gain >= 2)
-            yield "the same", "", f"ema-pytorch, {times(other)}", f"{gain:.1f} as fast", target
+            speed = judged(f"{gain:.1f} as fast", "at least 2", gain >= 2)
+            yield "the same", "", f"ema-pytorch, {times(other)}", speed
         eight = partial(daemon.client.synthesize, NAME, [0.03 * (i + 1) for i in range(8)])
         shared = [measure.timed(eight) for _ in range(steps)]
         ratio = median(shared) / median(own)
-        yield "8 widths in one pass", times(shared), f"one, {times(own)}", f"{ratio:.1f}", "none"
+        yield "8 widths in one pass", times(shared), f"one, {times(own)}", f"{ratio:.1f}"
         own_peak, other_peak = peak_of(ours, daemon.pid), peak_of(theirs)
     yield (
         "peak memory of a synthesis",
         f"{own_peak / MIB:.0f} MiB",
         f"ema-pytorch, {other_peak / MIB:.0f} MiB",
-        f"{own_peak / other_peak:.2f}",
-        verdict("below 1", own_peak < other_peak),
+        judged(f"{own_peak / other_peak:.2f}", "below 1", own_peak < other_peak),
     )
 
 
@@ -137,7 +135,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         rows += synthesis_rows(model, arguments.entries, steps, threads, Path(folder))
     print(f"{conditions(arguments)}\n")
-    print(table([workload.name, "sidecar", "baseline", "ratio", "target"], rows))
+    print(table([workload.name, "sidecar", "baseline", "ratio"], rows))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import ema_sidecar as es
 from daemon import Daemon, start_daemon
 from measure import DECAY, WARM_UP_STEPS, timed
-from tables import conditions, milliseconds, parse, table, times, verdict
+from tables import conditions, judged, milliseconds, parse, table, times
 
 
 def qlora() -> Any:
@@ -83,8 +83,8 @@ def main() -> None:
                     times(seconds),
                     times(alone),
                 )
-                judged = f"{ratio:.2f}, {verdict('at most 2', ratio <= 2)}"
-                rows.append((*cells, judged, f"{milliseconds(swap)} ms"))
+                cost = judged(f"{ratio:.2f}", "at most 2", ratio <= 2)
+                rows.append((*cells, cost, f"{milliseconds(swap)} ms"))
     print(conditions(arguments), end="\n\n")
     print(
         table(["capture", "`frozen`", "push", "adapters alone", "ratio", "`use_average()`"], rows)

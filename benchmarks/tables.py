@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import median
@@ -10,7 +11,7 @@ from statistics import median
 import torch
 
 MIB = 1 << 20
-Row = tuple[str, str, str, str, str]
+Row = tuple[str, str, str, str]
 
 
 def milliseconds(seconds: float) -> str:
@@ -26,9 +27,27 @@ def verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else 'MISSED'}"
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    first, *rest = (f"| {' | '.join(row)} |" for row in (head, *rows))
-    return "\n".join([first, "|---" * len(head) + "|", *rest])
+class Judged(str):
+    """A figure with a target. The table shows the figure, and the standard error the verdict."""
+
+    verdict: str
+
+
+def judged(figure: str, target: str, met: bool) -> Judged:
+    cell = Judged(figure)
+    cell.verdict = verdict(target, met)
+    return cell
+
+
+def row(cells: Sequence[str]) -> str:
+    for cell in cells:
+        if isinstance(cell, Judged):
+            print(f"{cells[0]}: {cell}; {cell.verdict}", file=sys.stderr)
+    return f"| {' | '.join(cells)} |"
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> str:
+    return "\n".join([row(head), "|---" * len(head) + "|", *map(row, rows)])
 
 
 def parse(parser: argparse.ArgumentParser, steps: int = 15) -> argparse.Namespace:
