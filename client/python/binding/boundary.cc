@@ -2,10 +2,8 @@
 
 #include <pthread.h>
 
-#include <array>
 #include <exception>
 
-#include "common/base/release.h"
 #include "common/base/text.h"
 
 namespace ema::python {
@@ -13,17 +11,6 @@ namespace {
 
 thread_local std::exception_ptr kept_exception;
 pthread_t main_thread;
-
-int GetBuffer(PyObject* self, Py_buffer* view, int flags) {
-  const Mapping& mapping = *nb::inst_ptr<Memory>(self)->mapping;
-  return PyBuffer_FillInfo(view, self, mapping.data(), mapping.size(), /*readonly=*/0, flags);
-}
-
-void BindMemory(nb::module_& module) {
-  static std::array<PyType_Slot, 2> slots = {
-      {{Py_bf_getbuffer, reinterpret_cast<void*>(GetBuffer)}, {0, nullptr}}};
-  [[maybe_unused]] const nb::class_<Memory> type(module, "Memory", nb::type_slots(slots.data()));
-}
 
 }  // namespace
 
@@ -49,6 +36,11 @@ absl::Status InPython(absl::FunctionRef<void()> code) {
   return absl::OkStatus();
 }
 
+void NoteMainThread() {
+  main_thread =
+      nb::cast<pthread_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+}
+
 ClientOptions InterruptibleOptions(std::string address, double timeout) {
   return {std::move(address), timeout, [] {
             // Python runs handlers on its main thread alone.
@@ -62,17 +54,3 @@ ClientOptions InterruptibleOptions(std::string address, double timeout) {
 }
 
 }  // namespace ema::python
-
-NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
-  namespace nb = nanobind;
-  // Open trackers outlive the interpreter on purpose, to report how the process ended.
-  nb::set_leak_warnings(false);
-  ema::python::main_thread =
-      nb::cast<pthread_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
-  module.attr("version") = ema::Release();
-  ema::python::BindMemory(module);
-  ema::python::BindCompletion(module);
-  ema::python::BindSchedules(module);
-  ema::python::BindClient(module);
-  ema::python::BindTracker(module);
-}

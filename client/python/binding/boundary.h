@@ -44,6 +44,9 @@ auto WithoutGil(Call call) {
   }
 }
 
+// Call it once, at the import.
+void NoteMainThread();
+
 // With a check that lets Python's signal handlers run during a wait, so that Ctrl-C ends it.
 ClientOptions InterruptibleOptions(std::string address, double timeout);
 
