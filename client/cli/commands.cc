@@ -6,8 +6,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
+#include "client/cli/display/table.h"
 #include "client/cli/parse_schedule.h"
-#include "client/cli/table.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/base/units.h"

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "client/cli/top.h"
+#include "client/cli/display/top.h"
 #include "ema/client.h"
 
 namespace ema::cli {

@@ -1,4 +1,4 @@
-#include "client/cli/progress_bar.h"
+#include "client/cli/display/progress_bar.h"
 
 #include <unistd.h>
 
@@ -7,8 +7,8 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
-#include "client/cli/table.h"
-#include "client/cli/terminal.h"
+#include "client/cli/display/table.h"
+#include "client/cli/display/terminal.h"
 
 namespace ema {
 namespace {

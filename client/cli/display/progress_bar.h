@@ -1,5 +1,5 @@
-#ifndef EMA_CLIENT_CLI_PROGRESS_BAR_H_
-#define EMA_CLIENT_CLI_PROGRESS_BAR_H_
+#ifndef EMA_CLIENT_CLI_DISPLAY_PROGRESS_BAR_H_
+#define EMA_CLIENT_CLI_DISPLAY_PROGRESS_BAR_H_
 
 #include <cstdint>
 #include <optional>
@@ -31,4 +31,4 @@ class ProgressBar {
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CLI_PROGRESS_BAR_H_
+#endif  // EMA_CLIENT_CLI_DISPLAY_PROGRESS_BAR_H_

@@ -1,7 +1,7 @@
 // Turns successive stats into rates.
 
-#ifndef EMA_CLIENT_CLI_RATES_H_
-#define EMA_CLIENT_CLI_RATES_H_
+#ifndef EMA_CLIENT_CLI_DISPLAY_RATES_H_
+#define EMA_CLIENT_CLI_DISPLAY_RATES_H_
 
 #include <cstdint>
 #include <deque>
@@ -46,4 +46,4 @@ class RateMeter {
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CLI_RATES_H_
+#endif  // EMA_CLIENT_CLI_DISPLAY_RATES_H_

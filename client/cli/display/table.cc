@@ -1,4 +1,4 @@
-#include "client/cli/table.h"
+#include "client/cli/display/table.h"
 
 #include <algorithm>
 #include <array>

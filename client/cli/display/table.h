@@ -1,7 +1,7 @@
 // Text for people to read.
 
-#ifndef EMA_CLIENT_CLI_TABLE_H_
-#define EMA_CLIENT_CLI_TABLE_H_
+#ifndef EMA_CLIENT_CLI_DISPLAY_TABLE_H_
+#define EMA_CLIENT_CLI_DISPLAY_TABLE_H_
 
 #include <cstdint>
 #include <string>
@@ -25,4 +25,4 @@ std::string StatsText(const ModelStats& model);
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CLI_TABLE_H_
+#endif  // EMA_CLIENT_CLI_DISPLAY_TABLE_H_

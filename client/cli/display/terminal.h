@@ -1,7 +1,7 @@
 // What emactl needs of a terminal.
 
-#ifndef EMA_CLIENT_CLI_TERMINAL_H_
-#define EMA_CLIENT_CLI_TERMINAL_H_
+#ifndef EMA_CLIENT_CLI_DISPLAY_TERMINAL_H_
+#define EMA_CLIENT_CLI_DISPLAY_TERMINAL_H_
 
 #include <termios.h>
 
@@ -57,4 +57,4 @@ class Screen {
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CLI_TERMINAL_H_
+#endif  // EMA_CLIENT_CLI_DISPLAY_TERMINAL_H_

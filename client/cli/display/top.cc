@@ -1,4 +1,4 @@
-#include "client/cli/top.h"
+#include "client/cli/display/top.h"
 
 #include <unistd.h>
 
@@ -10,9 +10,9 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
-#include "client/cli/rates.h"
-#include "client/cli/table.h"
-#include "client/cli/terminal.h"
+#include "client/cli/display/rates.h"
+#include "client/cli/display/table.h"
+#include "client/cli/display/terminal.h"
 #include "client/cpp/connection/patience.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"

@@ -1,7 +1,7 @@
 // emactl top: a live view of a daemon's models.
 
-#ifndef EMA_CLIENT_CLI_TOP_H_
-#define EMA_CLIENT_CLI_TOP_H_
+#ifndef EMA_CLIENT_CLI_DISPLAY_TOP_H_
+#define EMA_CLIENT_CLI_DISPLAY_TOP_H_
 
 #include <cstdint>
 #include <optional>
@@ -23,4 +23,4 @@ absl::Status Top(ClientOptions client, const TopOptions& options, bool json);
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CLI_TOP_H_
+#endif  // EMA_CLIENT_CLI_DISPLAY_TOP_H_

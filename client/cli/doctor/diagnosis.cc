@@ -1,4 +1,4 @@
-#include "client/cli/diagnosis.h"
+#include "client/cli/doctor/diagnosis.h"
 
 #include <unistd.h>
 
@@ -10,7 +10,7 @@
 
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "client/cli/probe_run.h"
+#include "client/cli/doctor/probe_run.h"
 #include "client/cpp/connection/releases.h"
 #include "client/cpp/launch/private_daemon.h"
 #include "client/cpp/session/transports.h"

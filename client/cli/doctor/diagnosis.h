@@ -1,7 +1,7 @@
 // Finds out what works from this process, by trying it.
 
-#ifndef EMA_CLIENT_CLI_DIAGNOSIS_H_
-#define EMA_CLIENT_CLI_DIAGNOSIS_H_
+#ifndef EMA_CLIENT_CLI_DOCTOR_DIAGNOSIS_H_
+#define EMA_CLIENT_CLI_DOCTOR_DIAGNOSIS_H_
 
 #include <cstdint>
 #include <string>
@@ -31,4 +31,4 @@ std::vector<Finding> Diagnose(const ClientOptions& client, const std::vector<std
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CLI_DIAGNOSIS_H_
+#endif  // EMA_CLIENT_CLI_DOCTOR_DIAGNOSIS_H_

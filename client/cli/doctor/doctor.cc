@@ -1,4 +1,4 @@
-#include "client/cli/doctor.h"
+#include "client/cli/doctor/doctor.h"
 
 #include <array>
 #include <iostream>
@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "client/cli/diagnosis.h"
-#include "client/cli/table.h"
-#include "client/cli/terminal.h"
+#include "client/cli/display/table.h"
+#include "client/cli/display/terminal.h"
+#include "client/cli/doctor/diagnosis.h"
 #include "common/base/status.h"
 
 namespace ema {

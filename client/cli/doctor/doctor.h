@@ -1,7 +1,7 @@
 // emactl doctor: says what works from here, why the rest does not, and the fix.
 
-#ifndef EMA_CLIENT_CLI_DOCTOR_H_
-#define EMA_CLIENT_CLI_DOCTOR_H_
+#ifndef EMA_CLIENT_CLI_DOCTOR_DOCTOR_H_
+#define EMA_CLIENT_CLI_DOCTOR_DOCTOR_H_
 
 #include <string>
 #include <vector>
@@ -16,4 +16,4 @@ absl::Status Doctor(ClientOptions client, const std::vector<std::string>& device
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CLI_DOCTOR_H_
+#endif  // EMA_CLIENT_CLI_DOCTOR_DOCTOR_H_

@@ -1,4 +1,4 @@
-#include "client/cli/probe_run.h"
+#include "client/cli/doctor/probe_run.h"
 
 #include <algorithm>
 #include <memory>

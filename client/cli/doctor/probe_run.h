@@ -1,5 +1,5 @@
-#ifndef EMA_CLIENT_CLI_PROBE_RUN_H_
-#define EMA_CLIENT_CLI_PROBE_RUN_H_
+#ifndef EMA_CLIENT_CLI_DOCTOR_PROBE_RUN_H_
+#define EMA_CLIENT_CLI_DOCTOR_PROBE_RUN_H_
 
 #include <string>
 
@@ -16,4 +16,4 @@ absl::StatusOr<ModelStats> ProbeRun(const ClientOptions& client, Transport trans
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CLI_PROBE_RUN_H_
+#endif  // EMA_CLIENT_CLI_DOCTOR_PROBE_RUN_H_

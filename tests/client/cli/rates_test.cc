@@ -1,4 +1,4 @@
-#include "client/cli/rates.h"
+#include "client/cli/display/rates.h"
 
 #include <gtest/gtest.h>
 
