@@ -10,13 +10,16 @@ ema_library(ema_compute FOLDERS compute compute/cuda
   PUBLIC ema_common PRIVATE ema_libtorch PkgConfig::HWY)
 ema_embed_gpu_kernels(compute/cuda/kernel.cu compute/cuda/kernel_image.cc)
 
-ema_library(ema_core FOLDERS core/run core/shadow core/intake core/pins core/model
-  PUBLIC ema_compute PRIVATE PkgConfig::XXHASH)
+ema_library(ema_shadow FOLDERS core/shadow PUBLIC ema_compute)
+ema_library(ema_run FOLDERS core/run PUBLIC ema_shadow PRIVATE PkgConfig::XXHASH)
+ema_library(ema_intake FOLDERS core/intake PUBLIC ema_run)
+ema_library(ema_pins FOLDERS core/pins PUBLIC ema_run)
+ema_library(ema_model FOLDERS core/model PUBLIC ema_intake ema_pins PRIVATE ema_log)
 
 ema_library(ema_log FOLDERS log PUBLIC ema_common PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 
 ema_library(ema_storage FOLDERS storage/files storage/archive storage/checkpoint
-  PUBLIC ema_core PRIVATE ema_log nlohmann_json::nlohmann_json PkgConfig::XXHASH)
+  PUBLIC ema_model PRIVATE ema_log nlohmann_json::nlohmann_json PkgConfig::XXHASH)
 
 ema_library(ema_rpc FOLDERS rpc/connections rpc/handlers rpc/service
   PUBLIC ema_storage ema_secrets PRIVATE ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})

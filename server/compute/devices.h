@@ -14,18 +14,6 @@
 
 namespace ema {
 
-// Where a model lives. Its tracks are on the GPU, if there is one. Tensors that are stored once,
-// and all that readers get, are on the host in any case.
-struct Placement {
-  Device& shadow() const { return gpu != nullptr ? static_cast<Device&>(*gpu) : *host; }
-
-  // Whether an update writes over the tracks, instead of into spare buffers.
-  bool in_place() const { return gpu != nullptr; }
-
-  HostDevice* host;
-  GpuDevice* gpu = nullptr;
-};
-
 // A GPU is opened when it is first named, and stays open. Thread-safe.
 class Devices {
  public:
@@ -33,10 +21,12 @@ class Devices {
   Devices(std::string fallback, int threads, GpuDevice::OnFailure on_failure,
           int64_t budget_bytes = MemoryBudget::kUnlimited);
 
+  HostDevice& host() { return host_; }
   MemoryBudget& budget() { return host_.budget(); }
 
-  // `name` is "cpu", "cuda", "cuda:N" or a GPU's UUID. An error says only why it is not to be had.
-  absl::StatusOr<Placement> Find(const std::string& name);
+  // `name` is "cpu", "cuda", "cuda:N" or a GPU's UUID. Null for the host. An error says only why it
+  // is not to be had.
+  absl::StatusOr<GpuDevice*> FindGpu(const std::string& name);
 
   // As the device calls itself, without opening it. A name that is not found stays as it is.
   static std::string CanonicalName(const std::string& name);

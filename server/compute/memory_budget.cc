@@ -16,16 +16,7 @@ constexpr std::chrono::milliseconds kSweepInterval(500);
 }  // namespace
 
 MemoryBudget::MemoryBudget(int64_t bytes)
-    : bytes_(bytes), thread_([this] { SweepUntilStopped(); }) {}
-
-MemoryBudget::~MemoryBudget() {
-  {
-    const MutexLock lock(mutex_);
-    stopping_ = true;
-  }
-  changed_.NotifyAll();
-  thread_.join();
-}
+    : bytes_(bytes), sweeper_(kSweepInterval, [this](bool /*requested*/) { return Sweep(); }) {}
 
 absl::StatusOr<Claim> MemoryBudget::Reserve(int64_t bytes) {
   Claim claim;
@@ -61,11 +52,11 @@ absl::Status MemoryBudget::WithRoom(absl::FunctionRef<absl::Status()> attempt) {
 
 void MemoryBudget::AddLease(std::function<bool()> is_held) {
   const MutexLock lock(mutex_);
-  if (leases_.empty()) changed_.NotifyAll();
+  if (leases_.empty()) sweeper_.Request();
   leases_.push_back(std::move(is_held));
 }
 
-void MemoryBudget::Sweep() {
+bool MemoryBudget::Sweep() {
   const MutexLock one_at_a_time(sweeping_);
   std::list<std::function<bool()>> ended;  // Their memory is freed after the lock is released.
   const MutexLock lock(mutex_);
@@ -73,18 +64,7 @@ void MemoryBudget::Sweep() {
     const auto lease = next++;
     if (!(*lease)()) ended.splice(ended.end(), leases_, lease);
   }
-}
-
-void MemoryBudget::SweepUntilStopped() {
-  while (true) {
-    {
-      const MutexLock lock(mutex_);
-      while (leases_.empty() && !stopping_) changed_.Wait(mutex_);
-      if (stopping_) return;
-      changed_.WaitFor(mutex_, kSweepInterval);
-    }
-    Sweep();
-  }
+  return !leases_.empty();
 }
 
 }  // namespace ema

@@ -6,13 +6,12 @@
 #include <limits>
 #include <list>
 #include <memory>
-#include <string>
-#include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "common/base/mutex.h"
+#include "server/compute/chore.h"
 #include "server/compute/quota.h"
 
 namespace ema {
@@ -33,7 +32,6 @@ class MemoryBudget {
   static constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
 
   explicit MemoryBudget(int64_t bytes = kUnlimited);
-  ~MemoryBudget();
 
   int64_t limit() const { return bytes_.limit(); }
   int64_t used() const { return bytes_.used(); }
@@ -47,8 +45,9 @@ class MemoryBudget {
   // A reader's lease. `is_held`, and with it all that it owns, is kept until it returns false.
   void AddLease(std::function<bool()> is_held);
 
-  // Drops the leases that have ended. A thread does that too, every so often.
-  void Sweep();
+  // Drops the leases that have ended, and returns whether any is left. A thread does that too,
+  // every so often.
+  bool Sweep();
 
   void AddCache(std::weak_ptr<Cache> cache);
 
@@ -57,16 +56,12 @@ class MemoryBudget {
   absl::Status WithRoom(absl::FunctionRef<absl::Status()> attempt);
 
  private:
-  void SweepUntilStopped();
-
   Quota bytes_;
   Mutex sweeping_;  // When Sweep returns, what an earlier one found has been given back too.
   Mutex mutex_;
-  CondVar changed_;
   std::list<std::function<bool()>> leases_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::weak_ptr<Cache>> caches_ ABSL_GUARDED_BY(mutex_);
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread thread_;
+  Chore sweeper_;
 };
 
 }  // namespace ema

@@ -18,10 +18,10 @@
 #include "common/os/process_limits.h"
 #include "common/os/thread_pool.h"
 #include "common/protocol/address.h"
+#include "server/compute/chore.h"
 #include "server/compute/kernel.h"
 #include "server/compute/libtorch/libtorch.h"
 #include "server/daemon/detach.h"
-#include "server/daemon/expiry_log.h"
 #include "server/daemon/group.h"
 #include "server/daemon/loader.h"
 #include "server/daemon/options/options.h"
@@ -79,6 +79,24 @@ std::string StateDir(const Options& options, const Address& address) {
   return path.has_filename() ? path : path.parent_path();
 }
 
+// Logs the certificates that have expired or are about to: now, and then once a day until the
+// result is destroyed. `access` outlives that.
+std::unique_ptr<Chore> StartExpiryLog(const Access& access) {
+  if (!access.uses_tls()) return nullptr;
+  const auto log = [&access] {
+    for (const std::string& warning : access.ExpiryWarnings()) {
+      Log(LogLevel::kWarning, "certificate_expiry", {{"warning", warning}});
+    }
+  };
+  log();
+  auto daily = std::make_unique<Chore>(kExpiryCheckPeriod, [log](bool at_start) {
+    if (!at_start) log();
+    return true;
+  });
+  daily->Request();
+  return daily;
+}
+
 // Where the daemon listens, and for whom.
 struct Entrance {
   Group group;
@@ -132,7 +150,7 @@ absl::StatusOr<int> Serve(const Options& options) {
   ConfigureProcess();
   EMA_RETURN_IF_ERROR(PrepareThreads(options.threads + GrpcThreads() + kOwnThreads));
   YieldToTrainer();
-  const std::jthread expiry_log = StartExpiryLog(access);
+  const std::unique_ptr<Chore> expiry_log = StartExpiryLog(access);
 
   std::atomic<bool> gpu_failed = false;
   const auto on_failure = [&](const absl::Status& failure) {
@@ -141,7 +159,7 @@ absl::StatusOr<int> Serve(const Options& options) {
     kill(getpid(), SIGTERM);
   };
   Devices devices(options.device, options.threads, on_failure, options.max_memory);
-  const absl::StatusOr<Placement> placement = devices.Find("");
+  const absl::StatusOr<Placement> placement = Placement::On(devices, "");
   if (!placement.ok()) return NoDevice(options, placement.status());
   std::unique_ptr<SocketClaim> claim;
   Registry registry(devices, options.limits);
@@ -177,7 +195,7 @@ absl::StatusOr<int> Serve(const Options& options) {
        {"max_memory", options.max_memory},
        {"version", Release()},
        {"metrics", metrics ? metrics->address() : "none"},
-       {"device", placement->shadow().name()},
+       {"device", placement->device().name()},
        {"kernel", KernelTarget()},
        {"threads", options.threads},
        {"state_dir", checkpointer.enabled() ? state_dir : "none"}});

@@ -128,7 +128,7 @@ std::string MetricsText(const Registry& registry, const Checkpointer& checkpoint
       AddTrack(track, With(labels, {{"track", track.name}}), out);
     }
     if (checkpointer.enabled() && !stats.transient) AddCheckpoints(stats, labels, out);
-    if (model->IsArchived()) AddArchive(stats, labels, out);
+    if (model->run().Mark().archived) AddArchive(stats, labels, out);
   }
   return out.Text();
 }

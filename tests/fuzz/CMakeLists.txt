@@ -6,7 +6,7 @@ set(handlers connections/access connections/connections connections/fd_server
 list(TRANSFORM handlers REPLACE ".+" "${PROJECT_SOURCE_DIR}/server/rpc/\\0.cc")
 add_library(ema_handlers STATIC ${handlers})
 target_include_directories(ema_handlers PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(ema_handlers PUBLIC ema_core ema_log ema_secrets ema_wire)
+target_link_libraries(ema_handlers PUBLIC ema_model ema_log ema_secrets ema_wire)
 
 function(ema_add_fuzzer name)
   add_executable(${name}_fuzzer ${name}_fuzzer.cc)

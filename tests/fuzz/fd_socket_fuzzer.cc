@@ -38,7 +38,7 @@ std::vector<int> DescriptorsFor(uint8_t kind) {
   return fds;
 }
 
-void Run(const std::vector<Record>& packets) {
+void Fuzz(const std::vector<Record>& packets) {
   const bool guarded = !packets.empty() && packets.front().kind >= 0x80;
   FuzzedDaemon daemon(guarded ? WithTokens() : Access());
   bool may_share = !guarded;
@@ -64,6 +64,6 @@ void Run(const std::vector<Record>& packets) {
 }  // namespace ema
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  ema::Run(ema::RecordsOf(data, size));
+  ema::Fuzz(ema::RecordsOf(data, size));
   return 0;
 }

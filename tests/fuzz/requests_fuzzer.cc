@@ -66,7 +66,7 @@ class Trainer {
   uint64_t tracker_id_ = 0;
 };
 
-void Run(std::span<const Record> records) {
+void Fuzz(std::span<const Record> records) {
   Trainer trainer;
   while (!records.empty()) {
     size_t count = 1;
@@ -80,6 +80,6 @@ void Run(std::span<const Record> records) {
 }  // namespace ema
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  ema::Run(ema::RecordsOf(data, size));
+  ema::Fuzz(ema::RecordsOf(data, size));
   return 0;
 }

@@ -97,8 +97,15 @@ absl::Status CheckTied(const Version& imported, const std::vector<size_t>& tenso
 
 }  // namespace
 
-absl::Status CheckFileFits(const Manifest& file, const Manifest& model) {
-  return Match(file, model).status();
+absl::Status CheckImportFits(const Registration& import, const Registration& model) {
+  constexpr const char* kAfresh = "; emactl delete starts afresh";
+  if (const absl::Status fits = Match(import.manifest, model.manifest).status(); !fits.ok()) {
+    return MismatchError("the file is for another model: ", fits.message(), kAfresh);
+  }
+  if (CheckSameTracks(import.tracks, model.tracks).ok()) return absl::OkStatus();
+  return MismatchError("it has the tracks ", TrackNamesText(model.tracks),
+                       ", and would be left with ", TrackNamesText(import.tracks), " alone",
+                       kAfresh);
 }
 
 std::vector<std::string> WarningsAbout(const Version& imported) {
@@ -125,7 +132,7 @@ absl::StatusOr<Version> FitToTrainer(const Placement& placement, const Version& 
   }
   Layout layout(std::move(manifest), trainer.shadow);
   HostDevice& host = *placement.host;
-  const int64_t bytes = layout.constant_bytes + (placement.in_place() ? 1 : 2) * layout.track_bytes;
+  const int64_t bytes = layout.constant_bytes + placement.buffers_per_track() * layout.track_bytes;
   EMA_ASSIGN_OR_RETURN(const Claim room, host.budget().Reserve(bytes));
   EMA_RETURN_IF_ERROR(host.CheckRoom(bytes));
   EMA_ASSIGN_OR_RETURN(Version fitted, AllocateVersion(host, std::move(layout), 1));
@@ -134,9 +141,8 @@ absl::StatusOr<Version> FitToTrainer(const Placement& placement, const Version& 
     if (sources[i].empty()) continue;
     EMA_RETURN_IF_ERROR(CopyTensor(host, {imported, 0, sources[i][0]}, {fitted, 0, i}));
   }
-  if (placement.gpu != nullptr) return CopyToGpu(*placement.gpu, fitted, 1);
-  EMA_RETURN_IF_ERROR(PrepareSpares(placement, fitted));
-  return fitted;
+  EMA_RETURN_IF_ERROR(placement.PrepareSpares(fitted));
+  return placement.MoveIn(std::move(fitted), 1);
 }
 
 }  // namespace ema

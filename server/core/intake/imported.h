@@ -13,9 +13,10 @@
 
 namespace ema {
 
-// A mismatch error that names the first few differences, unless `file` has the names, shapes and
-// kinds of dtype of `model`. One name is enough for a tied tensor, and none for an ignored one.
-absl::Status CheckFileFits(const Manifest& file, const Manifest& model);
+// A mismatch error that names the first few differences, unless `import` has the names, shapes and
+// kinds of dtype of `model`, and its one track, so that nothing is lost but values. One
+// name is enough for a tied tensor, and none for an ignored one.
+absl::Status CheckImportFits(const Registration& import, const Registration& model);
 
 // What a user should know about the values of an imported version.
 std::vector<std::string> WarningsAbout(const Version& imported);

@@ -36,7 +36,7 @@ absl::Status Mirror::TakeFirstWeights(const Placement& placement, const Version&
     if (copy.from_dtype == copy.to_dtype) copy.from_dtype = copy.to_dtype = Dtype::kUInt8;
     copy.elements = tensor.bytes() / DtypeSize(copy.to_dtype);
   }
-  EMA_RETURN_IF_ERROR(placement.shadow().CopyOut(copies).status());
+  EMA_RETURN_IF_ERROR(placement.device().CopyOut(copies).status());
   step = 0;
   return absl::OkStatus();
 }

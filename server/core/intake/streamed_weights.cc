@@ -20,7 +20,7 @@ absl::StatusOr<StreamedWeights> StreamedWeights::For(Update& update) {
     weights.reader_.Expect(tensor.name, tensor.bytes());
     weights.capacity_ += RoundUp(tensor.bytes(), kTensorAlignment);
   }
-  if (update.placement().in_place()) {
+  if (!update.can_be_dropped()) {
     EMA_RETURN_IF_ERROR(update.placement().host->CheckRoom(weights.capacity_));
     weights.charge_ = update.placement().host->budget().Charge(weights.capacity_);
   } else {

@@ -3,55 +3,14 @@
 #ifndef EMA_SERVER_CORE_INTAKE_UPLOAD_H_
 #define EMA_SERVER_CORE_INTAKE_UPLOAD_H_
 
-#include <cstdint>
-#include <optional>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/protocol/byte_stream.h"
-#include "common/protocol/stats.h"
-#include "common/schedule/schedule.h"
-#include "server/core/run/lineage.h"
-#include "server/core/shadow/version.h"
+#include "server/core/run/registration.h"
+#include "server/core/shadow/placement.h"
 
 namespace ema {
-
-// As ema.v1.SavedState.
-struct SavedProgress {
-  int64_t step = 0;
-  int64_t samples = 0;
-  std::vector<TrackProgress> tracks;
-  uint64_t tracker_id = 0;
-  bool imported = false;
-  Lineage lineage;
-};
-
-// What names a run and its trainer from one daemon to the next. As ema.v1.Recovery.
-struct RunIdentity {
-  std::string run_id;
-  uint64_t tracker_id = 0;
-  int64_t since = 0;
-};
-
-// What a trainer asks to register.
-struct Registration {
-  bool imported() const { return saved && saved->imported; }
-
-  std::string name;
-  std::vector<TrackSpec> tracks;
-  Manifest manifest;
-  Dtype shadow = Dtype::kFloat32;
-  std::string device;
-  IfExists if_exists = IfExists::kError;
-  uint64_t connection_id = 0;
-  std::optional<SavedProgress> saved;
-  bool transient = false;
-  std::optional<RunIdentity> recovery;  // Of a run that goes on, instead of a new one.
-  std::string run_id;                   // For a new one. Empty means a random one.
-};
-
-absl::Status ValidateRegistration(const Registration& registration);
 
 // The version is built on the host, wherever it will live. Nothing outside it changes until the
 // caller installs the result. For one thread.
@@ -65,8 +24,8 @@ class Upload {
 
   absl::Status Read(absl::string_view data) { return scatter_.Read(data); }
 
-  // The first version, with its spare buffers ready if it will stay on the host. One that goes to a
-  // GPU may have a single track, which stands for all.
+  // The first version, with any spare buffers ready. One that goes to a GPU may have a single
+  // track, which stands for all.
   absl::StatusOr<Version> Finish() &&;
 
  private:

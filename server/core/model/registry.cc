@@ -11,6 +11,7 @@
 #include "common/tensor/shards.h"
 #include "server/compute/headroom.h"
 #include "server/core/intake/imported.h"
+#include "server/log/log.h"
 
 namespace ema {
 namespace {
@@ -28,50 +29,18 @@ absl::Status NoSuchModel() { return absl::NotFoundError("no model of this name i
 absl::Status Deleted() { return absl::NotFoundError("it was deleted"); }
 absl::Status Replaced() { return absl::PermissionDeniedError("another trainer has replaced it"); }
 
-// A run on the host gives up its spare buffers when it ends, and needs them again to go on.
-absl::Status CheckRoomForSpares(const Model& model, MemoryBudget& budget) {
-  const ModelStats stats = model.Stats();
-  const std::shared_ptr<BufferPool> pool = model.version()->pool;
-  const auto lacking = [&] {
-    const BufferPool::Usage usage = pool->usage();
-    return 2 * std::ssize(stats.tracks) * stats.tracks.front().bytes -
-           (usage.bytes - usage.reader_bytes);
-  };
-  if (stats.device != "cpu" || lacking() <= 0) return absl::OkStatus();
-  pool->FreeIdle();  // Or Reserve could make room by freeing spares that were counted on.
-  return budget.Reserve(lacking()).status();
-}
-
-absl::Status CheckMayReplace(const Registration& registration, const Model& earlier) {
-  if (registration.imported()) return earlier.CheckReplaceableBy(registration);
-  if (registration.recovery) return earlier.CheckNotTakenFrom(*registration.recovery);
-  if (registration.if_exists == IfExists::kReplace) return absl::OkStatus();
-  const std::optional<SavedProgress>& saved = registration.saved;
-  if (earlier.IsRunByOther(saved ? saved->tracker_id : 0)) {
-    if (saved && registration.if_exists == IfExists::kResume) return absl::OkStatus();
-    return absl::AlreadyExistsError(
-        "another trainer is running it; choose another name, or pass if_exists=\"replace\"");
-  }
-  if (saved) return absl::OkStatus();
-  return absl::AlreadyExistsError(absl::StrCat(
-      "it holds the average of an earlier run, at step ", earlier.Stats().step,
-      "; pass if_exists=\"resume\" to go on with it or if_exists=\"replace\" to start again, or "
-      "call load_state_dict before the first push"));
+absl::Status CheckMayReplace(const Registration& registration, Model& earlier) {
+  EMA_RETURN_IF_ERROR(earlier.run().CheckReplaceableBy(registration));
+  if (!registration.imported()) return absl::OkStatus();
+  return CheckImportFits(registration, earlier.pins().Describe().registration);
 }
 
 }  // namespace
 
 Registry::Registry(Devices& devices, const Limits& limits)
-    : devices_(devices), limits_(limits), tending_thread_([this] { TendBuffers(); }) {}
-
-Registry::~Registry() {
-  {
-    const MutexLock lock(mutex_);
-    stopping_ = true;
-  }
-  tending_requested_.NotifyAll();
-  tending_thread_.join();
-}
+    : devices_(devices),
+      limits_(limits),
+      tending_(kTendingInterval, [this](bool requested) { return Tend(requested); }) {}
 
 absl::Status Registry::CheckCount(const Registration& registration) const {
   {
@@ -92,9 +61,8 @@ absl::Status Registry::CheckRoomForName(const Registration& registration) const 
       absl::StrCat("the daemon has ", models_.size(), " models", limits_.models.Text()));
 }
 
-std::map<std::string, std::shared_ptr<Model>> Registry::FamilyLocked(
-    const std::string& name) const {
-  std::map<std::string, std::shared_ptr<Model>> family;
+Models Registry::FamilyLocked(const std::string& name) const {
+  Models family;
   if (const auto found = models_.find(name); found != models_.end()) family.insert(*found);
   const std::string prefix = name + "[";
   for (auto at = models_.lower_bound(prefix); at != models_.end() && at->first.starts_with(prefix);
@@ -104,14 +72,14 @@ std::map<std::string, std::shared_ptr<Model>> Registry::FamilyLocked(
   return family;
 }
 
-std::map<std::string, std::shared_ptr<Model>> Registry::Family(const std::string& name) const {
+Models Registry::Family(const std::string& name) const {
   const MutexLock lock(mutex_);
   return FamilyLocked(name);
 }
 
-std::map<std::string, std::shared_ptr<Model>> Registry::Rivals(const std::string& name) const {
+Models Registry::Rivals(const std::string& name) const {
   const ShardName own = ShardName::Parse(name);
-  std::map<std::string, std::shared_ptr<Model>> rivals = FamilyLocked(own.model);
+  Models rivals = FamilyLocked(own.model);
   std::erase_if(rivals,
                 [&](const auto& one) { return ShardName::Parse(one.first).count == own.count; });
   return rivals;
@@ -133,22 +101,37 @@ absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
 
 absl::StatusOr<Placement> Registry::Place(const Registration& registration) const {
   absl::StatusOr<Placement> placement =
-      devices_.Find(registration.imported() ? "cpu" : registration.device);
+      Placement::On(devices_, registration.imported() ? "cpu" : registration.device);
   if (placement.ok()) return placement;
   return NoShadowDevice(registration.device, "the daemon", placement.status(),
                         registration.manifest, registration.shadow, registration.tracks.size());
 }
 
+absl::StatusOr<std::shared_ptr<Model>> Registry::Successor(Model& imported,
+                                                           const Registration& trainer) {
+  EMA_ASSIGN_OR_RETURN(const Placement placement, Place(trainer));
+  EMA_ASSIGN_OR_RETURN(const SavedRun file, imported.pins().Capture());
+  Registration own = trainer;
+  own.tracks = file.registration.tracks;
+  own.saved = {file.registration.saved->step, file.registration.saved->samples};
+  if (const absl::Status same = CheckSameTracks(trainer.tracks, own.tracks); !same.ok()) {
+    return MismatchError(same.message(), "; an import holds one track, which --track names");
+  }
+  absl::StatusOr<Version> fitted = FitToTrainer(placement, file.version, trainer);
+  EMA_RETURN_IF_ERROR(WithContext(fitted.status(), "cannot go on from the file that was imported"));
+  return std::make_shared<Model>(placement, own, *std::move(fitted), order_,
+                                 [this] { NoteChange(); });
+}
+
 absl::StatusOr<Registered> Registry::Resume(const Registration& registration) {
   while (true) {
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> earlier, Find(registration.name));
-    if (!earlier->imported()) {
-      EMA_RETURN_IF_ERROR(CheckRoomForSpares(*earlier, devices_.budget()));
-      return earlier->Resume(registration);
+    if (!earlier->run().Mark().imported) {
+      EMA_RETURN_IF_ERROR(earlier->shadow().CheckRoomForSpares());
+      return earlier->run().Resume(registration);
     }
-    EMA_ASSIGN_OR_RETURN(const Placement placement, Place(registration));
-    EMA_ASSIGN_OR_RETURN(const auto successor, earlier->Successor(placement, registration));
-    EMA_ASSIGN_OR_RETURN(Registered resumed, successor->Resume(registration));
+    EMA_ASSIGN_OR_RETURN(const auto successor, Successor(*earlier, registration));
+    EMA_ASSIGN_OR_RETURN(Registered resumed, successor->run().Resume(registration));
     {
       const MutexLock lock(mutex_);
       const auto found = models_.find(registration.name);
@@ -166,8 +149,7 @@ absl::StatusOr<std::variant<Registered, Placement>> Registry::Admit(
   if (registration.recovery) order_.Observe(registration.recovery->since);
   if (registration.recovery && !registration.saved) {
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(registration.name));
-    EMA_ASSIGN_OR_RETURN(Registered rejoined, model->Rejoin(registration));
-    return rejoined;
+    return model->run().Resume(registration);
   }
   if (registration.if_exists == IfExists::kResume && !registration.saved) {
     absl::StatusOr<Registered> resumed = Resume(registration);
@@ -182,55 +164,61 @@ absl::StatusOr<std::variant<Registered, Placement>> Registry::Admit(
   if (const GpuDevice* gpu = placement.gpu) {
     const absl::StatusOr<std::shared_ptr<Model>> earlier = Find(registration.name);
     const int64_t track_bytes = Layout(registration.manifest, registration.shadow).track_bytes;
-    EMA_RETURN_IF_ERROR(gpu->CheckRoom(std::ssize(registration.tracks) * track_bytes,
-                                       earlier.ok() ? (*earlier)->BytesOn(*gpu) : 0));
+    const bool there = earlier.ok() && (*earlier)->shadow().placement().gpu == gpu;
+    const int64_t reusable = there ? (*earlier)->shadow().version()->pool->usage().bytes : 0;
+    EMA_RETURN_IF_ERROR(gpu->CheckRoom(std::ssize(registration.tracks) * track_bytes, reusable));
   }
   return placement;
 }
 
-absl::StatusOr<Version> Registry::MoveToGpu(const Registration& registration, GpuDevice& gpu,
-                                            const Version& first) {
+absl::StatusOr<std::optional<Version>> Registry::Inherit(const Registration& registration,
+                                                         const Device& device,
+                                                         int64_t track_bytes) {
   std::shared_ptr<Model> earlier;
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));
-    if (const auto found = models_.find(registration.name); found != models_.end()) {
-      earlier = found->second;
-    }
+    const auto found = models_.find(registration.name);
+    if (found == models_.end()) return std::nullopt;
+    earlier = found->second;
   }
-  const size_t tracks = registration.tracks.size();
-  return CopyToGpu(gpu, first, tracks,
-                   earlier ? earlier->HandOver(gpu, first.layout->track_bytes, tracks, Replaced())
-                           : std::nullopt);
+  if (&earlier->shadow().placement().device() != &device) return std::nullopt;
+  return earlier->shadow().HandOver(registration.tracks.size(), track_bytes,
+                                    [&] { earlier->run().Retire(Replaced()); });
 }
 
 absl::StatusOr<Registered> Registry::Install(const Registration& registration,
                                              const Placement& placement, Version first) {
   if (placement.gpu != nullptr) {
-    EMA_ASSIGN_OR_RETURN(first, MoveToGpu(registration, *placement.gpu, first));
+    EMA_ASSIGN_OR_RETURN(const auto recycled,
+                         Inherit(registration, *placement.gpu, first.layout->track_bytes));
+    EMA_ASSIGN_OR_RETURN(first, placement.MoveIn(first, registration.tracks.size(), recycled));
   }
   std::vector<std::string> warnings;
   if (registration.imported()) warnings = WarningsAbout(first);
   Registered registered;
-  std::shared_ptr<Model> model;
-  std::map<std::string, std::shared_ptr<Model>> rivals;
+  Models replaced;
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));  // It may have been taken meanwhile.
     // Under the lock, so that of two that replace a model at once, the later has the higher number.
-    model = std::make_shared<Model>(placement, registration, std::move(first), order_,
-                                    [this] { NoteChange(); });
-    registered = model->Welcome(false);
-    rivals = Rivals(registration.name);
-    for (const auto& rival : rivals) models_.erase(rival.first);
-    model.swap(models_[registration.name]);
+    const auto model = std::make_shared<Model>(placement, registration, std::move(first), order_,
+                                               [this] { NoteChange(); });
+    registered = model->run().Welcome();
+    replaced = Rivals(registration.name);
+    for (const auto& rival : replaced) models_.erase(rival.first);
+    replaced.insert(models_.extract(registration.name));
+    models_[registration.name] = model;
   }
-  if (model) model->Retire(Replaced());
-  for (const auto& rival : rivals) rival.second->Retire(Replaced());
-  NoteChange();
-  if (model || !rivals.empty()) RequestTending();
+  Retire(replaced, Replaced());
   registered.warnings.insert(registered.warnings.end(), warnings.begin(), warnings.end());
   return registered;
+}
+
+void Registry::Retire(const Models& gone, const absl::Status& reason) {
+  for (const auto& entry : gone) entry.second->run().Retire(reason);
+  NoteChange();
+  if (!gone.empty()) RequestTending();
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Registry::Find(const std::string& name) const {
@@ -240,22 +228,18 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::Find(const std::string& name) c
   return found->second;
 }
 
-std::map<std::string, std::shared_ptr<Model>> Registry::All() const {
+Models Registry::All() const {
   const MutexLock lock(mutex_);
   return models_;
 }
 
 absl::Status Registry::Delete(const std::string& name) {
-  std::shared_ptr<Model> model;  // Its memory is freed outside the lock.
+  Models gone;
   {
     const MutexLock lock(mutex_);
-    const auto entry = models_.extract(name);
-    if (entry.empty()) return NoSuchModel();
-    model = entry.mapped();
+    if (!gone.insert(models_.extract(name)).inserted) return NoSuchModel();
   }
-  model->Retire(Deleted());
-  NoteChange();
-  RequestTending();
+  Retire(gone, Deleted());
   return absl::OkStatus();
 }
 
@@ -271,18 +255,19 @@ absl::Status Registry::Hold(const std::string& name, uint64_t connection_id) {
   return absl::OkStatus();
 }
 
-std::vector<std::string> Registry::Disconnect(uint64_t connection_id) {
+void Registry::Disconnect(uint64_t connection_id) {
+  Models models;
   {
     const MutexLock lock(mutex_);
     holds_.erase(connection_id);
-    if (frozen_) return {};
+    if (!frozen_) models = models_;
   }
-  std::vector<std::string> crashed;
-  for (const auto& [name, model] : All()) {
-    if (model->Disconnect(connection_id)) crashed.push_back(name);
+  for (const auto& [name, model] : std::exchange(models, {})) {
+    if (!model->run().Disconnect(connection_id)) continue;
+    Log(LogLevel::kWarning, "trainer_lost", {{"model", name}});
+    RequestTending();
   }
-  if (!crashed.empty()) RequestTending();
-  return crashed;
+  DeleteSpent();
 }
 
 void Registry::FreezeRuns() {
@@ -293,25 +278,22 @@ void Registry::FreezeRuns() {
   NoteChange();
 }
 
-std::vector<std::string> Registry::DeleteSpent() {
-  std::vector<std::string> names;
-  std::vector<std::shared_ptr<Model>> spent;  // Their memory is freed outside the lock.
+void Registry::DeleteSpent() {
+  Models spent;
   {
     const MutexLock lock(mutex_);
     for (const auto& entry : models_) {
       const auto holds_it = [&](const auto& held) { return held.second.contains(entry.first); };
-      if (std::none_of(holds_.begin(), holds_.end(), holds_it) &&
-          entry.second->RetireIfSpent(Deleted())) {
-        names.push_back(entry.first);
-        spent.push_back(entry.second);
+      if (std::ranges::none_of(holds_, holds_it) && entry.second->run().RetireIfSpent(Deleted())) {
+        spent.insert(entry);
       }
     }
-    for (const std::string& name : names) models_.erase(name);
+    for (const auto& entry : spent) models_.erase(entry.first);
   }
-  if (names.empty()) return names;
-  NoteChange();
-  RequestTending();
-  return names;
+  if (!spent.empty()) Retire(spent, Deleted());
+  for (const auto& entry : spent) {
+    Log(LogLevel::kInfo, "deleted", {{"model", entry.first}, {"reason", "transient"}});
+  }
 }
 
 uint64_t Registry::changes() const {
@@ -332,38 +314,24 @@ void Registry::NoteChange() {
   changed_.NotifyAll();
 }
 
-void Registry::RequestTending() {
-  {
-    const MutexLock lock(mutex_);
-    tend_ = true;
+bool Registry::Tend(bool requested) {
+  // The work behind a request may outlast it, so each is followed by a whole interval.
+  if (requested) {
+    if (trims_due_ == 0) since_trim_ = Stopwatch();
+    trims_due_ = std::min(trims_due_ + 1, 2);
   }
-  tending_requested_.NotifyAll();
-}
-
-void Registry::TendBuffers() {
-  bool again = false;
-  Stopwatch interval;
-  int trims_due = 0;
-  while (true) {
-    {
-      const MutexLock lock(mutex_);
-      if (again && !tend_ && !stopping_) tending_requested_.WaitFor(mutex_, kTendingInterval);
-      while (!again && !tend_ && !stopping_) tending_requested_.Wait(mutex_);
-      if (stopping_) return;
-      // The work behind a request may outlast it, so each is followed by a whole interval.
-      if (std::exchange(tend_, false)) {
-        if (trims_due == 0) interval = Stopwatch();
-        trims_due = std::min(trims_due + 1, 2);
-      }
-    }
-    if (trims_due > 0 && interval.Seconds() >= kTrimSeconds) {
-      malloc_trim(0);
-      --trims_due;
-      interval = Stopwatch();
-    }
-    again = trims_due > 0;
-    for (const auto& [name, model] : All()) again |= model->Tend();
+  if (trims_due_ > 0 && since_trim_.Seconds() >= kTrimSeconds) {
+    malloc_trim(0);
+    --trims_due_;
+    since_trim_ = Stopwatch();
   }
+  bool again = trims_due_ > 0;
+  for (const auto& [name, model] : All()) {
+    // Not the version, whose buffers would stay out of the pool meanwhile.
+    const std::shared_ptr<BufferPool> pool = model->shadow().version()->pool;
+    again |= pool->Tend();
+  }
+  return again;
 }
 
 }  // namespace ema

@@ -9,23 +9,25 @@
 #include <memory>
 #include <set>
 #include <string>
-#include <thread>
 #include <variant>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/base/mutex.h"
+#include "server/compute/chore.h"
+#include "server/core/intake/upload.h"
 #include "server/core/model/model.h"
 #include "server/core/run/limits.h"
 
 namespace ema {
+
+using Models = std::map<std::string, std::shared_ptr<Model>>;
 
 // Thread-safe. It outlives the models that it hands out.
 class Registry {
  public:
   // `devices` outlives it.
   explicit Registry(Devices& devices, const Limits& limits = {});
-  ~Registry();
 
   Devices& devices() const { return devices_; }
   const Limits& limits() const { return limits_; }
@@ -43,25 +45,25 @@ class Registry {
 
   absl::StatusOr<std::shared_ptr<Model>> Find(const std::string& name) const;
   // In the order of their names.
-  std::map<std::string, std::shared_ptr<Model>> All() const;
+  Models All() const;
   // The model of this name and its shards, as far as there are any.
-  std::map<std::string, std::shared_ptr<Model>> Family(const std::string& name) const;
+  Models Family(const std::string& name) const;
 
   absl::Status Delete(const std::string& name);
 
   // Keeps a transient model of this name, present or to come, until the connection ends.
   absl::Status Hold(const std::string& name, uint64_t connection_id);
 
-  // Ends this connection's holds, marks its runs as crashed, and returns those models' names.
-  std::vector<std::string> Disconnect(uint64_t connection_id);
+  // Ends this connection's holds, marks its runs as crashed, and deletes what is then spent.
+  void Disconnect(uint64_t connection_id);
 
   // For a daemon that is about to end its connections, which is no trainer's crash: from now on
   // Disconnect leaves the runs as they are. It counts as a change.
   void FreezeRuns();
 
-  // Deletes the transient models whose run is over and that nobody holds, and returns their names.
-  // Call it after a run or a connection has ended.
-  std::vector<std::string> DeleteSpent();
+  // Deletes the transient models whose run is over and that nobody holds. Call it after a run has
+  // ended.
+  void DeleteSpent();
 
   // A number that rises whenever a model comes, goes, takes a step or changes state.
   uint64_t changes() const;
@@ -69,16 +71,14 @@ class Registry {
 
   // Has the background thread look after the models' buffers, until nothing is left to do, and trim
   // the heap. Call it after a snapshot, a checkpoint and the end of a run.
-  void RequestTending();
+  void RequestTending() { tending_.Request(); }
 
  private:
   absl::Status CheckNameIsFree(const Registration& registration) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::map<std::string, std::shared_ptr<Model>> FamilyLocked(const std::string& name) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Models FamilyLocked(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Those of the family that have another number of shards. A new model takes their place.
-  std::map<std::string, std::shared_ptr<Model>> Rivals(const std::string& name) const
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Models Rivals(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status CheckRoomForName(const Registration& registration) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Where the shadow will live, if it is to be had.
@@ -86,24 +86,28 @@ class Registry {
   // NOT_FOUND if there is no model to resume.
   absl::StatusOr<Registered> Resume(const Registration& registration);
   // A model that it replaces gives it its buffers, so that the GPU need not hold both.
-  absl::StatusOr<Version> MoveToGpu(const Registration& registration, GpuDevice& gpu,
-                                    const Version& first);
+  absl::StatusOr<std::optional<Version>> Inherit(const Registration& registration,
+                                                 const Device& device, int64_t track_bytes);
+  // For an imported model: one with the same average, and the tensors and shadow of `trainer`.
+  absl::StatusOr<std::shared_ptr<Model>> Successor(Model& imported, const Registration& trainer);
   void NoteChange();
-  void TendBuffers();
+  // For models that have left `models_`. The caller's copy frees their memory outside the lock.
+  void Retire(const Models& gone, const absl::Status& reason);
+  bool Tend(bool requested);
 
   Devices& devices_;
   const Limits limits_;
   TrainerOrder order_;
   mutable Mutex mutex_;
   mutable CondVar changed_;
-  CondVar tending_requested_;
-  std::map<std::string, std::shared_ptr<Model>> models_ ABSL_GUARDED_BY(mutex_);
+  Models models_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, std::set<std::string>> holds_ ABSL_GUARDED_BY(mutex_);  // By connection.
   uint64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
   bool frozen_ ABSL_GUARDED_BY(mutex_) = false;
-  bool tend_ ABSL_GUARDED_BY(mutex_) = false;
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread tending_thread_;
+  // The next two are for the chore's thread.
+  int trims_due_ = 0;
+  Stopwatch since_trim_;
+  Chore tending_;
 };
 
 }  // namespace ema

@@ -23,7 +23,7 @@ absl::StatusOr<Lineage> Lineage::Parse(absl::string_view text) {
   if (text.empty()) return lineage;
   for (const absl::string_view word : absl::StrSplit(text, ',')) {
     const size_t colon = word.find(':');
-    Run& run = lineage.runs_.emplace_back(Run{0, kNoEnd});
+    Ancestor& run = lineage.runs_.emplace_back(Ancestor{0, kNoEnd});
     if (lineage.runs_.size() > kMostRuns || !absl::SimpleHexAtoi(word.substr(0, colon), &run.id) ||
         (colon != absl::string_view::npos &&
          !absl::SimpleAtoi(word.substr(colon + 1), &run.last_step))) {
@@ -45,14 +45,14 @@ std::string Lineage::Text() const {
 
 Lineage Lineage::Branch(int64_t step, absl::string_view run_id) const {
   Lineage branch = *this;
-  for (Run& run : branch.runs_) run.last_step = std::min(run.last_step, step);
+  for (Ancestor& run : branch.runs_) run.last_step = std::min(run.last_step, step);
   if (runs_.size() == kMostRuns) branch.runs_.erase(branch.runs_.begin() + 1);
   branch.runs_.push_back({XXH3_64bits(run_id.data(), run_id.size()), kNoEnd});
   return branch;
 }
 
 bool Lineage::Includes(const Lineage& other, int64_t step) const {
-  return !other.empty() && std::ranges::any_of(runs_, [&](const Run& run) {
+  return !other.empty() && std::ranges::any_of(runs_, [&](const Ancestor& run) {
     return run.id == other.runs_.back().id && step <= run.last_step;
   });
 }

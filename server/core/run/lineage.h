@@ -30,12 +30,12 @@ class Lineage {
   bool IsRelatedTo(const Lineage& other) const;
 
  private:
-  struct Run {
+  struct Ancestor {
     uint64_t id;  // A hash.
     int64_t last_step;
   };
 
-  std::vector<Run> runs_;  // The oldest first. The last has no end.
+  std::vector<Ancestor> runs_;  // The oldest first. The last has no end.
 };
 
 }  // namespace ema

@@ -47,7 +47,7 @@ std::shared_ptr<Buffer> BufferPool::Lease(Entry& entry) {
           }};
 }
 
-absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Hold(
+absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Pin(
     const std::shared_ptr<const Buffer>& buffer, MemoryBudget* budget) {
   constexpr const char* kRefusal = "there is no room for a snapshot";
   const absl::Status overdrawn = budget != nullptr ? budget->Reserve(0).status() : absl::OkStatus();
@@ -58,18 +58,18 @@ absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Hold(
     if (reserve_ > 0) EMA_RETURN_IF_ERROR(WithContext(overdrawn, kRefusal));
     entry = &*std::find_if(entries_.begin(), entries_.end(),
                            [&](const Entry& other) { return other.buffer == buffer; });
-    ++entry->holds;
+    ++entry->pins;
     NoteSurplus();
   }
-  std::shared_ptr<const Buffer> held(
+  std::shared_ptr<const Buffer> pinned(
       buffer.get(), [pool = weak_from_this(), entry, lease = buffer](const Buffer* /*same*/) {
         const std::shared_ptr<BufferPool> self = pool.lock();
         if (!self) return;
         const MutexLock lock(self->mutex_);
-        --entry->holds;
+        --entry->pins;
       });
   EMA_RETURN_IF_ERROR(WithContext(Replenish(budget), kRefusal));
-  return held;
+  return pinned;
 }
 
 void BufferPool::SetReserve(int reserve) {
@@ -111,7 +111,7 @@ bool BufferPool::Tend() {
   const auto acquired = std::count_if(entries_.begin(), entries_.end(),
                                       [](const Entry& entry) { return entry.acquired; });
   return std::ssize(entries_) > std::max<int64_t>(reserve_, acquired) ||
-         std::any_of(entries_.begin(), entries_.end(), [](const Entry& e) { return e.holds > 0; });
+         std::any_of(entries_.begin(), entries_.end(), [](const Entry& e) { return e.pins > 0; });
 }
 
 void BufferPool::FreeIdle() {

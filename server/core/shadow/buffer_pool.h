@@ -15,7 +15,7 @@
 namespace ema {
 
 // The equal buffers that a model's tracks take turns in. It keeps a reserve of them that no reader
-// holds, so that an update always finds one, and recycles a buffer only when nobody can see it.
+// has, so that an update always finds one, and recycles a buffer only when nobody can see it.
 // Thread-safe. Its lock is never held while memory is allocated, touched or freed.
 class BufferPool final : public Cache, public std::enable_shared_from_this<BufferPool> {
  public:
@@ -33,8 +33,8 @@ class BufferPool final : public Cache, public std::enable_shared_from_this<Buffe
   // Counts `buffer`, which came from Acquire, as a reader's while the result lives. Its
   // replacement is allocated here, so if memory is short it is the reader who is refused. With no
   // `budget`, only the machine's memory can be short.
-  absl::StatusOr<std::shared_ptr<const Buffer>> Hold(const std::shared_ptr<const Buffer>& buffer,
-                                                     MemoryBudget* budget = nullptr);
+  absl::StatusOr<std::shared_ptr<const Buffer>> Pin(const std::shared_ptr<const Buffer>& buffer,
+                                                    MemoryBudget* budget);
 
   void SetReserve(int reserve);
 
@@ -55,9 +55,9 @@ class BufferPool final : public Cache, public std::enable_shared_from_this<Buffe
     std::shared_ptr<Buffer> buffer;
     bool acquired = false;
     bool touched = false;
-    int holds = 0;
+    int pins = 0;
 
-    bool HasReaders() const { return holds > 0 || buffer->IsShared(); }
+    bool HasReaders() const { return pins > 0 || buffer->IsShared(); }
     bool IsFree() const { return !acquired && !HasReaders(); }
   };
 

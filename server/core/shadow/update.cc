@@ -7,14 +7,12 @@ namespace ema {
 namespace {
 
 absl::StatusOr<Version> WithRuleChanges(const Placement& placement, const Version& base,
-                                        const PushSpec& push) {
-  if (push.rule_changes.empty()) return base;
+                                        const RuleChanges& changes) {
+  if (changes.empty()) return base;
   const Manifest& manifest = base.layout->manifest;
-  std::vector<Rule> rules;
-  rules.reserve(manifest.size());
-  for (const TensorSpec& tensor : manifest) rules.push_back(tensor.rule);
+  std::vector<Rule> rules = RulesOf(manifest);
   bool changed = false;
-  for (const auto& [index, rule] : push.rule_changes) {
+  for (const auto& [index, rule] : changes) {
     if (index < 0 || index >= std::ssize(manifest)) {
       return InvalidError("a rule change names tensor ", index, " of ", manifest.size());
     }
@@ -31,14 +29,15 @@ absl::StatusOr<Version> WithRuleChanges(const Placement& placement, const Versio
   }
   if (!changed) return base;
   const size_t tracks = base.tracks.size();
-  if (placement.gpu == nullptr) {
-    EMA_ASSIGN_OR_RETURN(Version version, ChangeRules(*placement.host, base, rules, tracks));
-    version.pool->SetReserve(BuffersToReserve(placement, tracks));
-    return version;
+  Version on_host = base;
+  if (placement.gpu != nullptr) {
+    EMA_ASSIGN_OR_RETURN(on_host,
+                         AllocateVersion(*placement.host, *base.layout, tracks, base.constants));
+    EMA_RETURN_IF_ERROR(placement.CopyOut(base, on_host));
   }
-  EMA_ASSIGN_OR_RETURN(Version on_host, CopyToHost(placement, base));
   EMA_ASSIGN_OR_RETURN(on_host, ChangeRules(*placement.host, on_host, rules, tracks));
-  return CopyToGpu(*placement.gpu, on_host, tracks);
+  placement.KeepSpares(on_host, true);
+  return placement.MoveIn(std::move(on_host), tracks);
 }
 
 BlendInput::Action ActionFor(const TensorSpec& tensor) {
@@ -49,34 +48,23 @@ BlendInput::Action ActionFor(const TensorSpec& tensor) {
 
 }  // namespace
 
-Update::Update(const Placement& placement, std::shared_ptr<const Version> base, Version from,
-               PushSpec push)
-    : placement_(placement),
-      base_(std::move(base)),
-      from_(std::move(from)),
-      next_(from_),
-      push_(std::move(push)) {}
-
 absl::StatusOr<Update> Update::Begin(const Placement& placement,
                                      std::shared_ptr<const Version> base,
-                                     const std::vector<TrackSpec>& tracks, PushSpec push) {
-  EMA_ASSIGN_OR_RETURN(Version from, WithRuleChanges(placement, *base, push));
-  Update update(placement, std::move(base), std::move(from), std::move(push));
-  const PushSpec& spec = update.push_;
-  for (size_t i = 0; i < tracks.size(); ++i) {
-    const TrackVersion& old = update.from_.tracks[i];
-    if (!tracks[i].schedule.IsDue(old.progress.step, spec.step)) continue;
-    const auto given = spec.decays.find(tracks[i].name);
-    const DecayStep decay =
-        Advance(tracks[i].schedule, old.progress, spec.step, spec.samples,
-                given == spec.decays.end() ? std::nullopt : std::optional(given->second));
-    std::shared_ptr<const Buffer> buffer = old.buffer;
-    if (!placement.in_place()) {
-      EMA_ASSIGN_OR_RETURN(buffer, update.next_.pool->Acquire());
+                                     std::vector<TrackMove> moves, const RuleChanges& changes) {
+  Update update;
+  EMA_ASSIGN_OR_RETURN(update.from_, WithRuleChanges(placement, *base, changes));
+  update.placement_ = placement;
+  update.base_ = std::move(base);
+  update.next_ = update.from_;
+  update.moves_ = std::move(moves);
+  for (const TrackMove& move : update.moves_) {
+    TrackVersion& track = update.next_.tracks[move.track];
+    const std::byte* from = track.buffer->data();
+    if (update.can_be_dropped()) {
+      EMA_ASSIGN_OR_RETURN(track.buffer, update.next_.pool->Acquire());
     }
-    update.moves_.push_back({i, decay});
-    update.blends_.push_back({old.buffer->data(), buffer->data(), decay.rate});
-    update.next_.tracks[i] = {std::move(buffer), decay.progress};
+    track.progress = move.progress;
+    update.blends_.push_back({from, track.buffer->data(), move.rate});
   }
   return update;
 }
@@ -95,7 +83,7 @@ absl::Status Update::Apply(std::span<const WeightsPart> parts,
     input.offset += part.first * input.StoredSize(layout().shadow);
   }
   EMA_ASSIGN_OR_RETURN(const BlendResult result,
-                       placement_.shadow().Blend(inputs, blends_, layout().shadow, progress));
+                       placement_.device().Blend(inputs, blends_, layout().shadow, progress));
   if (result.non_finite) non_finite_ = parts[*result.non_finite].tensor;
   for (size_t i = 0; i < moves_.size(); ++i) {
     moves_[i].squared_distance += result.squared_distance[i];

@@ -8,30 +8,13 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/schedule/schedule.h"
-#include "server/core/run/decay.h"
-#include "server/core/run/limits.h"
-#include "server/core/shadow/version.h"
+#include "server/core/shadow/placement.h"
 
 namespace ema {
-
-// As ema.v1.PushHeader.
-struct PushSpec {
-  uint64_t tracker_id = 0;
-  int64_t step = 0;
-  int64_t samples = 0;
-  DecayOverrides decays;
-  std::vector<std::pair<int64_t, Rule>> rule_changes;
-  double trainer_wait_seconds = 0;
-  double trainer_stall_seconds = 0;
-  int64_t previous_step = 0;
-  Limit max_gap = Limits().step_gap;  // The daemon's.
-};
 
 // Some of one tensor's weights. A part that is not the whole tensor has no strides.
 struct WeightsPart {
@@ -42,24 +25,32 @@ struct WeightsPart {
   bool on_gpu = false;
 };
 
-// On the host it writes only to spare buffers, so dropping it changes nothing. One that is in place
-// is applied by Model::ApplyInPlace alone. For one thread.
+// What a push does to one track.
+struct TrackMove {
+  size_t track;
+  double rate;
+  double log_decay;
+  TrackProgress progress;
+  double squared_distance = 0;  // Filled in by the update.
+};
+
+// New rules, each with the position of its tensor.
+using RuleChanges = std::vector<std::pair<int64_t, Rule>>;
+
+// For one thread.
 class Update {
  public:
-  // A track that this push moves.
-  struct Move {
-    size_t track;
-    DecayStep decay;
-    double squared_distance = 0;
-  };
-
-  // `push` is ahead of `base` and has passed ValidatePush.
+  // Takes any `changes`.
   static absl::StatusOr<Update> Begin(const Placement& placement,
                                       std::shared_ptr<const Version> base,
-                                      const std::vector<TrackSpec>& tracks, PushSpec push);
+                                      std::vector<TrackMove> moves, const RuleChanges& changes);
 
   // With the push's rule changes made.
   const Layout& layout() const { return *next_.layout; }
+
+  // Whether it writes only to spare buffers. If not, Model::FinishPush alone may apply it, and to
+  // all the weights at once.
+  bool can_be_dropped() const { return placement_.mode == UpdateMode::kSwapped; }
 
   // Blends some weights into every track that moves. Before the update is published, the calls
   // must have covered each element of layout().pushed once.
@@ -67,25 +58,22 @@ class Update {
                      const std::function<void()>& progress = nullptr);
 
   const Placement& placement() const { return placement_; }
-  const PushSpec& push() const { return push_; }
   const std::shared_ptr<const Version>& base() const { return base_; }
   const Version& next() const { return next_; }
-  const std::vector<Move>& moves() const { return moves_; }
+  const std::vector<TrackMove>& moves() const { return moves_; }
   // A tensor whose weights were not finite. The update is then of no use.
   std::optional<size_t> non_finite() const { return non_finite_; }
   // The time spent in Apply.
   double seconds() const { return seconds_; }
 
  private:
-  Update(const Placement& placement, std::shared_ptr<const Version> base, Version from,
-         PushSpec push);
+  Update() = default;
 
-  Placement placement_;
+  Placement placement_{};
   std::shared_ptr<const Version> base_;
   Version from_;  // `base_`, under the new rules.
   Version next_;
-  PushSpec push_;
-  std::vector<Move> moves_;
+  std::vector<TrackMove> moves_;
   std::vector<BlendTrack> blends_;
   std::optional<size_t> non_finite_;
   double seconds_ = 0;

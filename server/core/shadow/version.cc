@@ -1,17 +1,21 @@
 #include "server/core/shadow/version.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/base/status.h"
 
 namespace ema {
 
-const Buffer& Version::BufferOf(size_t track, size_t tensor) const {
-  return layout->manifest[tensor].rule == Rule::kOnce ? *constants : *tracks[track].buffer;
+int64_t Version::step() const {
+  int64_t step = 0;
+  for (const TrackVersion& track : tracks) step = std::max(step, track.progress.step);
+  return step;
 }
 
 std::byte* Version::DataOf(size_t track, size_t tensor) const {
-  return BufferOf(track, tensor).data() + layout->offsets[tensor];
+  const bool constant = layout->manifest[tensor].rule == Rule::kOnce;
+  return (constant ? constants : tracks[track].buffer)->data() + layout->offsets[tensor];
 }
 
 absl::StatusOr<Version> AllocateVersion(Device& device, Layout layout, size_t tracks,
@@ -42,9 +46,7 @@ absl::StatusOr<Version> AllocateUntouched(HostDevice& host, Layout layout,
     buffer->TakeHugePages();
     constants = std::move(buffer);
   }
-  Version version{.layout = std::make_shared<const Layout>(std::move(layout)),
-                  .constants = std::move(constants)};
-  version.pool = BufferPool::Create(host, version.layout->track_bytes);
+  EMA_ASSIGN_OR_RETURN(Version version, AllocateVersion(host, std::move(layout), 0, constants));
   version.pool->SetReserve(static_cast<int>(tracks.size()));
   EMA_RETURN_IF_ERROR(version.pool->Replenish());
   version.pool->SetReserve(0);
@@ -71,6 +73,12 @@ absl::Status CopyTensor(HostDevice& host, const TensorPlace& from, const TensorP
                       tensor.rule == Rule::kAverage ? "; use a float64 shadow" : "");
 }
 
+std::vector<Rule> RulesOf(const Manifest& manifest) {
+  std::vector<Rule> rules(manifest.size());
+  std::ranges::transform(manifest, rules.begin(), &TensorSpec::rule);
+  return rules;
+}
+
 absl::StatusOr<Version> ChangeRules(HostDevice& host, const Version& from,
                                     const std::vector<Rule>& rules, size_t tracks) {
   Manifest manifest = from.layout->manifest;
@@ -95,47 +103,6 @@ absl::StatusOr<Version> ChangeRules(HostDevice& host, const Version& from,
     }
   }
   return to;
-}
-
-absl::StatusOr<Version> CopyToGpu(GpuDevice& gpu, const Version& from, size_t tracks,
-                                  std::optional<Version> recycled) {
-  Version to;
-  if (recycled) {
-    to = {from.layout, std::move(recycled->pool), from.constants, std::move(recycled->tracks)};
-  } else {
-    EMA_RETURN_IF_ERROR(gpu.CheckRoom(static_cast<int64_t>(tracks) * from.layout->track_bytes));
-    EMA_ASSIGN_OR_RETURN(to, AllocateVersion(gpu, *from.layout, tracks, from.constants));
-  }
-  for (size_t track = 0; track < tracks; ++track) {
-    const TrackVersion& source = from.tracks[track < from.tracks.size() ? track : 0];
-    to.tracks[track].progress = source.progress;
-    EMA_RETURN_IF_ERROR(gpu.CopyIn(*to.tracks[track].buffer, source.buffer->data()));
-  }
-  return to;
-}
-
-absl::StatusOr<Version> CopyToHost(const Placement& placement, const Version& from) {
-  EMA_ASSIGN_OR_RETURN(Version to, AllocateVersion(*placement.host, *from.layout,
-                                                   from.tracks.size(), from.constants));
-  std::vector<Conversion> copies;
-  for (size_t track = 0; track < from.tracks.size(); ++track) {
-    to.tracks[track].progress = from.tracks[track].progress;
-    copies.push_back({from.tracks[track].buffer->data(), Dtype::kUInt8,
-                      to.tracks[track].buffer->data(), Dtype::kUInt8, from.layout->track_bytes});
-  }
-  EMA_RETURN_IF_ERROR(placement.gpu->CopyOut(copies).status());
-  return to;
-}
-
-int BuffersToReserve(const Placement& placement, size_t tracks) {
-  return placement.in_place() ? 0 : static_cast<int>(2 * tracks);
-}
-
-absl::Status PrepareSpares(const Placement& placement, const Version& version) {
-  version.pool->SetReserve(BuffersToReserve(placement, version.tracks.size()));
-  EMA_RETURN_IF_ERROR(version.pool->Replenish());
-  version.pool->Tend();
-  return absl::OkStatus();
 }
 
 }  // namespace ema

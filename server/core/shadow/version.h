@@ -4,13 +4,12 @@
 #define EMA_SERVER_CORE_SHADOW_VERSION_H_
 
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/protocol/layout.h"
 #include "common/schedule/schedule.h"
-#include "server/compute/devices.h"
+#include "server/compute/host_device.h"
 #include "server/core/shadow/buffer_pool.h"
 
 namespace ema {
@@ -20,11 +19,11 @@ struct TrackVersion {
   TrackProgress progress;
 };
 
-// Once it is published it does not change, and on the host neither do its buffers. On a GPU, the
-// next version is written over them. Copies share the buffers.
+// Once it is published it does not change, and neither do its buffers, unless the next
+// version is written over them in place. Copies share the buffers.
 struct Version {
-  // The buffer that holds `tensor` for `track`, and the tensor's place in it.
-  const Buffer& BufferOf(size_t track, size_t tensor) const;
+  // That of the track which is furthest ahead.
+  int64_t step() const;
   std::byte* DataOf(size_t track, size_t tensor) const;
 
   std::shared_ptr<const Layout> layout;
@@ -53,23 +52,13 @@ struct TensorPlace {
 // Casts between two places on the host. An overflow is an error that names the tensor.
 absl::Status CopyTensor(HostDevice& host, const TensorPlace& from, const TensorPlace& to);
 
+std::vector<Rule> RulesOf(const Manifest& manifest);
+
 // The values of `from`, on the host, under new rules, one for each tensor. A tensor that becomes
 // averaged starts from its stored value, and one that is not finite becomes a mask instead. If
 // `from` has fewer than `tracks` tracks, its first one fills the rest.
 absl::StatusOr<Version> ChangeRules(HostDevice& host, const Version& from,
                                     const std::vector<Rule>& rules, size_t tracks);
-
-// Both copy the tracks, and share the constants. `tracks` is as for ChangeRules. The buffers of
-// `recycled`, which are of the right size and number, are written over instead of allocating.
-absl::StatusOr<Version> CopyToGpu(GpuDevice& gpu, const Version& from, size_t tracks,
-                                  std::optional<Version> recycled = std::nullopt);
-absl::StatusOr<Version> CopyToHost(const Placement& placement, const Version& from);
-
-// The reserve of a running model's pool.
-int BuffersToReserve(const Placement& placement, size_t tracks);
-
-// Gives a new version on the host the spare buffers that its first update needs.
-absl::Status PrepareSpares(const Placement& placement, const Version& version);
 
 }  // namespace ema
 

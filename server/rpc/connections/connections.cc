@@ -8,8 +8,8 @@
 #include "common/base/random_id.h"
 #include "common/base/status.h"
 #include "common/os/process_limits.h"
-#include "common/protocol/commit_word.h"
 #include "server/compute/headroom.h"
+#include "server/core/intake/borrow.h"
 #include "server/log/log.h"
 
 namespace ema {
@@ -22,7 +22,7 @@ constexpr size_t kMaxRegions = 16384;
 constexpr int64_t kSpareStrangers = 64;
 
 absl::Status CheckRegionSize(uint64_t size) {
-  if (size >= CommitWord::kBytes) return absl::OkStatus();
+  if (size >= Borrow::kWordBytes) return absl::OkStatus();
   return InvalidError("a region takes 8 bytes or more, not ", size);
 }
 
@@ -184,16 +184,7 @@ void Connections::Close(uint64_t id) {
     ForgetStranger(id);
     reading_.erase(id);
   }
-  for (const std::string& name : registry_.Disconnect(id)) {
-    Log(LogLevel::kWarning, "trainer_lost", {{"model", name}});
-  }
-  DeleteSpent();
-}
-
-void Connections::DeleteSpent() {
-  for (const std::string& name : registry_.DeleteSpent()) {
-    Log(LogLevel::kInfo, "deleted", {{"model", name}, {"reason", "transient"}});
-  }
+  registry_.Disconnect(id);
 }
 
 bool Connections::IsOpen(uint64_t id) const {

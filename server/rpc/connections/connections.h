@@ -92,9 +92,6 @@ class Connections {
   // As Registry::Hold. For the thread that will close the connection.
   absl::Status Hold(uint64_t id, const std::string& name);
 
-  // As Registry::DeleteSpent, and logs each.
-  void DeleteSpent();
-
   bool IsOpen(uint64_t id) const;
   bool empty() const;
 

@@ -30,19 +30,18 @@ absl::Status HandleOffer(Connection& connection, const v1::FdRequest::Offer& off
 
 absl::Status HandleOfferGpu(Connection& connection, const v1::FdRequest::OfferGpu& offer,
                             Devices& devices, v1::FdResponse& response) {
-  const absl::StatusOr<Placement> placement = devices.Find(offer.shadow_device());
-  if (!placement.ok() || placement->gpu == nullptr) {
-    return absl::NotFoundError(absl::StrCat(
-        "the shadow is not on a GPU", placement.ok() ? "" : ": ", placement.status().message()));
+  const absl::StatusOr<GpuDevice*> gpu = devices.FindGpu(offer.shadow_device());
+  if (!gpu.ok() || *gpu == nullptr) {
+    return absl::NotFoundError(
+        absl::StrCat("the shadow is not on a GPU", gpu.ok() ? "" : ": ", gpu.status().message()));
   }
-  EMA_ASSIGN_OR_RETURN(Region region,
-                       Region::OfGpu(*placement->gpu, offer.ipc_handle(), offer.size()));
+  EMA_ASSIGN_OR_RETURN(Region region, Region::OfGpu(**gpu, offer.ipc_handle(), offer.size()));
   uint64_t first_word = 0;
   if (offer.read_back()) {
     const Conversion copy{region.memory.get(), Dtype::kUInt8,
                           reinterpret_cast<std::byte*>(&first_word), Dtype::kUInt8,
                           sizeof(first_word)};
-    EMA_RETURN_IF_ERROR(placement->gpu->CopyOut({&copy, 1}).status());
+    EMA_RETURN_IF_ERROR((*gpu)->CopyOut({&copy, 1}).status());
   }
   response.mutable_offered()->set_first_word(first_word);
   return connection.AddRegion(offer.region_id(), std::move(region));

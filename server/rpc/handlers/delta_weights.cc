@@ -6,36 +6,9 @@
 #include "common/protocol/wire/wire.h"
 
 namespace ema {
+namespace {
 
-absl::StatusOr<bool> DeltaWeights::Receive(const Version& base,
-                                           const std::shared_ptr<const Layout>& layout,
-                                           const v1::PushHeader& header,
-                                           Reader<v1::PushRequest> read) {
-  const bool has_base = header.delta().has_base_step();
-  const int64_t base_step = header.delta().base_step();
-  if (!has_base || !mirror_ || mirror_->step != base_step || !mirror_->Fits(*layout)) {
-    const bool is_first = base_step == 0 && base.tracks[0].progress.step == 0 &&
-                          base.layout->pushed == layout->pushed;
-    if (has_base && !is_first) return false;
-    mirror_.reset();
-    EMA_ASSIGN_OR_RETURN(mirror_, Mirror::Create(*model_.placement().host, layout));
-    if (has_base) EMA_RETURN_IF_ERROR(mirror_->TakeFirstWeights(model_.placement(), base));
-  }
-  std::optional<uint64_t> checksum;
-  for (v1::PushRequest message; read(message);) {
-    if (checksum || !message.has_changes()) {
-      return InvalidError("a delta takes changes alone, and ends with its checksum");
-    }
-    EMA_RETURN_IF_ERROR(Apply(message.changes()));
-    if (message.changes().has_checksum()) checksum = message.changes().checksum();
-  }
-  if (!checksum) return InvalidError("the delta ended with no checksum");
-  if (*checksum != Checksum(mirror_->flat())) return false;
-  mirror_->step = header.step();
-  return true;
-}
-
-absl::Status DeltaWeights::Apply(const v1::Changes& changes) {
+absl::Status Apply(const v1::Changes& changes, Mirror& mirror) {
   std::vector<Patch> patches;
   for (const v1::Patch& patch : changes.patches()) {
     patches.push_back({patch.offset(), patch.unit(), patch.data()});
@@ -49,7 +22,37 @@ absl::Status DeltaWeights::Apply(const v1::Changes& changes) {
                                                         static_cast<size_t>(addition.rows_size())},
                                                        addition.first()});
   }
-  return mirror_->Change(patches, additions);
+  return mirror.Change(patches, additions);
+}
+
+}  // namespace
+
+absl::StatusOr<bool> ReceiveDelta(const Placement& placement, const Version& base,
+                                  const std::shared_ptr<const Layout>& layout,
+                                  const v1::PushHeader& header, Reader<v1::PushRequest> read,
+                                  std::unique_ptr<Mirror>& mirror) {
+  const bool has_base = header.delta().has_base_step();
+  const int64_t base_step = header.delta().base_step();
+  if (!has_base || !mirror || mirror->step != base_step || !mirror->Fits(*layout)) {
+    const bool is_first = base_step == 0 && base.tracks[0].progress.step == 0 &&
+                          base.layout->pushed == layout->pushed;
+    if (has_base && !is_first) return false;
+    mirror.reset();
+    EMA_ASSIGN_OR_RETURN(mirror, Mirror::Create(*placement.host, layout));
+    if (has_base) EMA_RETURN_IF_ERROR(mirror->TakeFirstWeights(placement, base));
+  }
+  std::optional<uint64_t> checksum;
+  for (v1::PushRequest message; read(message);) {
+    if (checksum || !message.has_changes()) {
+      return InvalidError("a delta takes changes alone, and ends with its checksum");
+    }
+    EMA_RETURN_IF_ERROR(Apply(message.changes(), *mirror));
+    if (message.changes().has_checksum()) checksum = message.changes().checksum();
+  }
+  if (!checksum) return InvalidError("the delta ended with no checksum");
+  if (*checksum != Checksum(mirror->flat())) return false;
+  mirror->step = header.step();
+  return true;
 }
 
 }  // namespace ema

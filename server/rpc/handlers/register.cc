@@ -118,11 +118,11 @@ absl::StatusOr<Registered> Register(CallContext& call, const Registration& regis
   EMA_ASSIGN_OR_RETURN(Registered registered,
                        call.registry.Install(registration, placement, std::move(first)));
   if (registration.imported()) return registered;  // It has no shadow yet.
-  const int buffers = (placement.in_place() ? 1 : 2) * static_cast<int>(registration.tracks.size());
+  const int buffers = placement.buffers_per_track() * static_cast<int>(registration.tracks.size());
   Log(LogLevel::kInfo, "placement",
       {{"model", registration.name},
        {"device", registered.device},
-       {"gpu_uuid", placement.in_place() ? registered.gpu_uuid : "none"},
+       {"gpu_uuid", placement.gpu != nullptr ? registered.gpu_uuid : "none"},
        {"shadow_dtype", DtypeName(layout->shadow)},
        {"track_bytes", layout->track_bytes},
        {"device_bytes", buffers * layout->track_bytes},
@@ -133,10 +133,10 @@ absl::StatusOr<Registered> Register(CallContext& call, const Registration& regis
 void SendFirstVersion(CallContext& call, uint64_t connection_id, const Registered& registered) {
   const auto connection = call.connections.FindLocal(connection_id);
   const auto model = call.registry.Find(call.model);
-  if (!connection.ok() || !model.ok() || !registered.gpu_uuid.empty()) return;
-  const std::shared_ptr<const Version> version = (*model)->version();
+  if (!connection.ok() || !model.ok() || !(*model)->shadow().placement().shares_versions()) return;
+  const std::shared_ptr<const Version> version = (*model)->shadow().version();
   // Otherwise a later trainer is at work already, and this one will be refused.
-  if ((*model)->identity().tracker_id == registered.tracker_id) {
+  if ((*model)->run().Mark().identity.tracker_id == registered.tracker_id) {
     SendVersion(**connection, 0, *version, /*with_rules=*/false);
   }
 }

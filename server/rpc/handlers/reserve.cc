@@ -11,7 +11,7 @@ namespace {
 absl::Status Describe(const Reservation& reservation, const std::shared_ptr<Model>& model,
                       v1::ReserveResponse& response) {
   // In this order, so that a run is never seen to end without a step that it had pinned before.
-  const std::optional<RunMark> now = model ? std::optional(model->Mark()) : std::nullopt;
+  const std::optional<RunMark> now = model ? std::optional(model->run().Mark()) : std::nullopt;
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> run, reservation.pinned());
   if (!run && !now) return absl::AbortedError("it was replaced or deleted");
   const RunMark& mark = run ? run->mark : *now;
@@ -34,7 +34,7 @@ absl::Status HandleReserve(CallContext& call, Reader<v1::ReserveRequest> read,
   EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> found, call.registry.Find(call.model));
   EMA_ASSIGN_OR_RETURN(
       const std::shared_ptr<Reservation> reservation,
-      found->Reserve(request.has_step() ? std::optional(request.step()) : std::nullopt));
+      found->pins().Reserve(request.has_step() ? std::optional(request.step()) : std::nullopt));
   call.registry.RequestTending();
   const std::weak_ptr<Model> model = std::exchange(found, nullptr);
 

@@ -3,12 +3,13 @@
 #include <algorithm>
 
 #include "common/base/status.h"
+#include "server/core/intake/borrow.h"
 
 namespace ema {
 namespace {
 
-absl::StatusOr<const Region*> Pin(SharedWeights& weights, const Connection& connection,
-                                  uint64_t region_id) {
+absl::StatusOr<const Region*> KeepMapped(SharedWeights& weights, const Connection& connection,
+                                         uint64_t region_id) {
   std::shared_ptr<const Region>& region = weights.regions[region_id];
   if (!region) {
     EMA_ASSIGN_OR_RETURN(region, connection.FindRegion(region_id));
@@ -66,7 +67,8 @@ absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& mess
   for (const v1::TensorLocation& location : message.tensors()) {
     const size_t index = layout.pushed[weights.parts.size()];
     const TensorSpec& tensor = layout.manifest[index];
-    const absl::StatusOr<const Region*> region = Pin(weights, connection, location.region_id());
+    const absl::StatusOr<const Region*> region =
+        KeepMapped(weights, connection, location.region_id());
     const absl::StatusOr<StridedView> view =
         region.ok() ? Locate(location, tensor, **region, update.placement().gpu) : region.status();
     if (!view.ok()) return WithContext(view.status(), TensorText(tensor.name));
@@ -76,12 +78,12 @@ absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& mess
   }
   if (message.has_commit()) {
     const v1::CommitWord& commit = message.commit();
-    EMA_ASSIGN_OR_RETURN(const Region* region, Pin(weights, connection, commit.region_id()));
+    EMA_ASSIGN_OR_RETURN(const Region* region, KeepMapped(weights, connection, commit.region_id()));
     if (!region->writable) return InvalidError("the commit word's region is not writable");
     const absl::StatusOr<std::byte*> address =
-        CheckedAddress(*region, commit.offset(), CommitWord::kBytes, CommitWord::kBytes);
+        CheckedAddress(*region, commit.offset(), Borrow::kWordBytes, Borrow::kWordBytes);
     if (!address.ok()) return WithContext(address.status(), "the commit word");
-    weights.commit.emplace(*address, commit.ticket());
+    weights.commit_word = *address;
   }
   return weights;
 }

@@ -5,11 +5,9 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/protocol/commit_word.h"
 #include "ema/v1/service.pb.h"
 #include "server/core/shadow/update.h"
 #include "server/rpc/connections/connections.h"
@@ -18,7 +16,7 @@ namespace ema {
 
 struct SharedWeights {
   std::vector<WeightsPart> parts;
-  std::optional<CommitWord> commit;
+  std::byte* commit_word = nullptr;  // If the push has one.
   bool any_on_gpu = false;
   std::map<uint64_t, std::shared_ptr<const Region>> regions;  // Keeps all of the above mapped.
 };

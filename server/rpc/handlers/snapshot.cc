@@ -20,7 +20,7 @@ absl::Status Send(Writer<v1::SnapshotResponse> write, const v1::SnapshotResponse
 }
 
 // `message` may have a part of the header already.
-absl::Status SendManifest(const HeldSnapshot& snapshot, bool local, v1::SnapshotResponse message,
+absl::Status SendManifest(const ServedSnapshot& snapshot, bool local, v1::SnapshotResponse message,
                           Writer<v1::SnapshotResponse> write) {
   v1::SnapshotHeader& header = *message.mutable_header();
   header.set_run_id(snapshot.run_id);
@@ -32,7 +32,7 @@ absl::Status SendManifest(const HeldSnapshot& snapshot, bool local, v1::Snapshot
   EMA_RETURN_IF_ERROR(Send(write, message));
 
   size_t bytes = 0;
-  for (const HeldSnapshot::Tensor& tensor : snapshot.tensors) {
+  for (const ServedSnapshot::Tensor& tensor : snapshot.tensors) {
     v1::SnapshotTensor& out = *message.mutable_manifest()->add_tensors();
     *out.mutable_spec() = ToWire(tensor.spec);
     if (local) {
@@ -48,9 +48,9 @@ absl::Status SendManifest(const HeldSnapshot& snapshot, bool local, v1::Snapshot
   return absl::OkStatus();
 }
 
-absl::Status SendData(const HeldSnapshot& snapshot, Writer<v1::SnapshotResponse> write) {
+absl::Status SendData(const ServedSnapshot& snapshot, Writer<v1::SnapshotResponse> write) {
   std::vector<StreamedTensor> tensors;
-  for (const HeldSnapshot::Tensor& tensor : snapshot.tensors) {
+  for (const ServedSnapshot::Tensor& tensor : snapshot.tensors) {
     if (tensor.spec.rule == Rule::kIgnore) continue;
     tensors.push_back(
         {{snapshot.buffers[tensor.buffer]->data() + tensor.offset, 1}, tensor.spec.bytes()});
@@ -62,8 +62,9 @@ absl::Status SendData(const HeldSnapshot& snapshot, Writer<v1::SnapshotResponse>
   });
 }
 
-absl::StatusOr<HeldSnapshot> TakeSynthesis(CallContext& call, const v1::SnapshotRequest& request,
-                                           const SnapshotFilter& filter, v1::Synthesis& synthesis) {
+absl::StatusOr<ServedSnapshot> TakeSynthesis(CallContext& call, const v1::SnapshotRequest& request,
+                                             const SnapshotFilter& filter,
+                                             v1::Synthesis& synthesis) {
   if (!request.track().empty()) return InvalidError("give a track or a sigma_rel, not both");
   v1::SynthesizeRequest wanted;
   wanted.add_sigma_rels(request.sigma_rel());
@@ -78,8 +79,8 @@ absl::StatusOr<HeldSnapshot> TakeSynthesis(CallContext& call, const v1::Snapshot
 }
 
 // The result does not hold the model: a slow reader must not keep a deleted model's other buffers.
-absl::StatusOr<HeldSnapshot> TakeSnapshot(CallContext& call, const v1::SnapshotRequest& request,
-                                          SnapshotFilter filter, v1::SnapshotHeader& header) {
+absl::StatusOr<ServedSnapshot> TakeSnapshot(CallContext& call, const v1::SnapshotRequest& request,
+                                            SnapshotFilter filter, v1::SnapshotHeader& header) {
   if (request.has_sigma_rel()) {
     return TakeSynthesis(call, request, filter, *header.mutable_synthesis());
   }
@@ -93,7 +94,7 @@ absl::StatusOr<HeldSnapshot> TakeSnapshot(CallContext& call, const v1::SnapshotR
   while (true) {
     const uint64_t seen = call.registry.changes();
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(request.name()));
-    absl::StatusOr<HeldSnapshot> snapshot = model->Snapshot(request.track(), filter);
+    absl::StatusOr<ServedSnapshot> snapshot = model->pins().Snapshot(request.track(), filter);
     if (!absl::IsAborted(snapshot.status()) || call.cancelled()) return snapshot;
     call.registry.WaitForChange(seen, kSuccessorPoll);
   }
@@ -104,7 +105,7 @@ bool IsTrainersStream(const CallContext& call, const v1::SnapshotRequest& reques
   if (request.tracker_id() == 0 || request.connection_id() != 0 || request.has_sigma_rel())
     return false;
   const absl::StatusOr<std::shared_ptr<Model>> model = call.registry.Find(request.name());
-  return model.ok() && (*model)->identity().tracker_id == request.tracker_id();
+  return model.ok() && (*model)->run().Mark().identity.tracker_id == request.tracker_id();
 }
 
 }  // namespace
@@ -132,7 +133,7 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
     EMA_ASSIGN_OR_RETURN(held, call.connections.AdmitSnapshot());
   }
   v1::SnapshotResponse first;
-  const absl::StatusOr<HeldSnapshot> snapshot =
+  const absl::StatusOr<ServedSnapshot> snapshot =
       TakeSnapshot(call, request, filter, *first.mutable_header());
   call.registry.RequestTending();
   // Again at the end, which for a slow reader is much later.

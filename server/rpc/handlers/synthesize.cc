@@ -10,26 +10,21 @@
 namespace ema {
 namespace {
 
-absl::StatusOr<SavedRun> Pinned(const Reservation& reservation) {
-  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> run, reservation.pinned());
-  if (!run) return StepError("step ", reservation.step(), " is reserved, and has not come yet");
-  return *run;
-}
-
 // It has no version unless that is needed, since a GPU's would have to be copied.
 absl::StatusOr<SavedRun> Present(CallContext& call, uint64_t reservation_id,
                                  const SynthesisRequest& request) {
   std::shared_ptr<Reservation> reservation;
   if (reservation_id != 0) {
     EMA_ASSIGN_OR_RETURN(reservation, call.connections.FindReservation(reservation_id));
-    return Pinned(*reservation);
+  } else {
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(call.model));
+    SavedRun run = model->pins().Describe();
+    if (!run.mark.archived || !request.IsForPresent(run)) return run;
+    EMA_ASSIGN_OR_RETURN(reservation, model->pins().Reserve(std::nullopt));
+    call.registry.RequestTending();
   }
-  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(call.model));
-  SavedRun run = model->Describe();
-  if (!model->IsArchived() || !request.IsForPresent(run)) return run;
-  EMA_ASSIGN_OR_RETURN(reservation, model->Reserve(std::nullopt));
-  call.registry.RequestTending();
-  return Pinned(*reservation);
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> pinned, reservation->RequirePinned());
+  return *pinned;
 }
 
 }  // namespace
@@ -43,15 +38,14 @@ absl::StatusOr<std::shared_ptr<Reservation>> Synthesize(CallContext& call,
                                 request.has_step() ? std::optional(request.step()) : std::nullopt,
                                 {request.names().begin(), request.names().end()}};
   EMA_RETURN_IF_ERROR(wanted.Validate());
-  EMA_ASSIGN_OR_RETURN(SavedRun present, Present(call, request.reservation_id(), wanted));
+  EMA_ASSIGN_OR_RETURN(const SavedRun present, Present(call, request.reservation_id(), wanted));
   if (ArchivedSchedule(present.registration.tracks) == nullptr || call.archiver == nullptr) {
     return InvalidError("it has no archive to make other averages from; that takes the schedule ",
                         "PostHoc from the start of training");
   }
-  present = present.ArchivedTracks();
-  EMA_ASSIGN_OR_RETURN(const Placement host, call.registry.devices().Find("cpu"));
+  HostDevice& host = call.registry.devices().host();
   EMA_ASSIGN_OR_RETURN(Synthesized result,
-                       call.archiver->Synthesize(present, wanted, *host.host, progress));
+                       call.archiver->Synthesize(ArchivedTracks(present), wanted, host, progress));
   for (size_t i = 0; i < result.averages.size(); ++i) {
     v1::Synthesis& average = *response.add_averages();
     average.set_track(result.run.registration.tracks[i].name);
@@ -65,9 +59,8 @@ absl::StatusOr<std::shared_ptr<Reservation>> Synthesize(CallContext& call,
        {"step", step},
        {"averages", result.averages.size()},
        {"seconds", time.Seconds()}});
-  auto holder = std::make_shared<Reservation>(*host.host, step, std::vector<Claim>());
-  holder->Pin(std::make_shared<const SavedRun>(std::move(result.run)));
-  return holder;
+  return std::make_shared<Reservation>(host, step,
+                                       std::make_shared<const SavedRun>(std::move(result.run)));
 }
 
 absl::Status HandleSynthesize(CallContext& call, Reader<v1::SynthesizeRequest> read,

@@ -14,7 +14,7 @@ constexpr std::chrono::milliseconds kCancelPoll(250);
 
 absl::StatusOr<RunStatus> StatusOf(const Registry& registry, const v1::WatchRequest& request) {
   const absl::StatusOr<std::shared_ptr<Model>> model = registry.Find(request.name());
-  return model.ok() ? (*model)->Status(request.track()) : RunStatus{};
+  return model.ok() ? (*model)->run().Status(request.track()) : RunStatus{};
 }
 
 }  // namespace

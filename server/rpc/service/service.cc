@@ -136,14 +136,15 @@ class Service final : public v1::EmaService::Service {
     return Run(context, "Finish", [&](CallContext& call) -> absl::Status {
       call.model = request->name();
       EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
-      EMA_RETURN_IF_ERROR(model->Finish(request->tracker_id(), request->failed(),
-                                        request->trainer_wait_seconds(), StallSeconds(*request)));
+      EMA_RETURN_IF_ERROR(model->run().Finish(request->tracker_id(), request->failed(),
+                                              request->trainer_wait_seconds(),
+                                              StallSeconds(*request)));
       registry_.RequestTending();
       Log(LogLevel::kInfo, request->failed() ? "failed" : "finished",
           {{"model", call.model}, {"step", model->Stats().step}});
-      connections_.DeleteSpent();
+      registry_.DeleteSpent();
       // The job may end now, and take the daemon with it.
-      if (checkpointer_.enabled() && !model->Mark().transient) {
+      if (checkpointer_.enabled() && !model->run().Mark().transient) {
         response->set_checkpoint_error(
             Printable(checkpointer_.Save(call.model).status().message()));
       }

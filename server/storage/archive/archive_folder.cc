@@ -33,6 +33,17 @@ bool CountsSamples(const Registration& run) { return run.saved->tracks.front().s
 
 }  // namespace
 
+SavedRun ArchivedTracks(SavedRun run) {
+  for (size_t i = run.registration.tracks.size(); i-- > 0;) {
+    if (run.registration.tracks[i].schedule.archive) continue;
+    const auto erase = [i](auto& all) { all.erase(all.begin() + static_cast<ptrdiff_t>(i)); };
+    erase(run.registration.tracks);
+    erase(run.registration.saved->tracks);
+    if (run.version.layout) erase(run.version.tracks);
+  }
+  return run;
+}
+
 int64_t BytesOnDisk(const ArchiveEntries& entries) {
   int64_t bytes = 0;
   std::set<uint64_t> constants;

@@ -12,7 +12,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/schedule/profile.h"
-#include "server/core/pins/saved_run.h"
+#include "server/core/run/saved_run.h"
 #include "server/storage/files/manifest.h"
 #include "server/storage/files/state_folder.h"
 
@@ -28,6 +28,9 @@ struct ArchiveEntry {
   std::shared_ptr<const Layout> layout;  // Entries share it.
 };
 using ArchiveEntries = std::vector<std::shared_ptr<const ArchiveEntry>>;
+
+// The run without the tracks that are not archived.
+SavedRun ArchivedTracks(SavedRun run);
 
 // A file that entries share counts once.
 int64_t BytesOnDisk(const ArchiveEntries& entries);

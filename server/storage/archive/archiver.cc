@@ -139,12 +139,13 @@ void Archiver::NoteMissed(Slot& slot, int64_t step, absl::string_view reason) {
 }
 
 std::vector<std::string> Archiver::AfterPush(const std::string& name, Model& model) {
-  if (!model.IsArchived()) return {};
-  const ArchiveDuty duty = model.TakeArchiveDuty();
+  const std::optional<ArchiveDuty> taken = model.run().TakeArchiveDuty();
+  if (!taken) return {};
+  const ArchiveDuty& duty = *taken;
   const std::shared_ptr<Slot> slot = SlotOf(name);
   if (duty.entry || duty.rewind_to) {
-    const RunMark mark = model.Mark();
-    Job job{slot, 0, model.lineage(), duty.rewind_to, {}, model.placement().host};
+    const RunMark mark = model.run().Mark();
+    Job job{slot, 0, model.run().lineage(), duty.rewind_to, {}, &registry_.devices().host()};
     bool room = false;
     {
       const MutexLock lock(mutex_);
@@ -159,9 +160,9 @@ std::vector<std::string> Archiver::AfterPush(const std::string& name, Model& mod
     if (duty.entry && !room) {
       NoteMissed(*slot, mark.step, "the disk cannot keep up; raise archive_every");
     } else if (duty.entry) {
-      const absl::StatusOr<SavedRun> run = model.Capture(/*at_rest=*/false);
+      const absl::StatusOr<SavedRun> run = model.pins().Capture();
       registry_.RequestTending();
-      if (run.ok()) job.run = run->ArchivedTracks();
+      if (run.ok()) job.run = ArchivedTracks(*run);
       if (!run.ok()) NoteMissed(*slot, mark.step, run.status().message());
     }
     if (job.run || job.rewind_to) {
@@ -337,7 +338,7 @@ void Archiver::Describe(const Model& model, ModelStats& stats) const {
       stats.archive_error = slot.error;
     }
   }
-  entries = ArchiveFolder::Of(entries, model.lineage());
+  entries = ArchiveFolder::Of(entries, model.run().lineage());
   for (const auto& entry : entries) stats.archived_steps.push_back(entry->step());
   stats.archive_bytes = BytesOnDisk(entries);
 }

@@ -140,6 +140,7 @@ absl::Status Checkpointer::Start(int threads) {
 
 absl::StatusOr<std::shared_ptr<Model>> Checkpointer::Install(const ModelFolder::Loaded& loaded) {
   Registration run = loaded.checkpoint.manifest.run;
+  run.restored = loaded.checkpoint.manifest.state;
   if (options_.read_only) run.device = "cpu";
   const auto install = [&]() -> absl::Status {
     EMA_ASSIGN_OR_RETURN(const auto admitted, registry_.Admit(run));
@@ -153,15 +154,7 @@ absl::StatusOr<std::shared_ptr<Model>> Checkpointer::Install(const ModelFolder::
     status = install();
   }
   EMA_RETURN_IF_ERROR(WithContext(status, loaded.checkpoint.path));
-  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, registry_.Find(run.name));
-  const RunState state = loaded.checkpoint.manifest.state;
-  if (run.imported()) return model;
-  if (state == RunState::kRunning) {
-    model->AwaitTrainer();
-  } else {
-    EMA_RETURN_IF_ERROR(model->Finish(run.recovery->tracker_id, state == RunState::kCrashed, 0, 0));
-  }
-  return model;
+  return registry_.Find(run.name);
 }
 
 void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
@@ -169,8 +162,7 @@ void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
   const auto slot = std::make_shared<Slot>(ModelFolder(state_, path, options_.retention));
   std::vector<std::string> damage;
   const auto restore = [&]() -> absl::Status {
-    EMA_ASSIGN_OR_RETURN(const Placement host, registry_.devices().Find("cpu"));
-    const auto loaded = slot->folder.Load(*host.host, threads, damage);
+    const auto loaded = slot->folder.Load(registry_.devices().host(), threads, damage);
     for (const std::string& text : damage) {
       Log(LogLevel::kWarning, "checkpoint_damaged", {{"error", text}});
     }
@@ -181,9 +173,9 @@ void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
     }
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Install(**loaded));
     slot->folder.Adopt(**loaded);
-    if (model->IsArchived()) archiver_.Load((*loaded)->checkpoint.manifest.run.name);
+    if (model->run().Mark().archived) archiver_.Load((*loaded)->checkpoint.manifest.run.name);
     slot->last = (*loaded)->checkpoint;
-    slot->last_mark = model->Mark();
+    slot->last_mark = model->run().Mark();
     const CheckpointManifest& manifest = slot->last.manifest;
     Log(LogLevel::kInfo, "restored",
         {{"model", manifest.run.name},
@@ -222,11 +214,11 @@ absl::StatusOr<const char*> Checkpointer::Write(Slot& slot, Model& model, const 
   if (pinned != nullptr) {
     const std::string& run_id = pinned->mark.identity.run_id;
     if (IsSameVersion(pinned->mark, slot.last_mark) && slot.folder.Has(slot.last)) return nullptr;
-    if (run_id != model.identity().run_id ||
+    if (run_id != model.run().Mark().identity.run_id ||
         (run_id == slot.last_mark.identity.run_id && pinned->mark.step < slot.last_mark.step)) {
       return absl::AbortedError("it has gone on past the step that was reserved");
     }
-  } else if (const SavedRun now = model.Describe();
+  } else if (const SavedRun now = model.pins().Describe();
              IsSameVersion(now.mark, slot.last_mark) && slot.folder.Has(slot.last)) {
     if (IsSame(now.mark, slot.last_mark)) return nullptr;
     Checkpoint amended = slot.last;
@@ -238,7 +230,7 @@ absl::StatusOr<const char*> Checkpointer::Write(Slot& slot, Model& model, const 
     return "checkpoint_amended";
   }
   {
-    EMA_ASSIGN_OR_RETURN(SavedRun run, pinned != nullptr ? *pinned : model.Capture(at_rest_));
+    EMA_ASSIGN_OR_RETURN(SavedRun run, pinned != nullptr ? *pinned : model.pins().Capture());
     registry_.RequestTending();
     EMA_ASSIGN_OR_RETURN(
         slot.last,
@@ -257,7 +249,8 @@ absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name
   if (!enabled()) return TurnedOff();
   const auto find = [&]() -> absl::StatusOr<std::shared_ptr<Model>> {
     EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, registry_.Find(name));
-    if (model->Mark().transient) return InvalidError("it is transient, and so has no checkpoints");
+    if (model->run().Mark().transient)
+      return InvalidError("it is transient, and so has no checkpoints");
     return model;
   };
   EMA_RETURN_IF_ERROR(find().status());  // So that a stray name gets no slot.
@@ -273,7 +266,7 @@ absl::StatusOr<Checkpointer::Durable> Checkpointer::Save(const std::string& name
   if (absl::IsCancelled(event.status()) || absl::IsAborted(event.status())) return event.status();
 
   archiver_.Flush(name);
-  const RunMark mark = model->Mark();
+  const RunMark mark = model->run().Mark();
   const CheckpointManifest& manifest = slot->last.manifest;
   if (!event.ok()) {
     Log(LogLevel::kError, "checkpoint_failed",
@@ -315,7 +308,7 @@ absl::StatusOr<std::vector<Checkpointer::Durable>> Checkpointer::SaveAll() {
   if (!enabled()) return TurnedOff();
   std::vector<std::string> names;
   for (const auto& [name, model] : registry_.All()) {
-    if (!model->Mark().transient) names.push_back(name);
+    if (!model->run().Mark().transient) names.push_back(name);
   }
   std::vector<Durable> saved;
   absl::Status status;
@@ -375,7 +368,7 @@ std::optional<int64_t> Checkpointer::DurableStep(const std::string& name) const 
   const std::shared_ptr<Slot> slot = FindSlot(name);
   const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(name);
   if (!slot || !model.ok()) return std::nullopt;
-  const std::string run_id = (*model)->identity().run_id;
+  const std::string run_id = (*model)->run().Mark().identity.run_id;
   const MutexLock lock(slot->mutex);
   if (slot->progress.run_id != run_id || !slot->progress.durable) return std::nullopt;
   return slot->progress.durable->step;
@@ -414,7 +407,7 @@ bool Checkpointer::IsDue(Slot& slot, const RunMark& now) const {
 absl::Status Checkpointer::ForgetTheGone() {
   const auto is_gone = [&](const std::string& name) {
     const absl::StatusOr<std::shared_ptr<Model>> model = registry_.Find(name);
-    return !model.ok() || (*model)->Mark().transient;
+    return !model.ok() || (*model)->run().Mark().transient;
   };
   std::vector<std::string> names;
   {
@@ -505,7 +498,7 @@ void Checkpointer::Run() {
     bool any = false;
     bool settled = true;
     for (const auto& [name, model] : registry_.All()) {
-      const RunMark now = model->Mark();
+      const RunMark now = model->run().Mark();
       any |= !now.transient;
       if (now.transient || IsDurable(*SlotOf(name), now)) continue;
       settled = false;
@@ -532,6 +525,8 @@ absl::Status Checkpointer::SaveAtStop() {
   at_rest_ = true;
   if (!enabled()) return absl::OkStatus();
   SaveOrder();
+  // Or each version that is pinned would get a buffer in its place.
+  for (const auto& entry : registry_.All()) entry.second->shadow().KeepSpares(false);
   return SaveAll().status();
 }
 

@@ -10,7 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
-#include "server/core/intake/upload.h"
+#include "server/core/run/registration.h"
 
 namespace ema {
 

@@ -2,7 +2,7 @@
 
 #include "server/core/model/registry.h"
 
-#include <atomic>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -21,8 +21,12 @@ absl::string_view BytesOf(const std::vector<float>& values) {
   return {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)};
 }
 
-std::span<const float> ValuesOf(const HeldSnapshot& snapshot) {
-  const HeldSnapshot::Tensor& tensor = snapshot.tensors.front();
+WeightsPart PartOf(const std::vector<float>& weights) {
+  return {0, {reinterpret_cast<const std::byte*>(weights.data()), 4}, 0, kElements};
+}
+
+std::span<const float> ValuesOf(const ServedSnapshot& snapshot) {
+  const ServedSnapshot::Tensor& tensor = snapshot.tensors.front();
   return {reinterpret_cast<const float*>(snapshot.buffers[tensor.buffer]->data() + tensor.offset),
           static_cast<size_t>(tensor.spec.elements())};
 }
@@ -34,36 +38,38 @@ class Core : public testing::Test {
     uint64_t id;
 
     Update Begin(int64_t step) const {
-      return std::get<Update>(model->BeginPush({id, step}).value());
+      return std::get<Update>(model->run().BeginPush({id, step}).value());
     }
 
     static void Fill(Update& update, float value) {
       const std::vector<float> weights(kElements, value);
-      const WeightsPart part{
-          0, {reinterpret_cast<const std::byte*>(weights.data()), 4}, 0, kElements};
-      EXPECT_TRUE(IsOk(update.Apply({&part, 1})));
+      EXPECT_TRUE(IsOk(update.Apply({{PartOf(weights)}})));
     }
 
-    absl::StatusOr<PushResult> Finish(const Update& update, bool commit = true) const {
-      return model->FinishPush(update, {}, [&] { return commit; });
+    absl::StatusOr<PushResult> Finish(Update& update, Borrow borrow = {}) const {
+      return model->FinishPush({id, update.next().step()}, update, {}, std::move(borrow));
     }
 
-    void Push(int64_t step, float value) const {
+    PushResult Push(int64_t step, float value, Borrow borrow = {}) const {
+      const std::vector<float> weights(kElements, value);
       Update update = Begin(step);
-      Fill(update, value);
-      EXPECT_EQ(Finish(update).value().outcome, PushOutcome::kApplied);
+      const PushResult result =
+          model->FinishPush({id, step}, update, {{PartOf(weights)}}, std::move(borrow)).value();
+      EXPECT_EQ(result.outcome, PushOutcome::kApplied);
+      return result;
     }
 
-    float First() const { return ValuesOf(model->Snapshot("", {}).value()).front(); }
+    float First() const { return ValuesOf(model->pins().Snapshot("", {}).value()).front(); }
   };
 
   // One tensor of zeros, with a track at decay 0.5 and one that follows the weights.
-  Trainer Register(const std::string& name) {
+  Trainer Register(const std::string& name, UpdateMode mode = UpdateMode::kSwapped) {
     const Registration registration{.name = name,
                                     .tracks = {{"half", {Constant{0.5}}}, {"last", {Constant{0}}}},
                                     .manifest = {{.name = "w", .shape = {kElements}}},
                                     .if_exists = IfExists::kReplace};
-    const Placement placement = std::get<Placement>(registry_.Admit(registration).value());
+    Placement placement = std::get<Placement>(registry_.Admit(registration).value());
+    placement.mode = mode;
     Upload upload = Upload::Begin(placement, registration).value();
     EXPECT_TRUE(IsOk(upload.Read(BytesOf(std::vector<float>(kElements)))));
     const uint64_t id =
@@ -77,9 +83,10 @@ class Core : public testing::Test {
   Registry registry_{devices_};
 };
 
-TEST_F(Core, ReadersSeeWholeUnchangingVersionsWhileTwoModelsTrain) {
+TEST_F(Core, ReadersSeeWholeUnchangingVersionsWhileModelsTrain) {
   constexpr int kSteps = 60;
-  const std::vector<Trainer> trainers = {Register("a"), Register("b")};
+  const std::vector<Trainer> trainers = {Register("a"), Register("b"),
+                                         Register("c", UpdateMode::kInPlace)};
   std::vector<std::jthread> threads;
   for (const Trainer& trainer : trainers) {
     threads.emplace_back([&] {
@@ -89,7 +96,7 @@ TEST_F(Core, ReadersSeeWholeUnchangingVersionsWhileTwoModelsTrain) {
       threads.emplace_back([&, track] {
         for (int64_t step = 0; step < kSteps;) {
           const uint64_t seen = registry_.changes();
-          const HeldSnapshot snapshot = trainer.model->Snapshot(track, {}).value();
+          const ServedSnapshot snapshot = trainer.model->pins().Snapshot(track, {}).value();
           registry_.RequestTending();
           step = snapshot.progress.step;
           // Let the trainer get ahead before the snapshot is read.
@@ -112,13 +119,36 @@ TEST_F(Core, HoldsTwoBuffersATrackAndWhatReadersHold) {
   for (int step = 1; step <= 5; ++step) trainer.Push(step, 1);
   EXPECT_EQ(trainer.model->Stats().bytes_held, 4 * kBuffer);
   {
-    const HeldSnapshot one = trainer.model->Snapshot("", {}).value();
-    const HeldSnapshot same = trainer.model->Snapshot("", {}).value();
+    const ServedSnapshot one = trainer.model->pins().Snapshot("", {}).value();
+    const ServedSnapshot same = trainer.model->pins().Snapshot("", {}).value();
     for (int step = 6; step <= 10; ++step) trainer.Push(step, 1);
     EXPECT_EQ(trainer.model->Stats().bytes_held, 5 * kBuffer);
     EXPECT_EQ(trainer.model->Stats().reader_bytes, kBuffer);
   }
   EXPECT_EQ(trainer.model->Stats().reader_bytes, 0);
+}
+
+TEST_F(Core, AShadowInPlaceOnTheHostHoldsOneBufferATrackAndItsReadersGetCopies) {
+  const Trainer trainer = Register("a", UpdateMode::kInPlace);
+  const std::shared_ptr<Reservation> reserved = trainer.model->pins().Reserve(1).value();
+  trainer.Push(1, 8);
+  ASSERT_TRUE(trainer.model->pins().PinReserved());
+  const ServedSnapshot snapshot = trainer.model->pins().Snapshot("", {}).value();
+  trainer.Push(2, 8);
+  EXPECT_EQ(trainer.First(), 6);
+  EXPECT_EQ(ValuesOf(snapshot).front(), 4);
+  EXPECT_EQ(ValuesOf(reserved->Snapshot("", {}).value()).front(), 4);
+  EXPECT_EQ(trainer.model->Stats().bytes_held, 2 * kElements * sizeof(float));
+}
+
+TEST_F(Core, ALoanThatIsRevokedAfterAnUpdateInPlaceIsCountedAndNotUndone) {
+  const Trainer trainer = Register("a", UpdateMode::kInPlace);
+  alignas(8) std::array<std::byte, 8> memory{};
+  const CommitWord word(memory.data(), 1);
+  word.Open(PushState::kLent);
+  EXPECT_TRUE(trainer.Push(1, 8, {memory.data(), 1, [&] { return word.Revoke(); }}).disturbed);
+  EXPECT_EQ(trainer.First(), 4);
+  EXPECT_EQ(trainer.model->Stats().disturbed, 1);
 }
 
 TEST_F(Core, AnUpdateThatIsDroppedOrRevokedChangesNothing) {
@@ -129,7 +159,10 @@ TEST_F(Core, AnUpdateThatIsDroppedOrRevokedChangesNothing) {
   }
   Update revoked = trainer.Begin(1);
   Trainer::Fill(revoked, 8);
-  EXPECT_EQ(trainer.Finish(revoked, false).value().outcome, PushOutcome::kRevoked);
+  alignas(8) std::array<std::byte, 8> word{};
+  CommitWord(word.data(), 1).Open(PushState::kRevoked);
+  EXPECT_EQ(trainer.Finish(revoked, {word.data(), 1, nullptr}).value().outcome,
+            PushOutcome::kRevoked);
   EXPECT_EQ(trainer.First(), 0);
   trainer.Push(2, 8);
   EXPECT_EQ(trainer.First(), 6);
@@ -149,9 +182,9 @@ TEST_F(Core, OfTwoUpdatesFromOneVersionOnlyTheFirstToFinishCounts) {
 
 TEST_F(Core, AnUpdateUnderWayFailsWhenItsModelIsReplacedOrDeleted) {
   const Trainer replaced = Register("a");
-  const Update first = replaced.Begin(1);
+  Update first = replaced.Begin(1);
   const Trainer deleted = Register("a");
-  const Update second = deleted.Begin(1);
+  Update second = deleted.Begin(1);
   ASSERT_TRUE(IsOk(registry_.Delete("a")));
   EXPECT_TRUE(Fails(replaced.Finish(first), absl::StatusCode::kPermissionDenied, "replaced"));
   EXPECT_TRUE(Fails(deleted.Finish(second), absl::StatusCode::kNotFound, "deleted"));
@@ -172,7 +205,7 @@ TEST_F(Core, AStreamGivesTheSameAverageWhereverItIsCut) {
     }
     ASSERT_TRUE(IsOk(update.Apply(stream.Finish().value())));
     ASSERT_TRUE(IsOk(trainer.Finish(update)));
-    const HeldSnapshot snapshot = trainer.model->Snapshot("", {}).value();
+    const ServedSnapshot snapshot = trainer.model->pins().Snapshot("", {}).value();
     for (int64_t i = 0; i < kElements; ++i) ASSERT_EQ(ValuesOf(snapshot)[i], weights[i] / 2) << i;
   }
 }

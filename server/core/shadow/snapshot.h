@@ -1,7 +1,7 @@
 // What one reader gets of a version.
 
-#ifndef EMA_SERVER_CORE_PINS_SNAPSHOT_H_
-#define EMA_SERVER_CORE_PINS_SNAPSHOT_H_
+#ifndef EMA_SERVER_CORE_SHADOW_SNAPSHOT_H_
+#define EMA_SERVER_CORE_SHADOW_SNAPSHOT_H_
 
 #include <cstdint>
 #include <memory>
@@ -25,7 +25,7 @@ struct SnapshotFilter {
 };
 
 // Its bytes stay as they are while it lives, or a descriptor from one of its buffers does.
-struct HeldSnapshot {
+struct ServedSnapshot {
   struct Tensor {
     TensorSpec spec;    // With the dtype that is served.
     size_t buffer = 0;  // Neither this nor `offset` applies to a tensor that is ignored.
@@ -42,15 +42,17 @@ struct HeldSnapshot {
 };
 
 // A snapshot whose memory is ready, and the copies that it still lacks: tensors that are cast, and
-// all that are on a GPU. The rest are the version's own bytes.
+// all of a track that is not pinned. The rest are the version's own bytes.
 class PendingSnapshot {
  public:
-  static absl::StatusOr<PendingSnapshot> Prepare(const Placement& placement, const Version& version,
-                                                 size_t track, const SnapshotFilter& filter);
+  // `pin` is for a version on the host whose buffers never change.
+  static absl::StatusOr<PendingSnapshot> Prepare(HostDevice& host, const Version& version,
+                                                 size_t track, const SnapshotFilter& filter,
+                                                 bool pin);
 
-  // Copies from the track's buffer, which must be alive and at rest. Fills in `buffers` and
+  // Copies from the track's buffer, which is on `device`, alive and at rest. Fills in `buffers` and
   // `tensors`.
-  absl::StatusOr<HeldSnapshot> Finish() &&;
+  absl::StatusOr<ServedSnapshot> Finish(Device& device) &&;
 
  private:
   struct Copy {
@@ -59,16 +61,13 @@ class PendingSnapshot {
     Dtype from_dtype;
   };
 
-  explicit PendingSnapshot(Device& shadow) : shadow_(&shadow) {}
-
   absl::Status Make(Device& device, const std::vector<Copy>& copies) const;
 
-  Device* shadow_;
-  HeldSnapshot snapshot_;
-  std::shared_ptr<const Buffer> held_;  // The track, if it is on the host.
+  ServedSnapshot snapshot_;
+  std::shared_ptr<const Buffer> pinned_;
   std::vector<Copy> from_track_;
 };
 
 }  // namespace ema
 
-#endif  // EMA_SERVER_CORE_PINS_SNAPSHOT_H_
+#endif  // EMA_SERVER_CORE_SHADOW_SNAPSHOT_H_

@@ -1,12 +1,13 @@
-// What a checkpoint takes from a model.
+// What checkpoints, archives and reservations take from a model.
 
-#ifndef EMA_SERVER_CORE_PINS_SAVED_RUN_H_
-#define EMA_SERVER_CORE_PINS_SAVED_RUN_H_
+#ifndef EMA_SERVER_CORE_RUN_SAVED_RUN_H_
+#define EMA_SERVER_CORE_RUN_SAVED_RUN_H_
 
 #include <cstdint>
 #include <memory>
 
-#include "server/core/intake/upload.h"
+#include "server/core/run/registration.h"
+#include "server/core/shadow/version.h"
 
 namespace ema {
 
@@ -14,7 +15,10 @@ namespace ema {
 struct RunMark {
   RunIdentity identity;
   RunState state = RunState::kRunning;  // As readers are told.
+  absl::Status retired;                 // Why its model has left the registry, if it has.
   bool transient = false;
+  bool imported = false;
+  bool archived = false;
   int64_t step = 0;       // Of the version.
   int64_t last_step = 0;  // The last that was answered.
   std::weak_ptr<const Version> version;
@@ -22,9 +26,6 @@ struct RunMark {
 
 // A run at one instant.
 struct SavedRun {
-  // The same, without the tracks that are not archived.
-  SavedRun ArchivedTracks() const;
-
   RunMark mark;
   Registration registration;  // The one that restores it.
   Version version;            // On the host. It does not change.
@@ -33,4 +34,4 @@ struct SavedRun {
 
 }  // namespace ema
 
-#endif  // EMA_SERVER_CORE_PINS_SAVED_RUN_H_
+#endif  // EMA_SERVER_CORE_RUN_SAVED_RUN_H_

@@ -1,4 +1,4 @@
-#include "server/core/pins/snapshot.h"
+#include "server/core/shadow/snapshot.h"
 
 #include <algorithm>
 #include <utility>
@@ -23,7 +23,7 @@ std::optional<TensorSpec> Select(const Layout& layout, size_t tensor,
 }
 
 // The position of `buffer` in the snapshot's list, to which it is added if need be.
-size_t IndexIn(HeldSnapshot& snapshot, const std::shared_ptr<const Buffer>& buffer) {
+size_t IndexIn(ServedSnapshot& snapshot, const std::shared_ptr<const Buffer>& buffer) {
   const auto found = std::find(snapshot.buffers.begin(), snapshot.buffers.end(), buffer);
   if (found != snapshot.buffers.end()) return found - snapshot.buffers.begin();
   snapshot.buffers.push_back(buffer);
@@ -39,30 +39,30 @@ absl::StatusOr<std::unique_ptr<Buffer>> Allocate(HostDevice& host, int64_t bytes
 
 }  // namespace
 
-absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(const Placement& placement,
-                                                         const Version& version, size_t track,
-                                                         const SnapshotFilter& filter) {
+absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(HostDevice& host, const Version& version,
+                                                         size_t track, const SnapshotFilter& filter,
+                                                         bool pin) {
   EMA_RETURN_IF_ERROR(ValidateCast(filter.dtype));
-  PendingSnapshot pending(placement.shadow());
-  MemoryBudget* budget = filter.past_budget ? nullptr : &placement.host->budget();
-  if (!placement.in_place()) {
-    EMA_ASSIGN_OR_RETURN(pending.held_, version.pool->Hold(version.tracks[track].buffer, budget));
+  PendingSnapshot pending;
+  MemoryBudget* budget = filter.past_budget ? nullptr : &host.budget();
+  if (pin) {
+    EMA_ASSIGN_OR_RETURN(pending.pinned_, version.pool->Pin(version.tracks[track].buffer, budget));
   }
   const Layout& layout = *version.layout;
-  HeldSnapshot& snapshot = pending.snapshot_;
+  ServedSnapshot& snapshot = pending.snapshot_;
   std::vector<Copy> from_constants;
   int64_t copied_bytes = 0;
   uint32_t matches = 0;
   for (size_t i = 0; i < layout.manifest.size(); ++i) {
     std::optional<TensorSpec> spec = Select(layout, i, filter.names);
     if (!spec || (!filter.positions.empty() && !filter.positions.contains(matches++))) continue;
-    HeldSnapshot::Tensor& tensor = snapshot.tensors.emplace_back(std::move(*spec));
+    ServedSnapshot::Tensor& tensor = snapshot.tensors.emplace_back(std::move(*spec));
     if (tensor.spec.rule == Rule::kIgnore) continue;
     const Dtype stored = tensor.spec.dtype;
     if (filter.dtype && IsFloat(stored)) tensor.spec.dtype = *filter.dtype;
     const bool constant = tensor.spec.rule == Rule::kOnce;
-    if (tensor.spec.dtype == stored && (constant || pending.held_)) {
-      tensor.buffer = IndexIn(snapshot, constant ? version.constants : pending.held_);
+    if (tensor.spec.dtype == stored && (constant || pin)) {
+      tensor.buffer = IndexIn(snapshot, constant ? version.constants : pending.pinned_);
       tensor.offset = layout.offsets[i];
       continue;
     }
@@ -74,19 +74,19 @@ absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(const Placement& placem
   if (snapshot.tensors.empty() && !filter.may_be_empty) return NoTensorMatches(filter.names);
   if (from_constants.empty() && pending.from_track_.empty()) return pending;
 
-  absl::StatusOr<std::unique_ptr<Buffer>> buffer = Allocate(*placement.host, copied_bytes, budget);
+  absl::StatusOr<std::unique_ptr<Buffer>> buffer = Allocate(host, copied_bytes, budget);
   EMA_RETURN_IF_ERROR(WithContext(buffer.status(), "there is no room for a snapshot"));
   (*buffer)->Prefault();
   const size_t index = IndexIn(snapshot, *std::move(buffer));
   for (const auto* copies : {&from_constants, &pending.from_track_}) {
     for (const Copy& copy : *copies) snapshot.tensors[copy.served].buffer = index;
   }
-  EMA_RETURN_IF_ERROR(pending.Make(*placement.host, from_constants));
+  EMA_RETURN_IF_ERROR(pending.Make(host, from_constants));
   return pending;
 }
 
-absl::StatusOr<HeldSnapshot> PendingSnapshot::Finish() && {
-  EMA_RETURN_IF_ERROR(Make(*shadow_, from_track_));
+absl::StatusOr<ServedSnapshot> PendingSnapshot::Finish(Device& device) && {
+  EMA_RETURN_IF_ERROR(Make(device, from_track_));
   return std::move(snapshot_);
 }
 

@@ -1,0 +1,42 @@
+#ifndef EMA_SERVER_CORE_RUN_TALLY_H_
+#define EMA_SERVER_CORE_RUN_TALLY_H_
+
+#include <string>
+#include <vector>
+
+#include "common/protocol/stats.h"
+#include "server/core/run/push.h"
+
+namespace ema {
+
+// A run's counters, and the warnings that come of watching its decays. Not thread-safe.
+class Tally {
+ public:
+  Tally(const std::vector<TrackSpec>& tracks, const Version& first);
+
+  // The fields that count. Whatever can be read off the run or the shadow is left empty.
+  const ModelStats& stats() const { return stats_; }
+
+  void CountRepeat() { ++stats_.repeated; }
+  void CountDisturbed() { ++stats_.disturbed; }
+  // For a push whose weights came. Adds to the result's warnings.
+  void Count(const PushSpec& push, const Update& update, const std::vector<TrackSpec>& tracks,
+             PushResult& result);
+
+  // The totals that the trainer reports, which start again with a new one.
+  void NoteTimes(double wait_seconds, double stall_seconds);
+  void ChangeTrainer();
+
+  // Warns of each track whose schedule is set to reach a decay that the shadow is too narrow for.
+  void CheckPrecision(const std::vector<TrackSpec>& tracks, std::vector<std::string>& warnings);
+
+ private:
+  void CheckPrecision(size_t track, double log_decay, std::vector<std::string>& warnings);
+
+  ModelStats stats_;
+  std::vector<bool> warned_of_precision_;
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_CORE_RUN_TALLY_H_

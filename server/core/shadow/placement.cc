@@ -1,0 +1,56 @@
+#include "server/core/shadow/placement.h"
+
+#include <utility>
+#include <vector>
+
+#include "common/base/status.h"
+
+namespace ema {
+
+absl::StatusOr<Placement> Placement::On(Devices& devices, const std::string& device) {
+  EMA_ASSIGN_OR_RETURN(GpuDevice* const gpu, devices.FindGpu(device));
+  // A GPU's memory is too dear for spare buffers.
+  const UpdateMode mode = gpu != nullptr ? UpdateMode::kInPlace : UpdateMode::kSwapped;
+  return Placement{&devices.host(), gpu, mode};
+}
+
+absl::StatusOr<Version> Placement::MoveIn(Version built, size_t tracks,
+                                          std::optional<Version> recycled) const {
+  if (gpu == nullptr) return built;
+  if (!recycled) {
+    EMA_RETURN_IF_ERROR(gpu->CheckRoom(static_cast<int64_t>(tracks) * built.layout->track_bytes));
+    EMA_ASSIGN_OR_RETURN(recycled, AllocateVersion(*gpu, *built.layout, tracks, built.constants));
+  }
+  Version to{built.layout, recycled->pool, built.constants, recycled->tracks};
+  for (size_t track = 0; track < tracks; ++track) {
+    const TrackVersion& source = built.tracks[track < built.tracks.size() ? track : 0];
+    to.tracks[track].progress = source.progress;
+    EMA_RETURN_IF_ERROR(gpu->CopyIn(*to.tracks[track].buffer, source.buffer->data()));
+  }
+  return to;
+}
+
+absl::Status Placement::CopyOut(const Version& from, Version& to) const {
+  std::vector<Conversion> copies;
+  for (size_t track = 0; track < from.tracks.size(); ++track) {
+    to.tracks[track].progress = from.tracks[track].progress;
+    copies.push_back({from.tracks[track].buffer->data(), Dtype::kUInt8,
+                      to.tracks[track].buffer->data(), Dtype::kUInt8, from.layout->track_bytes});
+  }
+  // A GPU that has failed refuses this, so a half-made update is never saved.
+  return device().CopyOut(copies).status();
+}
+
+void Placement::KeepSpares(const Version& version, bool keep) const {
+  const int buffers = buffers_per_track() * static_cast<int>(version.tracks.size());
+  version.pool->SetReserve(keep && buffers_per_track() > 1 ? buffers : 0);
+}
+
+absl::Status Placement::PrepareSpares(const Version& version) const {
+  KeepSpares(version, true);
+  EMA_RETURN_IF_ERROR(version.pool->Replenish());
+  version.pool->Tend();
+  return absl::OkStatus();
+}
+
+}  // namespace ema
