@@ -7,7 +7,7 @@ import logging
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
 
 import torch
@@ -15,8 +15,9 @@ import torch
 from ema_sidecar import _arguments, _native, _open_trackers, _programs
 from ema_sidecar._client import Client
 from ema_sidecar._credentials import Credentials, native_credentials
-from ema_sidecar._distributed import _ranks
-from ema_sidecar._distributed._following import Following, Leading, describe, furthest_step
+from ema_sidecar._distributed._following import Following, describe
+from ema_sidecar._distributed._ranks import Ranks
+from ema_sidecar._distributed._seat import Seat
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch
 from ema_sidecar._schedules import Schedule, by_track, to_native
 from ema_sidecar._snapshot import Snapshot, prepare_load
@@ -140,10 +141,10 @@ class Tracker:
             with contextlib.suppress(Error):
                 old.wait()
         # The old one is closed only now, so that a mistake in the arguments costs nothing.
-        self._leading: Leading | None = None
+        self._leading: Seat | None = None
         seat = self._take_seat(client, dict(schedules))
         self._native: _state.AnyTracker = self._open(client, options, seat)
-        self._resumed_at = furthest_step(seat) if seat and if_exists == "resume" else 0
+        self._resumed_at = seat.furthest_step() if seat and if_exists == "resume" else 0
         if old is not None:
             with contextlib.suppress(Error):
                 old.close()
@@ -308,7 +309,7 @@ class Tracker:
             return self._call(_state.save, self._native, self._sharded(), self._is_archived)
         except AlreadyExists:
             # torch.distributed.checkpoint needs a state to load into, before it can load one.
-            if not _ranks.is_one_of_several():
+            if Ranks.of_job().count == 1:
                 raise
             entries = self._weights.entries()
             state = _state.before_first_push(
@@ -364,19 +365,19 @@ class Tracker:
         """A subclass's turn to change the options, or what is read."""
         return Weights(source)
 
-    def _take_seat(self, client: Client, description: object) -> _ranks.Seat | None:
+    def _take_seat(self, client: Client, description: object) -> Seat | None:
         """Returns None if this rank has the model to itself."""
-        return _ranks.take_seat(client, self.name, description, self._weights)
+        return Ranks.of_job().take_seat(client, self.name, description, self._weights)
 
     def _open(
-        self, client: Client, options: _native.TrackerOptions, seat: _ranks.Seat | None
+        self, client: Client, options: _native.TrackerOptions, seat: Seat | None
     ) -> _state.AnyTracker:
         if seat is not None and not seat.leads:
             self._weights.scan()
             return Following(seat, client, self._everys)
         if seat is not None:
             options.set_shard(seat.shard, seat.shards, seat.job_id)
-            self._leading = Leading(seat, client._timeout)
+            self._leading = seat
         with self._announcing():
             try:
                 self._native = self._call(_native.Tracker, self._weights, options)
@@ -387,21 +388,11 @@ class Tracker:
                 self._native = self._call(_native.Tracker, self._weights, options)
         return self._native
 
-    @contextlib.contextmanager
-    def _announcing(self) -> Iterator[None]:
+    def _announcing(self) -> contextlib.AbstractContextManager[None]:
         """For what begins a run, which the ranks that follow this one wait for."""
         if self._leading is None:
-            yield
-            return
-        try:
-            self._leading.begin()
-            yield
-            note = describe(cast(_native.Tracker, self._native))
-        except BaseException as error:
-            self._leading.announce(_ranks.to_note(error))
-            raise
-        self._leading.announce(note)
-        self._leading.hear_from_other_shards()
+            return contextlib.nullcontext()
+        return self._leading.announcing(lambda: describe(cast(_native.Tracker, self._native)))
 
     def _refresh(self) -> list[str]:
         """Returns the names of the tensors that have changed, in the rank that pushes."""

@@ -3,61 +3,61 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ema_sidecar import _native
 from ema_sidecar._client import Client
-from ema_sidecar._distributed import _ranks
+from ema_sidecar._distributed._board import POLL_SECONDS, Note
+from ema_sidecar._distributed._seat import Seat
 from ema_sidecar._errors import AlreadyExists, Error, NotFound, StepError, Unavailable
 
-_LONGEST_WAIT_FOR_A_TURN = 30
+
+class Leader:
+    """Reads the model that the leader of a seat pushes, with tracks of these `everys`."""
+
+    def __init__(self, seat: Seat, client: Client, everys: Collection[int]) -> None:
+        self.name = seat.shard_name
+        self._client, self._everys = client, everys
+
+    def wait(self, step: int) -> int:
+        """Waits until the pushes up to `step` have been answered, and returns the last applied."""
+        seen, since = None, time.monotonic()
+        while True:
+            try:
+                stats = self._client.stats(self.name)
+                if all(stats.answered_step // every >= step // every for every in self._everys):
+                    return stats.step
+                if stats.answered_step != seen:
+                    seen, since = stats.answered_step, time.monotonic()
+                problem = f"the rank that pushes has stayed at step {stats.step}"
+            except (NotFound, Unavailable) as error:  # Until the leader has a new daemon.
+                problem = str(error)
+            if time.monotonic() - since > self._client._timeout:
+                raise Unavailable(
+                    f'model "{self.name}": this rank waited for step {step}, but {problem}; '
+                    "every rank must update its average alike"
+                )
+            time.sleep(POLL_SECONDS)
+
+    def snapshot(self, step: int, track: str = "") -> _native.Snapshot:
+        """Waits until the push of `step` has been applied, or left out."""
+        client, every, selection = self._client, max(self._everys), _native.Selection(track, "", [])
+        while True:
+            applied = self.wait(step)
+            found = client._native.snapshot(self.name, selection, 0, client._timeout, None, False)
+            # Otherwise a new daemon has only a checkpoint so far.
+            if found.progress[0] // every >= applied // every:
+                return found
+
+    def hold(self) -> None:
+        """Keeps a transient model for as long as both this object and the present daemon last."""
+        self._hold = self._client._native.hold(self.name)
 
 
-def await_leader(client: Client, name: str, step: int, everys: Sequence[int]) -> int:
-    """Waits until the pushes up to `step` have been answered, and returns the last applied."""
-    seen, since = None, time.monotonic()
-    while True:
-        try:
-            stats = client.stats(name)
-            if all(stats.answered_step // every >= step // every for every in everys):
-                return stats.step
-            if stats.answered_step != seen:
-                seen, since = stats.answered_step, time.monotonic()
-            problem = f"the rank that pushes has stayed at step {stats.step}"
-        except (NotFound, Unavailable) as error:  # Until the leader has a new daemon.
-            problem = str(error)
-        if time.monotonic() - since > client._timeout:
-            raise Unavailable(
-                f'model "{name}": this rank waited for step {step}, but {problem}; '
-                "every rank must update its average alike"
-            )
-        time.sleep(_ranks.POLL_SECONDS)
-
-
-def leaders_snapshot(
-    client: Client, name: str, track: str, step: int, everys: Sequence[int]
-) -> _native.Snapshot:
-    while True:
-        applied = await_leader(client, name, step, everys)
-        selection = _native.Selection(track, "", [])
-        snapshot = client._native.snapshot(name, selection, 0, client._timeout, None, False)
-        # Otherwise a new daemon has only a checkpoint so far.
-        if snapshot.progress[0] // max(everys) >= applied // max(everys):
-            return snapshot
-
-
-def furthest_step(seat: _ranks.Seat) -> int:
-    """Of all the shards, once they are registered. A rank's death can leave them apart."""
-    notes = [board.read("run-0", float("inf")) for board in seat.all_boards]
-    for note in notes:
-        _ranks.check_note(note)
-    return max((int(note["step"]) for note in notes), default=0)
-
-
-def describe(tracker: _native.Tracker) -> dict[str, Any]:
-    """What followers need to know of a run that has just begun."""
-    note: dict[str, Any] = {"step": tracker.step, "samples": tracker.samples}
+def describe(tracker: _native.Tracker) -> Note:
+    """What `Following` needs to know of a run that has just begun."""
+    note: Note = {"step": tracker.step, "samples": tracker.samples}
     try:
         tracker.wait()
     except AlreadyExists as error:
@@ -66,41 +66,15 @@ def describe(tracker: _native.Tracker) -> dict[str, Any]:
     return note
 
 
-def _check_other_shards(seat: _ranks.Seat, run: int, timeout: float) -> None:
-    """Raises what a load has met on any shard. Ranks may also take turns to load."""
-    deadline = time.monotonic() + min(timeout, _LONGEST_WAIT_FOR_A_TURN)
-    for board in seat.all_boards if run > 0 else ():
-        if board.read(f"run-{run}-begun", deadline - time.monotonic()):
-            _ranks.check_note(board.read(f"run-{run}", float("inf")))
-
-
-class Leading:
-    """Tells the other ranks how the leader's registration, and each of its loads, has gone."""
-
-    def __init__(self, seat: _ranks.Seat, timeout: float) -> None:
-        self._seat, self._timeout = seat, timeout
-        self._runs = 0
-
-    def begin(self) -> None:
-        self._seat.board.post(f"run-{self._runs}-begun", True)
-
-    def announce(self, note: Mapping[str, Any]) -> None:
-        self._seat.board.post(f"run-{self._runs}", note)
-        self._runs += 1
-
-    def hear_from_other_shards(self) -> None:
-        _check_other_shards(self._seat, self._runs - 1, self._timeout)
-
-
 class Following:
     """Stands in for the extension's tracker."""
 
-    def __init__(self, seat: _ranks.Seat, client: Client, everys: Mapping[str, int]) -> None:
+    def __init__(self, seat: Seat, client: Client, everys: Mapping[str, int]) -> None:
         self.closed = False
         self.step = self.samples = 0
-        self._seat, self._client, self._everys = seat, client, everys
-        self._name = _native.shard_name(seat.name, seat.shard, seat.shards)
-        self._runs = 0
+        self._seat, self._client, self._tracks = seat, client, list(everys)
+        self._leader = Leader(seat, client, everys.values())
+        self._name = seat.shard_name
         self._hear_from_leader()
 
     def push(self, step: int | None, _decay: object, _decays: object, samples: int | None) -> None:
@@ -116,18 +90,17 @@ class Following:
 
     def wait(self) -> None:
         self._check()
-        await_leader(self._client, self._name, self.step, list(self._everys.values()))
+        self._leader.wait(self.step)
 
     def snapshot(self, track: str) -> _native.Snapshot:
         self._check()
-        everys = list(self._everys.values())
-        return leaders_snapshot(self._client, self._name, track, self.step, everys)
+        return self._leader.snapshot(self.step, track)
 
     def rules(self) -> list[tuple[list[str], _native.Rule]]:
         return [(names, _native.Rule[rule]) for names, rule in self._run["rules"]]
 
     def save_state(self) -> tuple[int, int, list[tuple[_native.Snapshot, str]]]:
-        snapshots = [self.snapshot(track) for track in self._everys]
+        snapshots = [self.snapshot(track) for track in self._tracks]
         tracks = self._client.stats(self._name).tracks
         # If the leader has run ahead, so has the state.
         step = max(self.step, *(one.progress[0] for one in snapshots))
@@ -156,16 +129,6 @@ class Following:
             raise AlreadyExists(self._run["taken"])
 
     def _hear_from_leader(self) -> None:
-        # Sending a large model takes as long as it takes, but the leader must have begun.
-        board, title = self._seat.board, f"run-{self._runs}"
-        if self._runs > 0 and board.read(f"{title}-begun", self._client._timeout) is None:
-            raise Unavailable(
-                f'model "{self._name}": rank {self._seat.leader} pushes it, and has not called '
-                "load_state_dict or refresh; every rank must"
-            )
-        self._runs += 1
-        note = board.read(title, float("inf"))
-        _ranks.check_note(note)
-        self._run = note
-        self.step, self.samples = note["step"], note["samples"]
-        _check_other_shards(self._seat, self._runs - 1, self._client._timeout)
+        self._run = self._seat.hear()
+        self.step, self.samples = self._run["step"], self._run["samples"]
+        self._seat.hear_from_other_shards()

@@ -1,234 +1,129 @@
-"""Lets the ranks of a job agree on who pushes what.
-
-They go through the job's key-value store, which unlike a collective needs no device, can time out,
-and can be used by some of the ranks alone.
-"""
+"""The one way for trackers, integrations and drop-ins to deal with the other ranks."""
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import hashlib
-import json
-import os
-import socket
-import time
-import uuid
-from collections.abc import Iterable, Sequence
+import pickle
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
-from torch import distributed
+import torch.distributed as dist
 
-from ema_sidecar import _errors, _native
+from ema_sidecar import _native
 from ema_sidecar._client import Client
+from ema_sidecar._distributed import _election
+from ema_sidecar._distributed._board import digest
+from ema_sidecar._distributed._seat import Seat
+from ema_sidecar._errors import Error
 from ema_sidecar._torch._entries import is_replicated, why_unreadable
 from ema_sidecar._torch._values import sample
 from ema_sidecar._torch._weights import Weights
 
-POLL_SECONDS = 0.005
-_LOCAL_RANK = "LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"
-_LONGEST_WAIT_FOR_A_LEADER = 30
-# Ranks can be minutes apart while they load their weights, so they wait this many timeouts.
-_TIMEOUTS_FOR_SHARDS = 10
-# How often this process has met on each topic. Meetings on one topic pair up in their order.
-_met: collections.Counter[str] = collections.Counter()
-
-
-def is_one_of_several() -> bool:
-    initialized = distributed.is_available() and distributed.is_initialized()
-    return initialized and distributed.get_world_size() > 1
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-def _is_local(client: Client) -> bool:
-    return client.address.startswith(("unix:", "localhost:", "127.", "[::1]"))
-
-
-def _machine_of(client: Client) -> str:
-    return socket.gethostname() if _is_local(client) else ""
-
-
-def _daemon_of(client: Client) -> str:
-    """The same for the ranks that have the same daemon."""
-    return _digest(_machine_of(client), client.address)
-
-
-class Board:
-    """Where some ranks leave each other notes, which are JSON."""
-
-    def __init__(self, key: str) -> None:
-        self._store = distributed.distributed_c10d._get_default_store()
-        self._key = key
-
-    @classmethod
-    def of(cls, *topic: object) -> Board:
-        digest = _digest(os.environ.get("TORCHELASTIC_RESTART_COUNT"), topic)
-        _met[digest] += 1
-        return cls(f"ema-sidecar/{digest}/{_met[digest]}")
-
-    def within(self, *topic: object) -> Board:
-        return Board(f"{self._key}/{_digest(topic)}")
-
-    def post(self, title: str, note: object) -> None:
-        # The store ends with the job's first rank, and then nobody is waiting.
-        with contextlib.suppress(distributed.DistError):
-            self._store.set(f"{self._key}/{title}", json.dumps(note))
-
-    def post_first(self, title: str, note: object) -> Any:
-        """Returns the note that came first."""
-        return json.loads(self._store.compare_set(f"{self._key}/{title}", "", json.dumps(note)))
-
-    def read(self, title: str, seconds: float) -> Any:
-        """Returns None if no such note comes in time."""
-        key, deadline = f"{self._key}/{title}", time.monotonic() + seconds
-        while not self._store.check([key]):
-            if time.monotonic() >= deadline:
-                return None
-            time.sleep(POLL_SECONDS)
-        return json.loads(self._store.get(key))
-
-
-def to_note(error: BaseException) -> dict[str, str]:
-    kind = type(error).__name__ if isinstance(error, _errors.Error) else "Error"
-    return {"error": kind, "message": str(error) or repr(error)}
-
-
-def check_note(note: dict[str, Any]) -> None:
-    """Raises what another rank has met."""
-    if "error" in note:
-        raise getattr(_errors, note["error"], _errors.Error)(note["message"])
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A rank's place in a model. Ranks with the same weights and daemon have one leader."""
+class Ranks:
+    """The processes that keep one average together. By default, this one alone.
 
-    board: Board  # Of those ranks.
-    leader: int
-    name: str  # Of the model, as the leader has it.
-    shard: int = 0
-    shards: int = 1
-    job_id: str = ""
-    all_boards: Sequence[Board] = ()  # Of a sharded model's leaders.
-
-    @property
-    def leads(self) -> bool:
-        return self.leader == distributed.get_rank()
-
-
-def take_seat(client: Client, name: str, settings: object, weights: Weights) -> Seat | None:
-    """A tracker's seat, or None if this rank has the model to itself."""
-    if not is_one_of_several():
-        return None
-    entries = weights.entries()
-    readable = [e for e in entries if not (e.problem or why_unreadable(e.tensor))]
-    specs = [entry.spec for entry in readable]
-    if any(entry.owner is not None for entry in entries):
-        return _seat_among_shards(client, name, settings, specs)
-    # Buffers differ between replicas.
-    trained = [entry for entry in readable if entry.role == _native.Role.trainable]
-    return _seat_among_copies(
-        client,
-        name,
-        topic=name,
-        gate="a tracker" if is_replicated(weights.source) else None,
-        values=_digest(specs, [sample(entry.tensor).tolist() for entry in trained or readable]),
-        settings=repr(settings),
-    )
-
-
-def seat_among_replicas(
-    client: Client, name: str, description: object, weights: Iterable[torch.Tensor]
-) -> Seat | None:
-    """A drop-in's seat, among the ranks whose drop-ins have this description."""
-    values = _digest([sample(tensor).tolist() for tensor in weights])
-    return _seat_among_copies(client, name, topic=description, gate=description, values=values)
-
-
-def _seat_among_copies(
-    client: Client, name: str, *, topic: object, gate: object, values: str, settings: str = ""
-) -> Seat | None:
-    """Returns None if the leader has other weights. No rank waits long for one that never asks.
-
-    With a `gate`, the first rank of a machine has the first turn, since its initial values and
-    buffers are the ones that scripts save.
+    A framework's job may be one process inside a larger group. Seats are taken through the job's
+    store, so some ranks may stay away. The other methods are collectives, which all must call.
     """
-    board, rank = Board.of(_daemon_of(client), topic), distributed.get_rank()
-    local_ranks = (int(os.environ[key]) for key in _LOCAL_RANK if key in os.environ)
-    is_first = (next(local_ranks, rank) if _is_local(client) else rank) == 0
-    turns = None if gate is None else Board.of("turns", _machine_of(client), gate)
-    if turns is not None and not is_first:
-        turns.read("taken", min(client._timeout, _LONGEST_WAIT_FOR_A_LEADER))
-    leader = board.post_first(
-        "leader", {"rank": rank, "values": values, "name": name, "settings": settings}
-    )
-    if turns is not None and is_first:
-        turns.post("taken", True)
-    if leader["values"] != values:
-        return None
-    _check_settings(name, (rank, settings), (leader["rank"], leader["settings"]))
-    return Seat(board, leader["rank"], leader["name"])
 
+    is_main: bool = True
+    count: int = 1
+    # Where the process group wants its tensors.
+    device: torch.device | None = None
 
-def _check_settings(name: str, one: tuple[int, str], other: tuple[int, str]) -> None:
-    if one[1] != other[1]:
-        raise _errors.Mismatch(
-            f'model "{name}": rank {one[0]} has the schedules {one[1]}, and rank {other[0]} has '
-            f"{other[1]}"
+    @classmethod
+    def of_job(cls) -> Ranks:
+        """All those of the default process group, if there is one."""
+        if not (dist.is_available() and dist.is_initialized()):
+            return cls()
+        return cls(dist.get_rank() == 0, dist.get_world_size())
+
+    def take_seat(
+        self, client: Client, name: str, schedules: object, weights: Weights
+    ) -> Seat | None:
+        """Among the trackers of this name. None if this rank has the model to itself."""
+        if self.count == 1:
+            return None
+        entries = weights.entries()
+        readable = [e for e in entries if not (e.problem or why_unreadable(e.tensor))]
+        specs = [entry.spec for entry in readable]
+        if any(entry.owner is not None for entry in entries):
+            return _election.seat_among_shards(client, name, repr(schedules), specs)
+        # Buffers differ between replicas.
+        trained = [entry for entry in readable if entry.role == _native.Role.trainable]
+        values = digest(specs, [sample(entry.tensor).tolist() for entry in trained or readable])
+        gate = "a tracker" if is_replicated(weights.source) else None
+        return _election.seat_among_copies(
+            client, name, topic=name, gate=gate, values=values, settings=repr(schedules)
         )
 
+    def take_seat_by_description(
+        self, client: Client, name: str, description: object, weights: Iterable[torch.Tensor]
+    ) -> Seat | None:
+        """The same among several ranks whose names for the model may differ, as drop-ins' do."""
+        values = digest([sample(tensor).tolist() for tensor in weights])
+        return _election.seat_among_copies(
+            client, name, topic=description, gate=description, values=values
+        )
 
-def _seat_among_shards(
-    client: Client, name: str, settings: object, specs: Sequence[_native.Spec]
-) -> Seat:
-    """Every rank of the job must call it. Each gets the error if the parts do not tile."""
-    board, rank = Board.of("shards", name), distributed.get_rank()
-    while board.read("plan", 0) is not None:  # That meeting was given up without this rank.
-        board = Board.of("shards", name)
-    patience = _TIMEOUTS_FOR_SHARDS * client._timeout
-    board.post(
-        f"rank-{rank}", {"daemon": _daemon_of(client), "settings": repr(settings), "specs": specs}
-    )
-    if rank == 0:
+    def agree(self, compute: Callable[[], _Result]) -> _Result:
+        """Runs `compute` in every process. Each gets the main one's result, or any one's error."""
+        if self.count == 1:
+            return compute()
+        if not dist.is_initialized():
+            raise Error(
+                f"the average cannot reach all {self.count} processes, since torch.distributed has "
+                "no process group; use it before the group is destroyed"
+            )
         try:
-            board.post_first("plan", _plan(board, name, repr(settings), patience))
+            result = compute()
         except BaseException as error:
-            board.post("plan", to_note(error))
+            self._exchange(_portable(error))
             raise
-    plan = board.read("plan", 2 * patience) or board.post_first("plan", to_note(_absent(name, 0)))
-    check_note(plan)
-    shard, leader = plan["seats"][rank]
-    leaders = [board.within(one) for one in sorted({one for _, one in plan["seats"]})]
-    return Seat(board.within(leader), leader, name, shard, plan["shards"], plan["job_id"], leaders)
+        outcomes = self._exchange(result)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return cast("_Result", outcomes[0])
+
+    def share(self, compute: Callable[[], _Result]) -> _Result:
+        """As `agree`, for what the main process alone computes."""
+        return cast("_Result", self.agree(lambda: compute() if self.is_main else None))
+
+    def buffer_for(self, tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+        """For `share_tensor`, which then needs no memory that one rank might lack."""
+        size = max((one.nbytes for one in tensors), default=0) if self.count > 1 else 0
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def share_tensor(
+        self, value: torch.Tensor | None, like: torch.Tensor, buffer: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns the main process's `value`, which has the shape of `like`, on every rank."""
+        if self.count == 1 and value is not None:
+            return value
+        used = buffer[: like.nbytes]  # As bytes, since no backend knows every dtype.
+        shared = used.view(like.dtype).view(like.shape)
+        if value is not None:
+            shared.copy_(value)
+        if used.numel() > 0:
+            dist.broadcast(used, src=0)
+        return shared
+
+    def _exchange(self, outcome: object) -> list[object]:
+        outcomes: list[object] = [None] * dist.get_world_size()
+        with torch._C._InferenceMode(False):  # gloo's threads cannot write to inference tensors.
+            dist.all_gather_object(outcomes, outcome)
+        return outcomes
 
 
-def _absent(name: str, rank: int) -> _errors.Error:
-    return _errors.Unavailable(
-        f'model "{name}": it is sharded, so every rank must create its tracker, and rank {rank} '
-        "has not"
-    )
-
-
-def _plan(board: Board, name: str, settings: str, patience: float) -> dict[str, Any]:
-    shards: dict[str, int] = {}
-    leaders: dict[tuple[str, int], int] = {}
-    parts: list[Sequence[_native.Spec]] = []
-    seats = []
-    for rank in range(distributed.get_world_size()):
-        if (note := board.read(f"rank-{rank}", patience)) is None:
-            raise _absent(name, rank)
-        _check_settings(name, (rank, note["settings"]), (0, settings))
-        shard = shards.setdefault(_digest(note["specs"]), len(shards))
-        if shard == len(parts):
-            parts.append(note["specs"])
-        seats.append((shard, leaders.setdefault((note["daemon"], shard), rank)))
+def _portable(error: BaseException) -> BaseException:
     try:
-        _native.check_tiling(parts)
-    except _errors.Error as error:
-        raise type(error)(f'model "{name}": {error}') from None
-    return {"seats": seats, "shards": len(shards), "job_id": uuid.uuid4().hex[:16]}
+        copy: BaseException = pickle.loads(pickle.dumps(error))
+    except Exception:
+        return Error(f"rank {dist.get_rank()} has failed: {error!r}")
+    return copy

@@ -2,7 +2,7 @@
 
 import sys
 
-from ema_sidecar._distributed import _collectives
+from ema_sidecar._distributed import _ranks
 
 # Where users' pickled callbacks look for `Ranks`.
-sys.modules[f"{__name__}._ranks"] = _collectives
+sys.modules[f"{__name__}._ranks"] = _ranks

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ema_sidecar._distributed._collectives import Ranks
+from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import Error, InvalidArgument, StepError
 from ema_sidecar._schedules import HalfLife, Schedule, by_track
 from ema_sidecar._torch import _optimizers

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ema_sidecar import _native, _open_trackers
-from ema_sidecar._distributed._collectives import Ranks
+from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import (
     AverageWarning,
     Error,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ema_sidecar import _arguments
-from ema_sidecar._distributed._collectives import Ranks
+from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import Error
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch import _optimizers

@@ -8,7 +8,7 @@ import importlib.util
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from ema_sidecar._distributed._collectives import Ranks
+from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch._swap import Temporary, own_weights
 from ema_sidecar.integrations._callback import Callback

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from ema_sidecar._distributed._collectives import Ranks
+from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import Error, InvalidArgument
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch._swap import own_weights

@@ -242,7 +242,7 @@ def second_thoughts():
     with pytest.raises(es.Mismatch, match="schedules") if RANK else contextlib.nullcontext():
         es.Tracker(model, **options)
     # With no limit on the wait for a leader, this hangs if a rank waits for one of its own name.
-    es._distributed._ranks._LONGEST_WAIT_FOR_A_LEADER = 600
+    es._distributed._election._LONGEST_WAIT_FOR_A_LEADER = 600
     es.Tracker(model, timeout=None, **options | {"name": f"{NAME}-{RANK}"})
 
 

@@ -14,14 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from ema_sidecar import _open_trackers
-from ema_sidecar._distributed._ranks import is_one_of_several
-from ema_sidecar._errors import AverageWarning, InvalidArgument, Mismatch
+from ema_sidecar._distributed._following import Leader
+from ema_sidecar._distributed._ranks import Ranks
+from ema_sidecar._distributed._seat import Seat
+from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, Mismatch
 from ema_sidecar._schedules import Constant, Schedule
+from ema_sidecar._snapshot import Snapshot
 from ema_sidecar._torch import _entries, _optimizers
 from ema_sidecar._torch._differences import difference, names_text
 from ema_sidecar._torch._entries import Source, why_unreadable
 from ema_sidecar._torch._values import can_average, is_finite, overflows
-from ema_sidecar.compat._core import _ranks
 from ema_sidecar.compat._core._in_trainer import Blend, InTrainer
 from ema_sidecar.compat._core._live import Rules, check_shape, find, lacking
 from ema_sidecar.compat._core._naming import Naming
@@ -62,7 +64,7 @@ class Average:
         self.naming = Naming()
         self.in_trainer = InTrainer()
         self._pusher = Pusher(checked(options), self.in_trainer.values)
-        self._follower: _ranks.Follower | None = None
+        self._leader: Leader | None = None
         self._waiting: dict[str, Tensor] | None = {}
         self._was_loaded = False
         # Whether the next update takes its step from the drop-in, and looks for a leader.
@@ -81,7 +83,7 @@ class Average:
     def __getstate__(self) -> dict[str, Any]:
         """A copy is independent: it has no optimizer, and no name that is in use."""
         options = self._pusher.options | {"optimizer": None}
-        if self._pusher.tracker is not None or self._follower is not None:
+        if self._pusher.tracker is not None or self._leader is not None:
             options["name"] = None
         return {"options": options, "values": self.read(), "naming": self.naming}
 
@@ -91,7 +93,7 @@ class Average:
 
     @property
     def name(self) -> str:
-        return (self._follower or self._pusher).name
+        return (self._leader or self._pusher).name
 
     @property
     def is_waiting(self) -> bool:
@@ -100,7 +102,7 @@ class Average:
     @property
     def only_follows(self) -> bool:
         """Whether the next update will read no value of the weights."""
-        return self._follower is not None and not self._starts_anew and not self.in_trainer.values
+        return self._leader is not None and not self._starts_anew and not self.in_trainer.values
 
     def attach(self, optimizer: _optimizers.Optimizers) -> None:
         self._pusher.attach(optimizer)
@@ -236,8 +238,9 @@ class Average:
     def _fetch(self) -> Mapping[str, Tensor]:
         if self._waiting is not None:
             return self._waiting
-        if self._follower is not None:
-            snapshot = self._follower.snapshot(self._step)
+        if self._leader is not None:
+            snapshot = Snapshot(self._leader.snapshot(self._step))
+            self._leader.hold()  # The daemon may be a new one.
         else:
             assert self._pusher.tracker is not None
             snapshot = self._pusher.tracker.snapshot()
@@ -307,7 +310,7 @@ class Average:
             if not is_served:
                 self._take(here, weights)
                 self._pusher.close()
-                self._follower, self._waiting, self._starts_anew = None, None, True
+                self._leader, self._waiting, self._starts_anew = None, None, True
                 self._rules = rules
                 return True
 
@@ -318,22 +321,26 @@ class Average:
         # Buffers differ between replicas.
         shared = [k for k, w in weights.items() if isinstance(w, nn.Parameter) or w.requires_grad]
         shared = shared or list(weights)
-        with self._find_leader({k: weights[k] for k in shared}, decay, schedule, step) as leader:
-            if leader is None:
+        seat = self._take_seat({key: weights[key] for key in shared}, decay, schedule, step)
+        if self._starts_anew:
+            leader = None if seat is None or seat.leads else self._leader_of(seat, schedule.every)
+        else:
+            leader = self._leader
+        if leader is None:
+            with contextlib.nullcontext() if seat is None else seat.announcing():
                 if not self._was_loaded:
                     self._pusher.check_name_is_free()
                 self._waiting = self.read()
-                self._follower = None
+                self._leader = None
                 self._take(here, weights)
                 self._pusher.load(source, self._waiting, self._step, schedule, rules, self.naming)
-            else:
-                buffers = weights.keys() - shared
-                self._take(here | buffers | self.in_trainer.values.keys(), weights)
-                if self._starts_anew:
-                    self._pusher.close()
-                    self._follower = _ranks.Follower(self._pusher.client(), leader, schedule.every)
-                if buffers - here:
-                    self._advise_of_part(buffers, "another rank pushes the weights")
+        else:
+            buffers = weights.keys() - shared
+            self._take(here | buffers | self.in_trainer.values.keys(), weights)
+            self._pusher.close()
+            self._leader = leader
+            if buffers - here:
+                self._advise_of_part(buffers, "another rank pushes the weights")
         self._waiting, self._starts_anew = None, False
         self._rules, self._every = rules, schedule.every
         return is_due
@@ -356,20 +363,32 @@ class Average:
         values = self.peek([key for key in self.like if key in keys])
         self.in_trainer.take(values, weights, self._pusher.options["shadow_dtype"])
 
-    def _find_leader(
+    def _take_seat(
         self, shared: Mapping[str, Tensor], decay: float, schedule: Schedule, step: int | None
-    ) -> contextlib.AbstractContextManager[str | None]:
-        if not self._starts_anew:
-            return contextlib.nullcontext(self._follower.name if self._follower else None)
-        if not is_one_of_several():
-            return contextlib.nullcontext()
+    ) -> Seat | None:
+        """For a new run, among the ranks that have the same weights."""
+        if not self._starts_anew or (ranks := Ranks.of_job()).count == 1:
+            return None
         name = self._pusher.options["name"]
         description = name, schedule, step, [(key, like.shape) for key, like in self.like.items()]
         compared = list(shared.values())
         # Averages that start apart stay apart. One name can stand for only one of them.
         if decay != 0 and name is None:
             compared += self.peek(shared.keys()).values()
-        return _ranks.find_leader(self._pusher.client(), self._pusher.name, description, compared)
+        client, own = self._pusher.client(), self._pusher.name
+        if (seat := ranks.take_seat_by_description(client, own, description, compared)) is None:
+            _logger.info('model "%s": another rank has other weights, so this one has its own', own)
+        return seat
+
+    def _leader_of(self, seat: Seat, every: int) -> Leader:
+        try:
+            seat.hear()
+        except Error as error:
+            problem = f"rank {seat.leader} could not register it; see its error"
+            raise Error(f'model "{seat.name}": {problem}') from error
+        leader = Leader(seat, self._pusher.client(), [every])
+        leader.hold()
+        return leader
 
     def _size_of(self, keys: Collection[str]) -> str:
         least = self._pusher.options["shadow_dtype"]

@@ -1,0 +1,84 @@
+"""A rank's place in a model, and what the leader of that place tells the ranks that follow it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import distributed
+
+from ema_sidecar import _native
+from ema_sidecar._distributed._board import Board, Note, checked, to_note
+from ema_sidecar._errors import Unavailable
+
+_LONGEST_WAIT_FOR_A_TURN = 30
+
+
+@dataclass
+class Seat:
+    """Ranks with the same weights and daemon have one leader, which pushes for them all.
+
+    A registration, a load and a refresh each begin a run. The leader does that within
+    `announcing`, and the others call `hear`, so all go on from the same step or get the same error.
+    """
+
+    board: Board  # Of those ranks.
+    leader: int
+    name: str  # Of the model, as the leader has it.
+    timeout: float
+    shard: int = 0
+    shards: int = 1
+    job_id: str = ""
+    all_boards: Sequence[Board] = ()  # Of a sharded model's leaders.
+    _runs: int = 0
+
+    @property
+    def leads(self) -> bool:
+        return self.leader == distributed.get_rank()
+
+    @property
+    def shard_name(self) -> str:
+        return _native.shard_name(self.name, self.shard, self.shards)
+
+    @contextlib.contextmanager
+    def announcing(self, describe: Callable[[], Note] = dict) -> Iterator[None]:
+        """`describe` gives what the followers need to know of the run, once it has begun."""
+        try:
+            self.board.post(f"run-{self._runs}-begun", True)
+            yield
+            note = describe()
+        except BaseException as error:
+            note = to_note(error)
+            raise
+        finally:
+            self.board.post(f"run-{self._runs}", note)
+            self._runs += 1
+        self.hear_from_other_shards()
+
+    def hear(self) -> Note:
+        """Returns the leader's note on its next run, or raises its error."""
+        # Sending a large model takes as long as it takes, but the leader must have begun.
+        title = f"run-{self._runs}"
+        if self._runs > 0 and self.board.read(f"{title}-begun", self.timeout) is None:
+            raise Unavailable(
+                f'model "{self.shard_name}": rank {self.leader} pushes it, and has not called '
+                "load_state_dict or refresh; every rank must"
+            )
+        self._runs += 1
+        return checked(self.board.read(title, math.inf))
+
+    def hear_from_other_shards(self) -> None:
+        """Raises what the last load has met on any shard. Ranks may also take turns to load."""
+        run = self._runs - 1
+        deadline = time.monotonic() + min(self.timeout, _LONGEST_WAIT_FOR_A_TURN)
+        for board in self.all_boards if run > 0 else ():
+            if board.read(f"run-{run}-begun", deadline - time.monotonic()):
+                checked(board.read(f"run-{run}", math.inf))
+
+    def furthest_step(self) -> int:
+        """Of all the shards, once they are registered. A rank's death can leave them apart."""
+        notes = (checked(board.read("run-0", math.inf)) for board in self.all_boards)
+        return max((int(note["step"]) for note in notes), default=0)
