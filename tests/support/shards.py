@@ -6,7 +6,10 @@ import uuid
 import torch
 
 import ema_sidecar as es
+from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._torch._weights import Weights
+from ema_sidecar._tracking._settings import Settings
+from ema_sidecar._tracking._tracker_core import TrackerCore
 
 SHAPES = {"rows": (5, 2), "columns": (3, 4, 2), "flat": (2, 3), "one row": (1, 3)}
 DIMS = {"rows": 0, "columns": 1, "one row": 0}
@@ -33,19 +36,22 @@ def cut(name, whole, rank, count):
 
 
 class Shard(es.Tracker):
-    def __init__(self, rank, count, job_id, shapes, **options):
-        self.place, self.job_id, self.shapes = (rank, count), job_id, shapes
+    def __init__(self, rank, count, job_id, shapes, name, schedule, **options):
+        self.place, self.shapes = (rank, count), shapes
         cuts = {key: cut(key, w, rank, count) for key, w in weights_at(0, shapes).items()}
         self.tensors = {key: part.clone() for key, (part, _) in cuts.items()}
-        self.parts = {key: where for key, (_, where) in cuts.items()}
-        super().__init__(self.tensors, **options)
 
-    def _prepare(self, source, options):
-        options.set_shard(*self.place, self.job_id)
-        weights = Weights(source)
+        class OfShard(Settings):
+            def to_native(self, inbox):
+                native = super().to_native(inbox)
+                native.set_shard(rank, count, job_id)
+                return native
+
+        weights = Weights(self.tensors)
         plain = weights.entries
-        weights.entries = lambda: [dataclasses.replace(e, part=self.parts[e.name]) for e in plain()]
-        return weights
+        weights.entries = lambda: [dataclasses.replace(e, part=cuts[e.name][1]) for e in plain()]
+        self._core = TrackerCore(weights, name, schedule, OfShard(**options), Ranks())
+        self._core.give_up_name()  # Or the next would take it for its own earlier self.
 
     def take(self, steps=1, *, wait=True):
         for _ in range(steps):
@@ -59,12 +65,10 @@ class Shard(es.Tracker):
 def start_shards(name, addresses, shapes=SHAPES, **options):
     """By default at decay 0, so that the average of a step is `weights_at` that step."""
     job_id, options = uuid.uuid4().hex, {"schedule": es.Constant(0), "name": name, **options}
-    shards = []
-    for rank, address in enumerate(addresses):
-        shards.append(Shard(rank, len(addresses), job_id, shapes, address=address, **options))
-        # Or the next would take it for its own earlier self.
-        del es._open_trackers.by_name[shards[-1]._key]
-    return shards
+    return [
+        Shard(rank, len(addresses), job_id, shapes, address=address, **options)
+        for rank, address in enumerate(addresses)
+    ]
 
 
 def check(snapshot, shapes=SHAPES):

@@ -11,6 +11,7 @@ from ema_sidecar import _native
 from ema_sidecar._errors import InvalidArgument
 
 _Word = TypeVar("_Word", bound=str)
+FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def text(argument: str, value: object) -> str:
@@ -86,10 +87,6 @@ def choice(argument: str, value: object, *allowed: _Word) -> _Word:
         options = ", ".join(map(repr, allowed))
         raise InvalidArgument(f"{argument} must be one of {options}, not {value!r}")
     return allowed[allowed.index(word)]
-
-
-def transport(value: object) -> str:
-    return choice("transport", value, "auto", "cuda-ipc", "shm", "stream", "delta")
 
 
 def globs(argument: str, value: str | Iterable[str]) -> list[str]:

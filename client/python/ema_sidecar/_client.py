@@ -255,8 +255,7 @@ def _folders(state_dir: Any) -> list[str]:
 def _selection(
     track: str | None, dtype: torch.dtype | None, names: str | Iterable[str] | None
 ) -> _native.Selection:
-    floats = torch.float16, torch.bfloat16, torch.float32, torch.float64
-    cast = "" if dtype is None else _arguments.dtype_choice("dtype", dtype, *floats)
+    cast = "" if dtype is None else _arguments.dtype_choice("dtype", dtype, *_arguments.FLOATS)
     globs = [] if names is None else _arguments.globs("names", names)
     if names is not None and not globs:
         raise InvalidArgument("names is empty; None takes every tensor")

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import atexit
-import logging
 import os
 import threading
 from typing import Protocol
 
 import torch
 
-from ema_sidecar._errors import Error
+from ema_sidecar._errors import Error, logger
 
 
 class Tracker(Protocol):
+    """What is asked of a `TrackerCore`, by layers below that."""
+
     def close(self) -> None: ...
     def wait(self) -> None: ...
-    def _end_loan(self) -> None: ...
-    def _end_loan_of(self, tensors: list[torch.Tensor]) -> None: ...
-    def _prepare_for_exit(self) -> None: ...
-    def _disown(self) -> None: ...
+    def end_loan(self) -> None: ...
+    def end_loan_of(self, tensors: list[torch.Tensor]) -> None: ...
+    def prepare_for_exit(self) -> None: ...
+    def disown(self) -> None: ...
 
 
 # By address and model name. A tracker stays open until it is closed, referenced or not, so that
@@ -46,32 +47,32 @@ def close_abandoned() -> None:
         try:
             _abandoned.pop().close()
         except Error as error:
-            logging.getLogger("ema_sidecar").error("%s", error)
+            logger.error("%s", error)
 
 
 def end_loans(tensors: list[torch.Tensor]) -> None:
     """Call it before writing to `tensors`."""
     for tracker in list(by_name.values()):
-        tracker._end_loan_of(tensors)
+        tracker.end_loan_of(tensors)
 
 
 def end_every_loan() -> None:
     for tracker in list(by_name.values()):
-        tracker._end_loan()
+        tracker.end_loan()
 
 
 def _at_exit() -> None:
     for tracker in list(by_name.values()):
         try:
-            tracker._prepare_for_exit()
+            tracker.prepare_for_exit()
         except Error as error:
-            logging.getLogger("ema_sidecar").error("%s", error)
+            logger.error("%s", error)
 
 
 def _in_forked_child() -> None:
     in_call.clear()
     while by_name:
-        by_name.popitem()[1]._disown()
+        by_name.popitem()[1].disown()
 
 
 atexit.register(_at_exit)

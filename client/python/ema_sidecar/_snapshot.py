@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
 from collections.abc import Sequence
 
 import torch
 
-from ema_sidecar import _native, _open_trackers
-from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, Mismatch
-from ema_sidecar._torch import _entries, _quantized, _shards
-from ema_sidecar._torch._values import holds, overflows
+from ema_sidecar import _native
+from ema_sidecar._errors import AverageWarning, Error
+from ema_sidecar._torch import _entries, _loading, _shards
 
 
 class Snapshot:
@@ -61,7 +59,7 @@ class Snapshot:
         native = self._open()
         if native.deferred:
             native = self._native = native.fetch([])
-        return _shards.distribute(self._own, tensors_of(native))
+        return _shards.distribute(self._own, _loading.tensors_of(native))
 
     def load_into(self, module: _entries.Source) -> None:
         """Copies the average into a module or a mapping, on any device and of any float dtype.
@@ -74,7 +72,7 @@ class Snapshot:
             Mismatch: Any other name, a shape or a kind of dtype differs.
             InvalidArgument: A value is too large for the module's dtype.
         """
-        _entries.write(module, prepare_load(self._open(), module))
+        _loading.write(module, _loading.prepare_load(self._open(), module))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, whole or not at all."""
@@ -99,88 +97,12 @@ class Snapshot:
         return self._native
 
 
-def _to_tensor(served: _native.Served) -> torch.Tensor:
-    names, dtype_name, shape, _, memory, offset = served
-    dtype = getattr(torch, dtype_name, None)
-    if not isinstance(dtype, torch.dtype):
-        raise Mismatch(f'tensor "{names[0]}" has dtype {dtype_name}, which PyTorch does not know')
-    if 0 in shape:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    # Each tensor gets a storage of its own, so that saving one does not save them all.
-    flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset)
-    return flat if len(shape) == 1 else flat.view(shape)
+def moving_values(snapshot: Snapshot, target: _entries.Source) -> dict[str, torch.Tensor]:
+    """What `Snapshot.load_into` would write, by name, apart from the tensors that never move."""
+    pairs = _loading.prepare_load(snapshot._open(), target, skip_constants=True)
+    return {entry.name: value for entry, value in pairs}
 
 
-def tensors_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
-    tensors = {}
-    for served in native.tensors():
-        if served[3] != _native.Rule.ignore:
-            tensors.update(dict.fromkeys(served[0], _to_tensor(served)))
-    return tensors
-
-
-def _targets(served: set[str], target: _entries.Source) -> list[_entries.Entry]:
-    """The target's tensors, under the names that the snapshot has for them."""
-    entries = _quantized.taken_apart(_shards.local_entries(target), lambda name: name not in served)
-    if served == {entry.name for entry in entries}:
-        return entries
-    # An imported file may have just one of a tied tensor's names.
-    filled = {id(entry.tensor) for entry in entries if entry.name in served}
-    entries = [e for e in entries if e.name in served or id(e.tensor) not in filled]
-    unknown = served - {entry.name for entry in entries}
-    if not unknown or not isinstance(target, torch.nn.Module):
-        return entries
-    # A drop-in may track a list of parameters, or buffers that are not persistent.
-    unsaved = [entry for entry in _entries.members_of(target) if entry.name in unknown]
-    return _entries.at_positions(target, served) or entries + unsaved
-
-
-def prepare_load(
-    native: _native.Snapshot, target: _entries.Source, *, skip_constants: bool = False
-) -> list[tuple[_entries.Entry, torch.Tensor]]:
-    """Makes every check and ends every loan, and returns what is then safe to write."""
-    served = native.tensors()
-    entries = _targets({name for one in served for name in one[0]}, target)
-    for entry in entries:
-        if entry.problem:
-            raise InvalidArgument(f'tensor "{entry.name}" cannot be loaded into: {entry.problem}')
-    parts = [entry.spec for entry in entries if entry.part]
-    if parts or native.deferred:
-        native = native.fetch(parts)
-        served = native.tensors()
-    values, once = [], _native.Rule.once
-
-    def refusal(entry: _entries.Entry, why: str) -> InvalidArgument:
-        return InvalidArgument(f'model "{native.model}": tensor "{entry.name}"{why}')
-
-    by_name = {name: one for one in served for name in one[0] if one[3] != _native.Rule.ignore}
-    specs = [
-        _entries.spec_of(e.name, _to_tensor(by_name[e.name]))
-        if _quantized.is_description(e) and e.name in by_name
-        else e.spec
-        for e in entries
-    ]
-    for entry, index in zip(entries, native.match(specs), strict=True):
-        if index is None or (skip_constants and served[index][3] == once):
-            continue
-        if problem := _entries.why_unreadable(entry.tensor):
-            raise refusal(entry, f" cannot be loaded into: {problem}")
-        value = _to_tensor(served[index])
-        # A tracker would take any write to a frozen tensor for a change.
-        if served[index][3] == once and _open_trackers.by_name and holds(entry.tensor, value):
-            continue
-        if entry.role == _native.Role.quantized and value.dtype != entry.tensor.dtype:
-            # Rounded tables would change the weights, so only a model that has them can go on.
-            if torch.allclose(entry.tensor.to("cpu", value.dtype), value, 0, 0, equal_nan=True):
-                continue
-            raise refusal(entry, " is of a quantized weight, so take the snapshot with no dtype")
-        if _quantized.is_description(entry):
-            if (writes := _quantized.description_writes(entry, value, entries)) is None:
-                raise refusal(entry, " describes another kind of quantization than the model's")
-            values += writes
-            continue
-        if overflows(value, entry.tensor.dtype):
-            raise refusal(entry, f": a value overflows {entry.tensor.dtype}")
-        values.append((entry, value))
-    _open_trackers.end_loans([entry.tensor for entry, _ in values])
-    return values
+def ignored_names(snapshot: Snapshot) -> set[str]:
+    served = snapshot._open().tensors()
+    return {name for one in served if one[3] == _native.Rule.ignore for name in one[0]}

@@ -18,7 +18,7 @@ from ema_sidecar._schedules import PowerFunction
 from ema_sidecar._snapshot import Snapshot
 from ema_sidecar._stats import ModelStats
 from ema_sidecar._torch import _entries, _shards
-from ema_sidecar._torch._swap import Kept, swap
+from ema_sidecar._torch._swap import KeptWeights, Swap
 
 Model = TypeVar("Model", bound=_entries.Source)
 
@@ -127,7 +127,7 @@ def sweep(
     points: list[SweepPoint] = []
     best: tuple[SweepPoint, Snapshot] | None = None
 
-    @swap(model, _keep_all, [])
+    @Swap(lambda: KeptWeights(model, []), _keep_all)
     def score_all() -> None:
         nonlocal step, best
         for some in passes:
@@ -198,6 +198,6 @@ def _passes(widths: list[float], stats: ModelStats, at_once: int | None) -> list
     return [widths[first : first + at_once] for first in range(0, len(widths), at_once)]
 
 
-def _keep_all(kept: Kept) -> None:
+def _keep_all(kept: KeptWeights) -> None:
     entries = _shards.local_entries(kept.source)
     kept.keep(entry for entry in entries if not _entries.why_unreadable(entry.tensor))

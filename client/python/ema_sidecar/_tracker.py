@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import sys
-import threading
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, cast
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NoReturn
 
 import torch
 
-from ema_sidecar import _arguments, _native, _open_trackers, _programs
-from ema_sidecar._client import Client
-from ema_sidecar._credentials import Credentials, native_credentials
-from ema_sidecar._distributed._following import Following, describe
+from ema_sidecar._credentials import Credentials
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._distributed._seat import Seat
-from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch
-from ema_sidecar._schedules import Schedule, by_track, to_native
-from ema_sidecar._snapshot import Snapshot, prepare_load
-from ema_sidecar._torch import _entries, _modes, _optimizers
-from ema_sidecar._torch._swap import Kept, Temporary, swap
+from ema_sidecar._errors import Error, Mismatch, logger
+from ema_sidecar._schedules import Schedule
+from ema_sidecar._snapshot import Snapshot, moving_values
+from ema_sidecar._torch import _entries, _optimizers
+from ema_sidecar._torch._swap import KeptWeights, Swap
 from ema_sidecar._torch._weights import Weights
-from ema_sidecar._tracking import _deltas, _fence, _state
-
-if TYPE_CHECKING:
-    from torch.utils.hooks import RemovableHandle
-
-_Result = TypeVar("_Result")
-_logger = logging.getLogger("ema_sidecar")
-_IDLE_LOAN_POLL_SECONDS = 0.2
-_DEEPSPEED_ADVICE = "; under DeepSpeed, pass the engine or the optimizer that initialize() returns"
+from ema_sidecar._tracking import _deltas
+from ema_sidecar._tracking._settings import Settings
+from ema_sidecar._tracking._swap_in import swap_in
+from ema_sidecar._tracking._tracker_core import TrackerCore
 
 
 class Tracker:
@@ -92,85 +78,39 @@ class Tracker:
         timeout: float | None = 30,
         credentials: Credentials | None = None,
     ) -> None:
-        choice = _arguments.choice
-        frozen = choice("frozen", frozen, "once", "copy", "average", "ignore")
-        if_exists = choice("if_exists", if_exists, "error", "resume", "replace")
-        self._inbox = _native.Inbox()
-        options = _native.TrackerOptions(
-            _arguments.optional_text("address", address),
-            _arguments.seconds("timeout", timeout),
-            _arguments.dtype_choice("shadow_dtype", shadow_dtype, torch.float32, torch.float64),
-            choice("on_error", on_error, "raise", "continue") == "raise",
-            self._inbox,
+        settings = Settings(
+            optimizer=optimizer,
+            address=address,
+            transport=transport,
+            shadow_device=shadow_device,
+            shadow_dtype=shadow_dtype,
+            buffers=buffers,
+            frozen=frozen,
+            copy_names=copy_names,
+            ignore_names=ignore_names,
+            if_exists=if_exists,
+            on_error=on_error,
+            timeout=timeout,
+            credentials=credentials,
         )
-        options.set_credentials(native_credentials(credentials))
-        options.name = _arguments.text("name", name)
-        options.tracks = _tracks(schedule)
-        schedules = by_track(schedule)
-        self._is_archived = any(one._archiving() for one in schedules.values())
-        self._everys = {track: one.every for track, one in schedules.items()}
-        options.transport = _native.Transport[_arguments.transport(transport).replace("-", "_")]
-        options.shadow_device = _arguments.optional_device("shadow_device", shadow_device)
-        options.rules = _native.RuleOptions(
-            _native.Rule[choice("buffers", buffers, "average", "copy")],
-            _native.Rule[frozen],
-            _arguments.globs("copy_names", copy_names),
-            ignored := _arguments.globs("ignore_names", ignore_names),
-        )
-        options.if_exists = _native.IfExists[if_exists]
-        options.threads = torch.get_num_threads()
-        options.daemon_program = _programs.daemon()
-        guards = [] if optimizer is None else _optimizers.guards(optimizer)
-
-        client = Client(address, timeout, credentials=credentials)
-        self._key = (client.address, name)
-        self._shadow_dtype = shadow_dtype
-        self._weights = self._prepare(source, options)
-        if frozen != "ignore":
-            self._weights.stores_frozen = lambda one: not _native.matches_any(ignored, one)
-        self._lock = threading.RLock()
-        self._hooks: list[RemovableHandle] = []
-        self._swaps: list[Kept] = []
-        self._closed = threading.Event()
-        self._loan_thread: threading.Thread | None = None
-
-        old = _open_trackers.by_name.get(self._key)
-        if old is not None and if_exists != "resume":
-            options.if_exists = _native.IfExists.replace
-        if old is not None:
-            with contextlib.suppress(Error):
-                old.wait()
-        # The old one is closed only now, so that a mistake in the arguments costs nothing.
-        self._leading: Seat | None = None
-        seat = self._take_seat(client, dict(schedules))
-        self._native: _state.AnyTracker = self._open(client, options, seat)
-        self._resumed_at = seat.furthest_step() if seat and if_exists == "resume" else 0
-        if old is not None:
-            with contextlib.suppress(Error):
-                old.close()
-        _open_trackers.by_name[self._key] = self
-        if guards:
-            self.attach(guards)
-        if old is not None:
-            fate = "taken over" if if_exists == "resume" else "replaced"
-            message = f'model "{name}": its tracker in this process was closed and {fate}'
-            warnings.warn(message, AverageWarning, stacklevel=2)
+        self._core = TrackerCore(Weights(source), name, schedule, settings, Ranks.of_job())
+        if settings.optimizer:
+            self.attach(settings.optimizer)
 
     @property
     def name(self) -> str:
         """The model's name."""
-        return self._key[1]
+        return self._core.name
 
     @property
     def address(self) -> str:
         """The daemon's address."""
-        return self._key[0]
+        return self._core.address
 
     @property
     def step(self) -> int:
         """The last step that was pushed."""
-        with self._lock:
-            return max(self._native.step, self._resumed_at)
+        return self._core.step
 
     def push(
         self,
@@ -192,9 +132,7 @@ class Tracker:
             Mismatch: A tensor's name, shape or dtype is not as registered. See `refresh`.
             Unavailable: The daemon is gone or hung, and ``on_error`` is ``"raise"``.
         """
-        if self._swaps:
-            self._refuse_push()
-        self._call(self._native.push, *_push_arguments(step, decay, samples))
+        self._core.push(step, decay, samples)
 
     def push_delta(
         self,
@@ -217,11 +155,7 @@ class Tracker:
             Mismatch: A name, a shape or a kind of dtype is not the model's.
             InvalidArgument: A row is out of range, or the tensor is stored once.
         """
-        if self._swaps:
-            self._refuse_push()
-        alive: list[torch.Tensor] = []
-        native = _deltas.to_native(deltas, alive)
-        self._call(self._native.push_delta, native, *_push_arguments(step, decay, samples))
+        self._core.push_delta(deltas, step, decay, samples)
 
     def attach(self, optimizer: _optimizers.Optimizers) -> None:
         """Turns lending on for the parameters of one more optimizer, or of several.
@@ -229,59 +163,40 @@ class Tracker:
         A hook on each calls `fence` before it steps. A loop that no hook can guard passes
         ``"manual"``, and calls `fence` itself before it writes to any parameter.
         """
-        with self._lock:
-            if self._closed.is_set():
-                raise Error(f'model "{self.name}": its tracker is closed')
-            for one in _optimizers.guards(optimizer):
-                if one in self._weights.fences:
-                    continue
-                if not isinstance(one, str):
-                    self._hooks.append(_fence.install(one, self.fence))
-                self._weights.fences.append(one)
-            _modes.watch(self._weights.fences)
-            if not self._weights.is_guarded():
-                _logger.warning(
-                    'model "%s": the optimizer has none of its parameters, so all are copied%s',
-                    self.name,
-                    _DEEPSPEED_ADVICE if "deepspeed" in sys.modules else "",
-                )
-            if self._loan_thread is None:
-                self._loan_thread = threading.Thread(
-                    target=self._end_idle_loans, name="ema-sidecar-loans", daemon=True
-                )
-                self._loan_thread.start()
+        self._core.attach(optimizer, self.fence)
 
     def fence(self) -> None:
         """Ends the current loan, after which the weights may be written."""
-        self._call(self._native.fence)
+        self._core.fence()
 
     def wait(self) -> None:
         """Returns once every push has been applied."""
-        self._call(self._native.wait)
+        self._core.wait()
 
     def snapshot(self, track: str | None = None) -> Snapshot:
         """Returns a track's average, by default the first's, with every earlier push in it."""
-        native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
-        return Snapshot(native, self._sharded())
+        return self._core.snapshot(track)
 
-    def use_average(self, track: str | None = None) -> Temporary:
+    def use_average(self, track: str | None = None) -> Swap:
         """A context that swaps the average into the model, and the training weights back.
 
         They come back whole after an exception or Ctrl-C too. It holds a copy of them in host
         memory meanwhile. A push inside it raises.
         """
 
-        def begin(kept: Kept) -> None:
-            native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
+        core = self._core
+
+        def read() -> dict[str, torch.Tensor]:
+            snapshot = core.snapshot(track)
             try:
-                averages = prepare_load(native, kept.source, skip_constants=True)
+                return moving_values(snapshot, core.weights.source)
             except Mismatch as error:
                 raise Mismatch(f"{error}; refresh() adopts the model as it now is") from None
-            self._end_loan()
-            kept.keep(entry for entry, _ in averages)
-            _entries.write(kept.source, averages)
 
-        return swap(self._weights.source, begin, self._swaps)
+        return Swap(
+            lambda: KeptWeights(core.weights.source, core.swaps),
+            lambda kept: swap_in(kept, read, core.end_loan, Ranks()),
+        )
 
     def refresh(self) -> None:
         """Adopts the model as it now is, after tensors have come, gone or changed their shape.
@@ -293,7 +208,7 @@ class Tracker:
         Raises:
             Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
         """
-        self._refresh()
+        self._core.refresh()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns every track and the step, with every earlier push in them.
@@ -304,18 +219,7 @@ class Tracker:
         Raises:
             Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
         """
-        self._call(self._native.check_frozen)
-        try:
-            return self._call(_state.save, self._native, self._sharded(), self._is_archived)
-        except AlreadyExists:
-            # torch.distributed.checkpoint needs a state to load into, before it can load one.
-            if Ranks.of_job().count == 1:
-                raise
-            entries = self._weights.entries()
-            state = _state.before_first_push(
-                self._native, entries, self._everys, self._shadow_dtype
-            )
-            return state | {"lineage": ""} if self._is_archived else state
+        return self._core.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the averages and the step with saved ones, also with earlier ones.
@@ -327,9 +231,7 @@ class Tracker:
         Raises:
             Mismatch: The state has other tracks or tensors.
         """
-        with self._announcing():
-            self._call(_state.load, self._native, state, self._shadow_dtype, self._weights.entries)
-        self._resumed_at = 0
+        self._core.load_state_dict(state)
 
     def close(self) -> None:
         """Waits for the pushes, ends the run, and moves lent weights back to ordinary memory.
@@ -340,7 +242,7 @@ class Tracker:
             Unavailable: The daemon is gone, and ``on_error`` is ``"raise"``. It names the steps
                 that are lost.
         """
-        self._close(failed=False)
+        self._core.close()
 
     def __enter__(self) -> Tracker:
         return self
@@ -351,9 +253,9 @@ class Tracker:
             self.close()
             return
         try:
-            self._close(failed=True)
+            self._core.close(failed=True)
         except Error as second:
-            _logger.error("%s", second)
+            logger.error("%s", second)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Tracker cannot be pickled or copied; save its state_dict() instead")
@@ -361,148 +263,7 @@ class Tracker:
     def __repr__(self) -> str:
         return f"Tracker(name={self.name!r}, address={self.address!r}, step={self.step})"
 
-    def _prepare(self, source: _entries.Source, options: _native.TrackerOptions) -> Weights:
-        """A subclass's turn to change the options, or what is read."""
-        return Weights(source)
 
-    def _take_seat(self, client: Client, description: object) -> Seat | None:
-        """Returns None if this rank has the model to itself."""
-        return Ranks.of_job().take_seat(client, self.name, description, self._weights)
-
-    def _open(
-        self, client: Client, options: _native.TrackerOptions, seat: Seat | None
-    ) -> _state.AnyTracker:
-        if seat is not None and not seat.leads:
-            self._weights.scan()
-            return Following(seat, client, self._everys)
-        if seat is not None:
-            options.set_shard(seat.shard, seat.shards, seat.job_id)
-            self._leading = seat
-        with self._announcing():
-            try:
-                self._native = self._call(_native.Tracker, self._weights, options)
-            except Mismatch:
-                # A run that an earlier release began has the tables of a base that it ignores.
-                if not self._weights.count_tables_as_buffers():
-                    raise
-                self._native = self._call(_native.Tracker, self._weights, options)
-        return self._native
-
-    def _announcing(self) -> contextlib.AbstractContextManager[None]:
-        """For what begins a run, which the ranks that follow this one wait for."""
-        if self._leading is None:
-            return contextlib.nullcontext()
-        return self._leading.announcing(lambda: describe(cast(_native.Tracker, self._native)))
-
-    def _refresh(self) -> list[str]:
-        """Returns the names of the tensors that have changed, in the rank that pushes."""
-        with self._announcing():
-            names = self._call(self._native.refresh)
-        if isinstance(self._native, Following):
-            self._weights.scan()
-        return names
-
-    def _refuse_push(self) -> NoReturn:
-        raise Error(f'model "{self.name}": the model holds its average, which must not be pushed')
-
-    def _sharded(self) -> list[_entries.Entry]:
-        return [entry for entry in self._weights.scanned if entry.owner is not None]
-
-    def _call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Makes a native call, and then passes on what the tracker had to say."""
-        with self._lock:
-            try:
-                _open_trackers.in_call.add(self)
-                return function(*arguments)
-            finally:
-                _open_trackers.in_call.discard(self)
-                for kind, text in self._inbox.take():
-                    if kind == _native.NoticeKind.warning:
-                        warnings.warn(text, AverageWarning, stacklevel=3)
-                    else:
-                        quiet = kind == _native.NoticeKind.info
-                        _logger.log(logging.INFO if quiet else logging.WARNING, "%s", text)
-
-    def _close(self, *, failed: bool) -> None:
-        def check_and_close() -> None:
-            try:
-                if not failed:
-                    self._native.check_frozen()
-            finally:
-                self._native.close(failed)
-
-        with self._lock:
-            if self._closed.is_set():
-                return
-            try:
-                self._call(check_and_close)
-            finally:
-                # It is still open if a signal handler called this from within another call.
-                if self._native.closed:
-                    self._detach()
-                    self._join_loan_thread()
-
-    def _detach(self) -> None:
-        _open_trackers.in_call.discard(self)
-        self._closed.set()
-        while self._hooks:
-            self._hooks.pop().remove()
-        if _open_trackers.by_name.get(self._key) is self:
-            del _open_trackers.by_name[self._key]
-
-    def _end_idle_loans(self) -> None:
-        """Lets readers see the last step of a trainer that has paused, and so runs no fence."""
-        while not self._closed.wait(_IDLE_LOAN_POLL_SECONDS):
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._native.end_idle_loan()
-                finally:
-                    self._lock.release()
-
-    def _join_loan_thread(self) -> None:
-        """Or it could drop the last reference to the tracker while Python exits, which aborts."""
-        if self._loan_thread is not None and self._loan_thread is not threading.current_thread():
-            self._loan_thread.join()
-
-    def _end_loan(self) -> None:
-        self._call(self._native.end_loan)
-
-    def _end_loan_of(self, tensors: list[torch.Tensor]) -> None:
-        if self._weights.overlaps(tensors):
-            self._end_loan()
-
-    def _prepare_for_exit(self) -> None:
-        self._closed.set()
-        self._join_loan_thread()
-        self._call(self._native.prepare_for_exit)
-
-    def _disown(self) -> None:
-        """In a forked child, where the thread that held a lock may not exist."""
-        self._lock = threading.RLock()
-        self._closed = threading.Event()
-        self._detach()
-
-
-def _push_arguments(
-    step: int | None, decay: float | Mapping[str, float] | None, samples: int | None
-) -> tuple[int | None, float | None, dict[str, float], int | None]:
-    decays: dict[str, float] = {}
-    if decay is not None and isinstance(decay, Mapping):
-        decays = {
-            _arguments.text("a track's name", track): _arguments.number("decay", value)
-            for track, value in decay.items()
-        }
-        decay = None
-    return (
-        _arguments.optional_integer("step", step),
-        _arguments.optional_number("decay", decay),
-        decays,
-        _arguments.optional_integer("samples", samples),
-    )
-
-
-def _tracks(schedule: Schedule | Mapping[str, Schedule]) -> list[_native.TrackSpec]:
-    return [
-        _native.TrackSpec(_arguments.text("a track's name", name), to_native(one))
-        for name, one in by_track(schedule).items()
-    ]
+def core_of(tracker: Tracker) -> TrackerCore:
+    """For what builds on a user's tracker, and needs more than its public methods."""
+    return tracker._core

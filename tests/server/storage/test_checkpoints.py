@@ -13,6 +13,10 @@ import pytest
 import torch
 
 import ema_sidecar as es
+from ema_sidecar._distributed._ranks import Ranks
+from ema_sidecar._torch._weights import Weights
+from ema_sidecar._tracking._settings import Settings
+from ema_sidecar._tracking._tracker_core import TrackerCore
 from harness import BIN, emactl, wait_until
 from oracle import Oracle
 
@@ -46,9 +50,9 @@ class Run:
 
 
 class Transient(es.Tracker):
-    def _prepare(self, source, options):
-        options.transient = True
-        return super()._prepare(source, options)
+    def __init__(self, source, name, schedule, **options):
+        settings = Settings(transient=True, **options)
+        self._core = TrackerCore(Weights(source), name, schedule, settings, Ranks())
 
 
 @pytest.fixture

@@ -104,8 +104,6 @@ class Ranks:
         self, value: torch.Tensor | None, like: torch.Tensor, buffer: torch.Tensor
     ) -> torch.Tensor:
         """Returns the main process's `value`, which has the shape of `like`, on every rank."""
-        if self.count == 1 and value is not None:
-            return value
         used = buffer[: like.nbytes]  # As bytes, since no backend knows every dtype.
         shared = used.view(like.dtype).view(like.shape)
         if value is not None:

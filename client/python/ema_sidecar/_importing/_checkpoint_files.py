@@ -137,11 +137,9 @@ def _read_file(file: Path, trusted: bool) -> Mapping[Any, Any]:
 
 
 def _read_safetensors(file: Path) -> object:
-    try:
-        from safetensors import SafetensorError
-        from safetensors.torch import load_file
-    except ImportError as error:
-        raise Error("reading it takes the safetensors package; install that") from error
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
     try:
         return load_file(file)
     except SafetensorError as error:

@@ -17,8 +17,9 @@ from ema_sidecar._importing._checkpoint_layouts import OWN_STATE, SavedAverage, 
 from ema_sidecar._torch._differences import differences
 from ema_sidecar._torch._entries import Entry, Source, entries_of, parameters_for
 from ema_sidecar._torch._values import is_finite, overflows
-from ema_sidecar._tracker import Tracker
+from ema_sidecar._tracker import Tracker, core_of
 from ema_sidecar._tracking import _state
+from ema_sidecar._tracking._tracker_core import TrackerCore
 
 
 def import_checkpoint(
@@ -58,14 +59,14 @@ def import_checkpoint(
     if step is None:
         step = _step_in_config(Path(path))
     with _checkpoint_files.naming(path):
-        source = tracker._weights.source
+        core = core_of(tracker)
+        source = core.weights.source
         entries = {entry.name: entry for entry in entries_of(source)}
         bare = {_native.bare_name(name) for name in entries}
         place = _arguments.optional_text("key", key)
         saved = find_average(checkpoint, place, lambda name: _native.bare_name(name) in bare)
-        values, rules = _values(_named(saved, source, entries), saved, entries, tracker)
-        arguments = _step(saved, step), tracker._everys, values, rules, tracker._shadow_dtype
-        tracker._call(_state.load_averages, tracker._native, *arguments)
+        values, rules = _values(_named(saved, source, entries), saved, entries, core)
+        core.load_averages(_step(saved, step), values, rules)
 
 
 def _step_in_config(path: Path) -> int | None:
@@ -115,10 +116,10 @@ def _values(
     tensors: Mapping[str, Tensor],
     saved: SavedAverage,
     entries: Mapping[str, Entry],
-    tracker: Tracker,
+    tracker: TrackerCore,
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Returns what the tracker loads: each tensor's value and rule, under its first name."""
-    manifest = tracker._call(tracker._native.rules)
+    manifest = tracker.rules()
     if not manifest:
         raise Error(f'model "{tracker.name}": its tracker is closed')
     unused = dict(tensors)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -198,6 +198,11 @@ def at_positions(root: nn.Module, names: Collection[str]) -> list[Entry] | None:
     return [replace(entry, name=str(position)) for position, entry in enumerate(parameters)]
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = (inner for path, kind, inner in _WRAPPERS if is_instance(module, path, kind))
+    return unwrapped(getattr(module, name)) if (name := next(inner, None)) else module
+
+
 def _wrappers(modules: Iterable[nn.Module]) -> dict[int, str]:
     """By each wrapper's id, the attribute that holds what it wraps."""
     wrapped = {}
@@ -241,50 +246,3 @@ def why_unreadable(tensor: torch.Tensor) -> str:
     if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
         return "its storage has been freed"
     return ""
-
-
-def write(source: Source, values: list[tuple[Entry, torch.Tensor]]) -> None:
-    """Copies each value into its entry's tensor. An interrupt is raised after the last one."""
-    computed = {entry.key: value for entry, value in values if entry.place is None}
-    placed = {id(e.tensor): (e.tensor, value) for e, value in values[::-1] if e.place is not None}
-
-    def write_all() -> None:
-        write_each(left, overwrite)
-        for entry, _ in values:
-            _drop_caches(entry)
-        if computed and isinstance(source, nn.Module):
-            source.load_state_dict(computed, strict=False)
-
-    left = list(placed.values())
-    _native.complete(write_all)
-
-
-def write_each(
-    left: list[tuple[torch.Tensor, torch.Tensor]],
-    copy: Callable[[torch.Tensor, torch.Tensor], None],
-) -> None:
-    """Copies each value into its tensor, from the last. An interrupt waits until none is left."""
-
-    def go_on() -> None:
-        while left:
-            copy(*left[-1])
-            left.pop()
-        torch.clear_autocast_cache()  # It would go on computing with casts of the old values.
-
-    _native.complete(go_on)
-
-
-def overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    # Inference mode lets us write to every kind of tensor, and still counts the writes. An
-    # interrupt could leave it on if it were entered through torch.inference_mode, which is Python.
-    with torch._C._InferenceMode(True):
-        tensor.copy_(value)
-
-
-def _drop_caches(entry: Entry) -> None:
-    # ZeRO-3 keeps small parameters gathered, and would go on computing with the old values.
-    if is_partitioned(owner := cast(Any, entry.owner)):
-        owner.partition()
-    # torchao would cast the new values to float8 with the scale of the old ones.
-    if hasattr(wrapper := getattr(owner, "_local_tensor", entry.wrapper), "_precomputed_scale"):
-        cast(Any, wrapper)._precomputed_scale = None

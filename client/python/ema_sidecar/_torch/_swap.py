@@ -9,35 +9,109 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import ParamSpec, TypeAlias, TypeVar
+from typing import ParamSpec, TypeVar
 
 import torch
+from typing_extensions import Self
 
 from ema_sidecar import _native, _open_trackers
-from ema_sidecar._torch import _derived, _entries, _modes, _quantized, _shards
+from ema_sidecar._torch import _derived, _loading, _modes, _quantized, _shards
 from ema_sidecar._torch._entries import Entry, Source
 from ema_sidecar._torch._values import holds
 
-Step: TypeAlias = Callable[[], None]
-
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_Kept = TypeVar("_Kept", bound="Kept")
 _BUFFERS = _native.Role.buffer, _native.Role.exact_buffer
 _CONSTANT = _native.Role.frozen, _native.Role.quantized
 
 
 class Kept:
-    """Host copies of some of a model's tensors, by their keys in its ``state_dict``."""
+    """Host copies of the tensors that one swap has taken out. It is in `under_way` meanwhile."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, under_way: list[Kept]) -> None:
         self.values: dict[str, torch.Tensor] = {}
+        self._under_way = under_way
+
+    def enter(self, begin: Callable[[Self], None]) -> None:
+        self._under_way.append(self)
+        begin(self)
+
+    def put_back(self) -> None:
+        raise NotImplementedError
+
+    def undo(self) -> None:
+        """Undoes as much as was done."""
+        if self.values:
+            self.put_back()
+            self.values = {}
+        self._under_way[:] = [one for one in self._under_way if one is not self]
+
+
+class Swap(_native.Undoing):
+    """A context, or a decorator, after which a model has its own weights again, whatever happens.
+
+    Each use gives `begin` what `make` returns. It keeps tensors in that, and then overwrites them.
+    """
+
+    def __init__(self, make: Callable[[], _Kept], begin: Callable[[_Kept], None]) -> None:
+        kept = make()
+        super().__init__(lambda: kept.enter(begin), kept.undo)
+        self._again = functools.partial(Swap, make, begin)
+
+    def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+        @functools.wraps(function)
+        def inside(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
+            return self._again().around(lambda: function(*arguments, **keywords))
+
+        return inside
+
+
+class KeptWeights(Kept):
+    """Of a model, by the keys of its ``state_dict``. Its optimizer's modes act on these.
+
+    `on_undone` gets the names of those that were written during the swap, if there are any.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        under_way: list[Kept],
+        on_undone: Callable[[list[str]], None] | None = None,
+    ) -> None:
+        super().__init__(under_way)
+        self.source, self._on_undone = source, on_undone
+        self._derived: list[_derived.Derived] = []
+        self._written: list[str] | None = None
         # By key, each tensor itself, which tells it under another key too.
         self._originals: dict[str, weakref.ref[torch.Tensor]] = {}
         self._marks: dict[str, torch.Tensor | tuple[int, int]] = {}
         self._are_in_model = False  # For the length of one call.
 
-    def entries(self) -> list[Entry]:
+    def enter(self, begin: Callable[[Self], None]) -> None:
+        self._written = None
+        _modes.watch()
+        self._derived = list(_derived.derived_in(self.source))
+        _modes.swaps.append(self._call_on_own_weights)
+        super().enter(begin)
+        if self._on_undone is not None and self.values:
+            self._mark()
+
+    def put_back(self) -> None:
+        self._write()
+        _derived.recompute(self.source, self._derived)
+
+    def undo(self) -> None:
+        if self._written is None:
+            self._written = []  # Or an error here would come again, and keep the weights out.
+            self._written = self._written_since_mark()
+        super().undo()
+        _modes.swaps[:] = [one for one in _modes.swaps if one != self._call_on_own_weights]
+        names, self._written = self._written, []
+        if names and self._on_undone is not None:
+            self._on_undone(names)
+
+    def _entries(self) -> list[Entry]:
         """Looked up anew, since the model may have been moved, or a buffer replaced."""
         return [entry for entry in _shards.local_entries(self.source) if entry.key in self.values]
 
@@ -48,17 +122,16 @@ class Kept:
         self._originals = {key: weakref.ref(entry.original) for key, entry in by_key.items()}
         self.values = {key: copies[id(entry.tensor)] for key, entry in by_key.items()}
 
-    def mark(self) -> None:
-        """Has `written` tell of the writes from now on."""
-        self._marks = {entry.key: _mark_of(entry) for entry in self.entries()}
+    def _mark(self) -> None:
+        self._marks = {entry.key: _mark_of(entry) for entry in self._entries()}
 
-    def written(self) -> list[str]:
+    def _written_since_mark(self) -> list[str]:
         if not self._marks:
             return []
-        marks = ((e, self._marks[e.key]) for e in self.entries() if e.key in self._marks)
+        marks = ((e, self._marks[e.key]) for e in self._entries() if e.key in self._marks)
         return [entry.name for entry, mark in marks if _differs(entry, mark)]
 
-    def write(self) -> None:
+    def _write(self) -> None:
         if not self.values:
             return
         entries, values = _shards.local_entries(self.source), []
@@ -75,30 +148,30 @@ class Kept:
             ):
                 values.append((entry, value))
         _open_trackers.end_loans([entry.tensor for entry, _ in values])
-        _entries.write(self.source, values)
+        _loading.write(self.source, values)
 
-    def call_on_own_weights(self, call: Callable[[], object]) -> None:
+    def _call_on_own_weights(self, call: Callable[[], object]) -> None:
         """What `call` makes of the model's own weights is then what is put back."""
         if self._are_in_model:
             call()
             return
-        shown = Kept(self.source)
+        shown = KeptWeights(self.source, [])
 
         def take_own() -> None:
-            self.write()
+            self._write()
             self._are_in_model = True
 
         def begin() -> None:
-            shown.keep(self.entries())
+            shown.keep(self._entries())
             _native.complete(take_own)
 
         def undo() -> None:
             if self._are_in_model:
-                self.keep(self.entries())
+                self.keep(self._entries())
                 self._are_in_model = False
-            shown.write()
+            shown._write()
             if self._marks:
-                self.mark()
+                self._mark()
 
         _native.Undoing(begin, undo).around(call)
 
@@ -116,71 +189,6 @@ def _differs(entry: Entry, mark: torch.Tensor | tuple[int, int]) -> bool:
     if isinstance(mark, tuple):
         return entry.role not in _CONSTANT and _mark_of(entry) != mark
     return mark.shape == entry.tensor.shape and not holds(entry.tensor, mark.to(entry.tensor.dtype))
-
-
-class Temporary(_native.Undoing):
-    """A context, or a decorator, whose change is undone whatever happens.
-
-    For each use, `make` gives what makes the change and what undoes as much of it as was made.
-    """
-
-    def __init__(self, make: Callable[[], tuple[Step, Step]]) -> None:
-        super().__init__(*make())
-        self._make = make
-
-    def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-        @functools.wraps(function)
-        def inside(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
-            return Temporary(self._make).around(lambda: function(*arguments, **keywords))
-
-        return inside
-
-
-def swap(
-    source: Source,
-    begin: Callable[[Kept], None],
-    under_way: list[Kept],
-    on_undone: Callable[[list[str]], None] | None = None,
-) -> Temporary:
-    """`begin` keeps tensors, and then overwrites them. `under_way` has them until they are back.
-
-    `on_undone` gets the names of those that were written after `begin`, if there are any.
-    """
-
-    def make() -> tuple[Step, Step]:
-        kept = Kept(source)
-        derived: list[_derived.Derived] = []
-        written: list[str] | None = None
-
-        def enter() -> None:
-            nonlocal written
-            written = None
-            _modes.watch()
-            derived[:] = list(_derived.derived_in(source))
-            under_way.append(kept)
-            _modes.swaps.append(kept.call_on_own_weights)
-            begin(kept)
-            if on_undone is not None and kept.values:
-                kept.mark()
-
-        def undo() -> None:
-            nonlocal written
-            if written is None:
-                written = []  # So that an error here does not come again, and keep the weights out.
-                written = kept.written()
-            if kept.values:
-                kept.write()
-                _derived.recompute(source, derived)
-                kept.values = {}
-            _modes.swaps[:] = [one for one in _modes.swaps if one != kept.call_on_own_weights]
-            under_way[:] = [one for one in under_way if one is not kept]
-            names, written = written, []
-            if names and on_undone is not None:
-                on_undone(names)
-
-        return enter, undo
-
-    return Temporary(make)
 
 
 def own_weights(under_way: Sequence[Kept]) -> dict[str, torch.Tensor]:

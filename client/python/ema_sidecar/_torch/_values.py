@@ -4,11 +4,10 @@ import math
 
 import torch
 
+from ema_sidecar._arguments import FLOATS
+
 SAMPLE_SIZE = 64
-_AVERAGED = (
-    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    *(torch.complex64, torch.complex128),
-)
+_AVERAGED = *FLOATS, torch.complex64, torch.complex128
 
 
 def can_average(tensor: torch.Tensor) -> bool:

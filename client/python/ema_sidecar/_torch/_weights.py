@@ -12,7 +12,8 @@ from torch import nn
 
 from ema_sidecar import _native
 from ema_sidecar._torch import _cuda, _optimizers, _quantized, _shards, _storage
-from ema_sidecar._torch._entries import Entry, Source, overwrite, why_unreadable
+from ema_sidecar._torch._entries import Entry, Source, why_unreadable
+from ema_sidecar._torch._loading import overwrite
 
 _NEVER_LENT = _native.Role.buffer, _native.Role.exact_buffer, _native.Role.quantized
 

@@ -12,9 +12,9 @@ from ema_sidecar import _native
 from ema_sidecar._arguments import integer, text
 from ema_sidecar._distributed._following import Following
 from ema_sidecar._errors import Error, InvalidArgument
-from ema_sidecar._snapshot import tensors_of
 from ema_sidecar._torch import _shards
 from ema_sidecar._torch._entries import Entry, spec_of, why_unreadable
+from ema_sidecar._torch._loading import tensors_of
 from ema_sidecar._torch._values import overflows
 
 AnyTracker: TypeAlias = _native.Tracker | Following
@@ -25,14 +25,15 @@ FILE_NAME = "ema_sidecar.pt"
 _PROGRESS = ("step", "samples", "samples_at_start")
 
 
-def save(tracker: AnyTracker, sharded: Sequence[Entry], archived: bool) -> dict[str, Any]:
+def by_name(rules: Iterable[tuple[list[str], _native.Rule]]) -> dict[str, str]:
+    """The rules as a state has them, with none for a tensor that is left out."""
+    ignore = _native.Rule.ignore
+    return {name: rule.name for names, rule in rules if rule != ignore for name in names}
+
+
+def save(tracker: AnyTracker, sharded: Sequence[Entry]) -> dict[str, Any]:
     step, samples, saved = tracker.save_state()
-    rules = {
-        name: rule.name
-        for names, _, _, rule, _, _ in saved[0][0].tensors()
-        for name in names
-        if rule != _native.Rule.ignore
-    }
+    rules = by_name((served[0], served[3]) for served in saved[0][0].tensors())
     tracks = {}
     constants: dict[str, torch.Tensor] = {}
     for snapshot, schedule in saved:
@@ -44,29 +45,30 @@ def save(tracker: AnyTracker, sharded: Sequence[Entry], archived: bool) -> dict[
             **dict(zip(_PROGRESS, snapshot.progress, strict=True)),
             "tensors": tensors | constants,
         }
-    state = {"format": FORMAT, "step": step, "samples": samples, "rules": rules, "tracks": tracks}
-    # torch.distributed.checkpoint refuses a checkpoint that lacks a key of the state it loads into.
-    return state | {"lineage": saved[0][0].lineage} if archived else state
+    return _whole(step, samples, rules, tracks, saved[0][0].lineage)
 
 
 def before_first_push(
-    tracker: AnyTracker, entries: Sequence[Entry], tracks: Iterable[str], shadow_dtype: torch.dtype
+    entries: Sequence[Entry], rules: Mapping[str, str], tracks: Iterable[str], dtype: torch.dtype
 ) -> dict[str, Any]:
-    """What `save` would give if the weights had been registered. It needs no daemon."""
-    rules = {name: rule.name for names, rule in tracker.rules() for name in names}
-    entries = [entry for entry in entries if rules.get(entry.name, "ignore") != "ignore"]
+    """What `save` would give if the weights had been registered, with a shadow of `dtype`."""
+    entries = [entry for entry in entries if entry.name in rules]
 
     def track() -> dict[str, Any]:
         tensors = {}
         for entry in entries:
-            dtype = _stored_dtype(entry.tensor, rules[entry.name], shadow_dtype)
-            tensors[entry.name] = entry.tensor.detach().to("cpu", dtype, copy=True).contiguous()
+            stored = _stored_dtype(entry.tensor, rules[entry.name], dtype)
+            tensors[entry.name] = entry.tensor.detach().to("cpu", stored, copy=True).contiguous()
         progress = dict.fromkeys(_PROGRESS, 0)
         return {"schedule": "", **progress, "tensors": _shards.distribute(entries, tensors)}
 
-    rules = {entry.name: rules[entry.name] for entry in entries}
-    saved = {name: track() for name in tracks}
-    return {"format": FORMAT, "step": 0, "samples": 0, "rules": rules, "tracks": saved}
+    own_rules = {entry.name: rules[entry.name] for entry in entries}
+    return _whole(0, 0, own_rules, {name: track() for name in tracks}, "")
+
+
+def _whole(step: int, samples: int, rules: object, tracks: object, lineage: str) -> dict[str, Any]:
+    state = {"format": FORMAT, "step": step, "samples": samples, "rules": rules, "tracks": tracks}
+    return state | {"lineage": lineage}
 
 
 def _stored_dtype(tensor: torch.Tensor, rule: str, shadow_dtype: torch.dtype) -> torch.dtype:

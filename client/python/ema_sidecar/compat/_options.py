@@ -6,6 +6,7 @@ import torch
 
 from ema_sidecar import _arguments
 from ema_sidecar._torch import _optimizers
+from ema_sidecar._tracking._settings import Settings
 
 
 class Options(TypedDict, total=False):
@@ -21,22 +22,12 @@ class Options(TypedDict, total=False):
     timeout: float | None
 
 
-def checked(options: Options) -> dict[str, Any]:
-    """Fills in the defaults. A mistake shows here, and not a training step later."""
+def checked(options: Options) -> tuple[str | None, Settings]:
+    """Returns the name, and the rest. A mistake shows here, and not a training step later."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given: dict[str, Any] = dict(options)
-    name, optimizer = given.get("name"), given.get("optimizer")
-    choice = _arguments.choice
-    shadow_dtype = given.get("shadow_dtype", torch.float32)
-    _arguments.dtype_choice("shadow_dtype", shadow_dtype, torch.float32, torch.float64)
-    return {
-        "address": _arguments.optional_text("address", given.get("address")) or None,
-        "name": None if name is None else _arguments.text("name", name),
-        "optimizer": [] if optimizer is None else _optimizers.guards(optimizer),
-        "transport": _arguments.transport(given.get("transport", "auto")),
-        "shadow_device": _arguments.optional_device("shadow_device", given.get("shadow_device")),
-        "shadow_dtype": shadow_dtype,
-        "if_exists": choice("if_exists", given.get("if_exists", "error"), "error", "replace"),
-        "timeout": _arguments.seconds("timeout", given.get("timeout", 30)),
-    }
+    if (name := given.pop("name", None)) is not None:
+        _arguments.text("name", name)
+    _arguments.choice("if_exists", given.get("if_exists", "error"), "error", "replace")
+    return name, Settings(**given, await_state=True, transient=name is None)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -15,12 +14,12 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ema_sidecar import _open_trackers
-from ema_sidecar._errors import AverageWarning, InvalidArgument
+from ema_sidecar._errors import AverageWarning, InvalidArgument, logger
 from ema_sidecar._importing import _checkpoint_files
 from ema_sidecar._schedules import Constant, Ramp, Schedule
-from ema_sidecar._torch import _entries
+from ema_sidecar._torch import _loading
 from ema_sidecar._torch._differences import differences
-from ema_sidecar._torch._swap import Temporary
+from ema_sidecar._torch._swap import Swap
 from ema_sidecar.compat import _curves
 from ema_sidecar.compat._core._averager import Average, DropIn
 from ema_sidecar.compat._core._live import Incompatible, Rules
@@ -38,7 +37,6 @@ __all__ = [
 ]
 
 EMA_CHECKPOINT_KEY = "ema"
-_logger = logging.getLogger("ema_sidecar")
 
 
 class _Untracked(Incompatible, KeyError):
@@ -101,8 +99,6 @@ def _as_typed(decay: float) -> float:
 class EMATracker(DropIn):
     """Averages the trainable parameters. Takes the original's arguments and the `Options`."""
 
-    _swapped_out: Sequence[Tensor] = ()
-
     def __init__(
         self,
         model: HasNamedParameters,
@@ -136,20 +132,15 @@ class EMATracker(DropIn):
         self._average.update(self._weights, decay, self._schedule, rules, step)
         self.num_updates += 1
 
-    def applied_params(self, model: HasNamedParameters) -> Temporary:
+    def applied_params(self, model: HasNamedParameters) -> Swap:
         """A context that swaps the average in, and the training weights back whatever happens."""
 
-        def swap_in(trained: list[Tensor]) -> None:
-            if self._in_context:
+        def swap_in(_: object) -> None:
+            if len(self._average.swaps) > 1:
                 raise RuntimeError("Cannot nest EMA contexts")
-            self._swapped_out = trained
             self.copy_to(model)
 
         return swapping(self._average, model.parameters, swap_in)
-
-    @property
-    def _in_context(self) -> bool:
-        return bool(self._swapped_out)
 
     def copy_to(self, model: HasNamedParameters) -> None:
         """Writes the average into the model's trainable parameters."""
@@ -216,7 +207,7 @@ class EMATracker(DropIn):
             )
         _open_trackers.end_loans([parameters[name] for name in names if is_plain(parameters[name])])
         values = state["ema_params"]
-        _entries.write_each(
+        _loading.write_each(
             [(parameters[k], values[short]) for k, short in names.items()], overwrite
         )
         return True
@@ -269,9 +260,9 @@ def load_ema_params_if_available(
     """As `EMATracker.copy_params_from_state`, for a whole checkpoint. It logs what it has done."""
     state = checkpoint.get(EMA_CHECKPOINT_KEY, {})
     if not EMATracker.copy_params_from_state(state, model):
-        _logger.info("%s does not contain EMA weights, so the model keeps its own", checkpoint_path)
+        logger.info("%s does not contain EMA weights, so the model keeps its own", checkpoint_path)
         return False
-    _logger.info("Using EMA weights from %s, of %d updates", checkpoint_path, _counter(state))
+    logger.info("Using EMA weights from %s, of %d updates", checkpoint_path, _counter(state))
     return True
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ema_sidecar._schedules import InversePower, Schedule
-from ema_sidecar._torch._swap import Temporary
+from ema_sidecar._torch._swap import Swap
 from ema_sidecar.compat import _curves
 from ema_sidecar.compat._core._parameter_list import (
     Device,
@@ -72,7 +72,7 @@ class EMAModel(ParameterList):
         """Converts `shadow_params`. The daemon's shadow stays, and never gets narrower."""
         self._land_on(device, dtype)
 
-    def apply_temporary(self, parameters: Iterable[Tensor]) -> Temporary:
+    def apply_temporary(self, parameters: Iterable[Tensor]) -> Swap:
         """A context that swaps the average in, and the training weights back whatever happens."""
         given = list(parameters)
         return swapping(self._average, lambda: given, lambda _: self.copy_to(given))

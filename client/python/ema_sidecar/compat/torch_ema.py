@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ema_sidecar._schedules import Constant, Ramp, Schedule
-from ema_sidecar._torch._swap import Temporary
+from ema_sidecar._torch._swap import Swap
 from ema_sidecar.compat import _curves
 from ema_sidecar.compat._core._live import Incompatible
 from ema_sidecar.compat._core._parameter_list import (
@@ -74,12 +74,12 @@ class ExponentialMovingAverage(ParameterList):
             )
         put_back(self._average, self.collected_params, self._get_parameters(parameters))
 
-    def average_parameters(self, parameters: Iterable[Tensor] | None = None) -> Temporary:
+    def average_parameters(self, parameters: Iterable[Tensor] | None = None) -> Swap:
         """A context that swaps the average in, and the training weights back whatever happens."""
         given = self._get_parameters(parameters)
 
         def swap_in(trained: list[Tensor]) -> None:
-            self.collected_params = list(trained)
+            self.collected_params = trained
             self.copy_to(given)
 
         return swapping(self._average, lambda: given, swap_in)

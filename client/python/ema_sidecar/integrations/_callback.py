@@ -12,26 +12,27 @@ from ema_sidecar._errors import Error, InvalidArgument, StepError
 from ema_sidecar._schedules import HalfLife, Schedule, by_track
 from ema_sidecar._torch import _optimizers
 from ema_sidecar._torch._differences import names_text
-from ema_sidecar._torch._swap import Kept, Temporary, own_weights
-from ema_sidecar._tracker import _tracks
-from ema_sidecar.integrations._integration import Average
+from ema_sidecar._torch._swap import KeptWeights, Swap, own_weights
+from ema_sidecar._tracking._settings import track_specs
+from ema_sidecar.integrations._integration import Integration
 
 
-class Callback(Average):
+class Callback(Integration):
     _has_begun = False  # Alike on every rank.
     _has_warned_of_undone = False
 
     def __init__(
         self,
+        *,
         name: str,
         schedule: Schedule | Mapping[str, Schedule],
-        evaluate: bool | str,
-        options: Mapping[str, Any],
+        evaluate: bool | str = True,
+        **options: Any,
     ) -> None:
         super().__init__(name, schedule, options)
         if "optimizer" in options:
             raise TypeError("the callback takes no optimizer, since it finds the trainer's own")
-        _tracks(schedule)
+        track_specs(schedule)
         schedules = by_track(schedule)
         if any(isinstance(one, HalfLife) and one.samples for one in schedules.values()):
             raise InvalidArgument(
@@ -99,14 +100,14 @@ class Callback(Average):
                 "without a call of the optimizer's step()"
             )
 
-    def _evaluating(self, *, expect_average: bool) -> Temporary:
+    def _evaluating(self, *, expect_average: bool) -> Swap:
         """Like `use_average`, but it leaves the weights alone if there is no average to be had."""
 
         def look() -> tuple[bool, bool]:
             self._warn_if_stale()
             return bool(self._tracker or self._state), self._tracker is not None
 
-        def begin(kept: Kept) -> None:
+        def begin(kept: KeptWeights) -> None:
             if own_weights(self._swaps):  # Inside use_average(), the user has chosen the track.
                 return
             if self._evaluate is False:

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -23,12 +23,13 @@ from ema_sidecar._errors import (
     Unavailable,
 )
 from ema_sidecar._schedules import Schedule
-from ema_sidecar._snapshot import prepare_load
+from ema_sidecar._snapshot import moving_values
 from ema_sidecar._torch import _entries, _modes, _optimizers, _quantized
-from ema_sidecar._torch._differences import names_text
-from ema_sidecar._torch._swap import Kept, Temporary, own_weights, swap
-from ema_sidecar._tracker import Tracker
+from ema_sidecar._torch._differences import difference, names_text
+from ema_sidecar._torch._swap import Kept, KeptWeights, Swap, own_weights
+from ema_sidecar._tracker import Tracker, core_of
 from ema_sidecar._tracking import _state
+from ema_sidecar._tracking._swap_in import swap_in
 from ema_sidecar.integrations import _saved
 from ema_sidecar.integrations._look import Look
 from ema_sidecar.integrations._steps import Steps
@@ -36,7 +37,7 @@ from ema_sidecar.integrations._steps import Steps
 _Result = TypeVar("_Result")
 
 
-class Average:
+class Integration:
     """While training lasts, the main process has a tracker. Before and after, it has a state.
 
     So a run ends when training does, and evaluating a checkpoint needs no daemon and cannot take
@@ -73,7 +74,7 @@ class Average:
         """The tracker, in the main process and while training lasts. Otherwise None."""
         return self._tracker
 
-    def use_average(self, track: str | None = None) -> Temporary:
+    def use_average(self, track: str | None = None) -> Swap:
         """A context that swaps the average into the model, and the training weights back.
 
         They come back whole after an exception or Ctrl-C too. It also works after training has
@@ -83,7 +84,7 @@ class Average:
             NotFound: There is no average yet, or no such track.
         """
 
-        def begin(kept: Kept) -> None:
+        def begin(kept: KeptWeights) -> None:
             if self._tracker is not None:
                 self._warn_if_stale()
             self._swap_in(kept, track)
@@ -148,8 +149,8 @@ class Average:
         try:
             tracker.load_state_dict(self._state)
         except Mismatch:
-            rules = {name: rule.name for names, rule in tracker._native.rules() for name in names}
-            state, changed = _saved.fitted(self._state, rules, tracker._weights.entries())
+            core = core_of(tracker)
+            state, changed = _saved.fitted(self._state, core.rules(), core.weights.entries())
             if not changed or self._state["rules"].keys() <= set(changed):
                 raise
             tracker.load_state_dict(state)
@@ -161,7 +162,7 @@ class Average:
         try:
             return call(*arguments, **keywords)
         except Mismatch:
-            if not (changed := self._tracker._refresh()):
+            if not (changed := core_of(self._tracker).refresh()):
                 raise
         self._warn_of_change(changed)
         return call(*arguments, **keywords)
@@ -253,57 +254,24 @@ class Average:
             warnings.warn(f"{error}; {consequence}", AverageWarning, stacklevel=2)
 
     def _swap(
-        self, begin: Callable[[Kept], None], on_undone: Callable[[list[str]], None] | None = None
-    ) -> Temporary:
-        if self._model is None:
+        self,
+        begin: Callable[[KeptWeights], None],
+        on_undone: Callable[[list[str]], None] | None = None,
+    ) -> Swap:
+        if (model := self._model) is None:
             raise NotFound(
                 f'model "{self._name}": the callback has not been given to a trainer yet'
             )
-        return swap(self._model, begin, self._swaps, on_undone)
+        return Swap(lambda: KeptWeights(model, self._swaps, on_undone), begin)
 
-    def _swap_in(self, kept: Kept, track: str | None) -> None:
-        """If it fails on any rank, it raises on all."""
-        model = cast(nn.Module, kept.source)
-        values: dict[str, torch.Tensor] = {}
-        entries: dict[int, _entries.Entry] = {}
-        buffer = torch.empty(0)
+    def _swap_in(self, kept: KeptWeights, track: str | None) -> None:
+        end_loans = _open_trackers.end_every_loan
+        swap_in(kept, lambda: self._values(kept.source, track), end_loans, self._ranks)
 
-        def read() -> list[str]:
-            values.update((entry.name, value) for entry, value in self._values(model, track))
-            return list(values)
-
-        def keep() -> None:
-            nonlocal buffer
-            named = [entry for entry in _plain_entries(model) if entry.name in names]
-            entries.update((id(entry.tensor), entry) for entry in named)
-            _open_trackers.end_every_loan()
-            buffer = self._ranks.buffer_for(entry.tensor for entry in named)
-            kept.keep(named)
-
-        def write() -> None:
-            # A rank that has failed still takes part in the broadcasts, or the others would wait.
-            failures = []
-            for entry in entries.values():
-                value = self._ranks.share_tensor(values.pop(entry.name, None), entry.tensor, buffer)
-                try:
-                    _entries.write(model, [(entry, value)])
-                except BaseException as error:
-                    failures.append(error)
-            if failures:
-                raise failures[0]
-
-        names = set(self._ranks.share(read))
-        self._ranks.agree(keep)
-        self._ranks.agree(write)
-
-    def _values(
-        self, model: nn.Module, track: str | None
-    ) -> list[tuple[_entries.Entry, torch.Tensor]]:
+    def _values(self, model: _entries.Source, track: str | None) -> dict[str, torch.Tensor]:
         """What a swap writes, which leaves out the frozen tensors that were stored once."""
         if (tracker := self._tracker) is not None:
-            return self._adopting(
-                lambda: prepare_load(tracker.snapshot(track)._open(), model, skip_constants=True)
-            )
+            return self._adopting(lambda: moving_values(tracker.snapshot(track), model))
         if not self._state:
             raise NotFound(
                 f'model "{self._name}": there is no average; train first, or load a checkpoint '
@@ -311,20 +279,15 @@ class Average:
             )
         tensors, rules = _saved.tensors_of(self._state, track), self._state["rules"]
         moving = {name: tensor for name, tensor in tensors.items() if rules[name] != "once"}
-        entries = _plain_entries(model)
-        fitting = _saved.fitting(moving, entries)
-        pairs = _saved.pair(fitting, entries)
+        own = {e.name: e.tensor for e in _quantized.resolve(_entries.entries_of(model))}
+        fitting = {k: v for k, v in moving.items() if k in own and not difference(v, own[k])}
         if others := [name for name in moving if name not in fitting]:
             self._warn(
                 f"the model has changed since its average was taken, in {names_text(others)}. It "
                 "keeps its own values where the average has none that fit"
             )
-        for entry, value in pairs:
-            if problem := _entries.why_unreadable(entry.tensor):
-                raise InvalidArgument(f'tensor "{entry.name}" cannot be loaded into: {problem}')
-            _saved.check_range(entry.name, value, entry.tensor.dtype)
-        return pairs
-
-
-def _plain_entries(model: nn.Module) -> list[_entries.Entry]:
-    return _quantized.resolve(_entries.entries_of(model))
+        for name, value in fitting.items():
+            if problem := _entries.why_unreadable(own[name]):
+                raise InvalidArgument(f'tensor "{name}" cannot be loaded into: {problem}')
+            _saved.check_range(name, value, own[name].dtype)
+        return fitting

@@ -1,11 +1,12 @@
 """Reads an average out of a tracker's saved state, with no daemon."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ema_sidecar._errors import InvalidArgument, Mismatch, NotFound
+from ema_sidecar import _native
+from ema_sidecar._errors import InvalidArgument, NotFound
 from ema_sidecar._torch._differences import difference
 from ema_sidecar._torch._entries import Entry
 from ema_sidecar._torch._values import is_finite, overflows
@@ -22,36 +23,15 @@ def tensors_of(state: Mapping[str, Any], track: str | None) -> dict[str, torch.T
     return dict(tracks[next(iter(tracks)) if track is None else track]["tensors"])
 
 
-def pair(
-    values: Mapping[str, torch.Tensor], entries: Iterable[Entry]
-) -> list[tuple[Entry, torch.Tensor]]:
-    """Finds each value's entry. Entries may be left over, since a tracker may ignore tensors."""
-    by_name = {entry.name: entry for entry in entries}
-    for name, value in values.items():
-        if name not in by_name:
-            raise Mismatch(f'tensor "{name}" is in the average, but not in the model')
-        if problem := difference(value, by_name[name].tensor):
-            raise Mismatch(f'the average of tensor "{name}" {problem}')
-    return [(by_name[name], value) for name, value in values.items()]
-
-
-def fitting(
-    values: Mapping[str, torch.Tensor], entries: Iterable[Entry]
-) -> dict[str, torch.Tensor]:
-    """Those that `pair` finds an entry for."""
-    tensors = {entry.name: entry.tensor for entry in entries}
-    return {k: v for k, v in values.items() if k in tensors and not difference(v, tensors[k])}
-
-
 def fitted(
-    state: Mapping[str, Any], rules: Mapping[str, str], entries: Iterable[Entry]
+    state: Mapping[str, Any], tracked: list[tuple[list[str], _native.Rule]], entries: list[Entry]
 ) -> tuple[dict[str, Any], list[str]]:
     """What `Tracker.refresh` would make of a state, and the names that have changed.
 
-    `rules` are those of the tracker that will load it.
+    `tracked` has the rules of the tracker that will load it.
     """
-    saved = tensors_of(state, None)
-    now = {e.name: e.tensor for e in entries if rules.get(e.name, "ignore") != "ignore"}
+    saved, rules = tensors_of(state, None), _state.by_name(tracked)
+    now = {e.name: e.tensor for e in entries if e.name in rules}
     new = {k: v for k, v in now.items() if k not in saved or difference(saved[k], v)}
     masks = {k: "mask" for k, v in new.items() if rules[k] == "average" and not is_finite(v)}
     tracks = {
@@ -59,7 +39,7 @@ def fitted(
         for name, track in state["tracks"].items()
     }
     all_rules = state["rules"] | {name: rules[name] for name in new} | masks
-    changed = [*new, *(saved.keys() - rules.keys())]
+    changed = [*new, *(saved.keys() - {name for names, _ in tracked for name in names})]
     return {**state, "rules": all_rules, "tracks": tracks}, sorted(changed)
 
 

@@ -7,14 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ema_sidecar._torch._entries import _WRAPPERS, is_instance
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    for path, kind, inner in _WRAPPERS:
-        if is_instance(module, path, kind):
-            return unwrapped(getattr(module, inner))
-    return module
+from ema_sidecar._torch._entries import unwrapped
 
 
 def stand_in(model: nn.Module, replacements: Mapping[int, torch.Tensor]) -> nn.Module:

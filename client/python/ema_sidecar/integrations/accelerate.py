@@ -12,7 +12,7 @@ from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import Error
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch import _optimizers
-from ema_sidecar.integrations._integration import Average
+from ema_sidecar.integrations._integration import Integration
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["AcceleratedTracker"]
 
 
-class AcceleratedTracker(Average):
+class AcceleratedTracker(Integration):
     """One average for all of an accelerator's processes. Create and use it on every one of them.
 
     Give it to ``accelerator.register_for_checkpointing``, and ``save_state`` and ``load_state``

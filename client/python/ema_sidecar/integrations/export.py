@@ -12,23 +12,24 @@ import torch
 from torch import nn
 
 from ema_sidecar import _arguments, _native
+from ema_sidecar._arguments import FLOATS
 from ema_sidecar._errors import AverageWarning, InvalidArgument, Mismatch, NotFound
-from ema_sidecar._snapshot import Snapshot
+from ema_sidecar._snapshot import Snapshot, ignored_names
 from ema_sidecar._torch import _entries, _quantized
+from ema_sidecar._torch._differences import difference
 from ema_sidecar._torch._values import holds
 from ema_sidecar._tracker import Tracker
 from ema_sidecar.integrations import _folder, _saved
-from ema_sidecar.integrations._integration import Average
-from ema_sidecar.integrations._stand_in import stand_in, unwrapped
+from ema_sidecar.integrations._integration import Integration
+from ema_sidecar.integrations._stand_in import stand_in
 
 __all__ = ["save_pretrained"]
 
-_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _DIFFUSERS_ADAPTERS = "diffusers.loaders.peft", "PeftAdapterMixin"
 
 
 def save_pretrained(
-    average: Snapshot | Tracker | Average | Mapping[str, Any],
+    average: Snapshot | Tracker | Integration | Mapping[str, Any],
     model: nn.Module,
     folder: str | os.PathLike[str],
     *,
@@ -59,16 +60,18 @@ def save_pretrained(
         Mismatch: The model's tensors are not those of the average.
         InvalidArgument: A value is too large for its dtype.
     """
-    if not isinstance(model, nn.Module) or not hasattr(unwrapped(model), "save_pretrained"):
+    if not isinstance(model, nn.Module) or not hasattr(
+        _entries.unwrapped(model), "save_pretrained"
+    ):
         raise TypeError(
             f"model must be a module that has save_pretrained, not {type(model).__name__}; pass "
             "the one inside it and a prefix, or write any model with Snapshot.save"
         )
     if dtype is not None:
-        _arguments.dtype_choice("dtype", dtype, *_FLOATS)
+        _arguments.dtype_choice("dtype", dtype, *FLOATS)
     if _arguments.text("prefix", prefix) and not prefix.endswith("."):
         prefix += "."
-    if isinstance(average, Average) and not average._ranks.is_main:
+    if isinstance(average, Integration) and not average._ranks.is_main:
         return
 
     tensors, ignored = _read(average, track)
@@ -86,11 +89,11 @@ def save_pretrained(
     quantized = _quantized_names(entries, {} if is_adapter else values)
     entries = [entry for entry in entries if entry.name not in quantized]
     values = {name: value for name, value in values.items() if name not in quantized}
-    pairs = _saved.pair(values, entries)
+    pairs = _pair(values, entries)
     others = [entry for entry in entries if entry.name not in values]
     _check_left_out(others, ignored, prefix)
     if dtype is not None and not is_adapter:
-        pairs += [(e, e.tensor.detach()) for e in others if e.tensor.dtype in _FLOATS]
+        pairs += [(e, e.tensor.detach()) for e in others if e.tensor.dtype in FLOATS]
 
     twin: Any = stand_in(model, _cast(pairs, dtype))
     # The save_pretrained of diffusers would mix an adapter into the base's file.
@@ -106,7 +109,7 @@ def save_pretrained(
 
 def _read(average: object, track: str | None) -> tuple[dict[str, torch.Tensor], set[str] | None]:
     """Returns the tensors, and the names that were left out, of which a state has no record."""
-    if isinstance(average, Average):
+    if isinstance(average, Integration):
         name, average = average._name, average.tracker or average.state_dict()
         if not average:
             raise NotFound(f'model "{name}": there is no average; train first, or load one')
@@ -121,9 +124,7 @@ def _read(average: object, track: str | None) -> tuple[dict[str, torch.Tensor], 
         )
     if track not in (None, average.track):
         raise InvalidArgument(f'{average!r} is not of track "{track}"; take a snapshot of that one')
-    served = average._open().tensors()
-    ignored = {name for one in served if one[3] == _native.Rule.ignore for name in one[0]}
-    return average.state_dict(), ignored
+    return average.state_dict(), ignored_names(average)
 
 
 def _check_prefix(
@@ -155,6 +156,19 @@ def _quantized_names(entries: list[_entries.Entry], values: dict[str, torch.Tens
     return wholes | {part.name for part in quantized}
 
 
+def _pair(
+    values: Mapping[str, torch.Tensor], entries: list[_entries.Entry]
+) -> list[tuple[_entries.Entry, torch.Tensor]]:
+    """Finds each value's entry. Entries may be left over, since a tracker may ignore tensors."""
+    by_name = {entry.name: entry for entry in entries}
+    for name, value in values.items():
+        if name not in by_name:
+            raise Mismatch(f'tensor "{name}" is in the average, but not in the model')
+        if problem := difference(value, by_name[name].tensor):
+            raise Mismatch(f'the average of tensor "{name}" {problem}')
+    return [(by_name[name], value) for name, value in values.items()]
+
+
 def _check_left_out(others: list[_entries.Entry], ignored: set[str] | None, prefix: str) -> None:
     for entry in others:
         problem = f'tensor "{entry.name}" is in the model, but not in the average'
@@ -178,7 +192,7 @@ def _cast(
                 f'tensor "{entry.name}" is computed by state_dict(), so it cannot be replaced; '
                 "call the model's save_pretrained inside use_average() instead"
             )
-        wanted = dtype if dtype and entry.tensor.dtype in _FLOATS else entry.tensor.dtype
+        wanted = dtype if dtype and entry.tensor.dtype in FLOATS else entry.tensor.dtype
         if (id(value), wanted) not in casts:
             _saved.check_range(entry.name, value, wanted)
             casts[id(value), wanted] = value.to(wanted)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._schedules import Schedule
-from ema_sidecar._torch._swap import Temporary, own_weights
+from ema_sidecar._torch._swap import Swap, own_weights
 from ema_sidecar.integrations._callback import Callback
 
 __all__ = ["EMACallback"]
@@ -50,19 +49,9 @@ class EMACallback(Callback, _LightningCallback):
         **options: The other keywords of `Tracker`, apart from ``optimizer``.
     """
 
-    _evaluation_swap: Temporary | None = None
+    _evaluation_swap: Swap | None = None
     _saw_checkpoint = False
     _unrestored: dict[str, Any] | None = None
-
-    def __init__(
-        self,
-        *,
-        name: str,
-        schedule: Schedule | Mapping[str, Schedule],
-        evaluate: bool | str = True,
-        **options: Any,
-    ) -> None:
-        super().__init__(name, schedule, evaluate, options)
 
     @property
     def state_key(self) -> str:

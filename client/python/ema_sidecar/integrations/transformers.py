@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +13,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._errors import Error, InvalidArgument
-from ema_sidecar._schedules import Schedule
+from ema_sidecar._errors import Error, InvalidArgument, logger
 from ema_sidecar._torch._swap import own_weights
 from ema_sidecar._tracking._state import FILE_NAME
 from ema_sidecar.integrations._callback import Callback
@@ -24,8 +22,6 @@ if TYPE_CHECKING:
     from transformers import TrainerState, TrainingArguments
 
 __all__ = ["EMACallback"]
-
-_logger = logging.getLogger("ema_sidecar")
 
 
 class EMACallback(Callback, TrainerCallback):
@@ -44,16 +40,6 @@ class EMACallback(Callback, TrainerCallback):
     """
 
     _has_named_weights = False
-
-    def __init__(
-        self,
-        *,
-        name: str,
-        schedule: Schedule | Mapping[str, Schedule],
-        evaluate: bool | str = True,
-        **options: Any,
-    ) -> None:
-        super().__init__(name, schedule, evaluate, options)
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         self._join(_trainer_variables()["self"])
@@ -152,7 +138,7 @@ class EMACallback(Callback, TrainerCallback):
         ):
             return
         self._has_named_weights = True
-        _logger.warning(
+        logger.warning(
             'model "%s": save_model() wrote the training weights, and not the average%s. To save '
             "the average, call it inside use_average(), or call "
             "ema_sidecar.integrations.export.save_pretrained",

@@ -12,6 +12,7 @@ from torch import nn
 import ema_sidecar as es
 from drop_ins import KINDS, Network, Run, assert_within_rounding, each, eager, through_a_file
 from ema_sidecar import compat
+from ema_sidecar._tracking._tracker_core import TrackerCore
 from releases import needs
 from training import is_lent, one_rank
 
@@ -22,8 +23,8 @@ lists = each("diffusers", "torch_ema")
 @pytest.fixture
 def fetches(monkeypatch):
     """Has an item for each snapshot that a drop-in has taken."""
-    taken, snapshot = [], es.Tracker.snapshot
-    monkeypatch.setattr(es.Tracker, "snapshot", lambda self: taken.append(1) or snapshot(self))
+    taken, snapshot = [], TrackerCore.snapshot
+    monkeypatch.setattr(TrackerCore, "snapshot", lambda self: taken.append(1) or snapshot(self))
     return taken
 
 

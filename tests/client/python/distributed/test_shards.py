@@ -114,7 +114,7 @@ def test_a_shard_that_rejects_a_nan_keeps_its_values_and_is_named(shards, reader
 
 def test_after_a_ranks_death_there_is_the_last_common_step_or_an_error(shards, reader, name):
     shards[0].take(2), shards[1].take(2), shards[2].take(1)
-    shards[1]._close(failed=True)
+    shards[1]._core.close(failed=True)
     shards[2].take(1)
     assert check(reader.snapshot(name)) == 2
     watch = reader.watch(name)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import SUPPORT
+from drop_ins import PYTHONPATH
 from releases import before, needs
 
 
@@ -18,7 +18,7 @@ def torchrun(name, tmp_path):
         command += ["--standalone", "--local-addr=127.0.0.1", Path(__file__).with_name("job.py")]
         command += [name, tmp_path, ",".join(one.address for one in daemons), *scenarios]
         environment = {
-            "PYTHONPATH": str(SUPPORT),
+            "PYTHONPATH": PYTHONPATH,
             "GLOO_SOCKET_IFNAME": "lo",
             "DS_ACCELERATOR": "cpu",
         }

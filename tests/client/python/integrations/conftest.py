@@ -19,7 +19,7 @@ def _isolated(new_daemon):
     torch.set_num_threads(threads)
     reset_accelerate()
     for key in _open_trackers.by_name.keys() - earlier:
-        _open_trackers.by_name[key].__exit__(None, RuntimeError(), None)
+        _open_trackers.by_name[key].close(failed=True)
 
 
 class Follower(Oracle):

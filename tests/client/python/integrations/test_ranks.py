@@ -3,14 +3,14 @@ from pathlib import Path
 import torch
 
 import ema_sidecar as es
-from harness import SUPPORT
+from drop_ins import PYTHONPATH
 from oracle import Oracle
 from training import assert_same_bits
 
 
 def test_two_processes_share_one_average_under_each_framework(script, client, name, tmp_path):
     """One test, since starting the processes costs far more than the training."""
-    paths = f"{Path(__file__).parent}:{SUPPORT}"
+    paths = f"{Path(__file__).parent}:{PYTHONPATH}"
     code = f"import two_ranks; two_ranks.main(NAME, {str(tmp_path)!r})"
     script(code, PYTHONPATH=paths, OMP_NUM_THREADS="1").succeed()
     ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)]

@@ -155,13 +155,13 @@ def failed_swaps(name, rank):
         torch.nn.init.ones_(model[0].weight)
         for failing, place in [
             (0, "ema_sidecar.Tracker.snapshot"),
-            (1, "ema_sidecar._torch._swap.Kept.keep"),
-            (0, "ema_sidecar._torch._entries.overwrite"),
-            (1, "ema_sidecar._torch._entries.overwrite"),
+            (1, "ema_sidecar._torch._swap.KeptWeights.keep"),
+            (0, "ema_sidecar._torch._loading.overwrite"),
+            (1, "ema_sidecar._torch._loading.overwrite"),
         ]:
             calls = itertools.count()
 
-            def fail_once(*arguments, calls=calls, original=es._torch._entries.overwrite):
+            def fail_once(*arguments, calls=calls, original=es._torch._loading.overwrite):
                 if next(calls) == 0:
                     raise MemoryError("no room")
                 original(*arguments)

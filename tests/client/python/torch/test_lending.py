@@ -27,7 +27,7 @@ def lent(track):
 @pytest.fixture
 def _no_early_confirmation(monkeypatch):
     """On a slow machine, a loan could be confirmed before the test disturbs it."""
-    monkeypatch.setattr("ema_sidecar._tracker._IDLE_LOAN_POLL_SECONDS", 1000)
+    monkeypatch.setattr("ema_sidecar._tracking._tracker_core._IDLE_LOAN_POLL_SECONDS", 1000)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -350,7 +350,7 @@ def test_the_daemon_lets_go_of_the_trainers_memory(track, new_daemon):
 
 
 def test_no_thread_outlives_close_and_so_could_free_the_tracker_during_the_exit(lent):
-    thread = lent[1]._loan_thread
+    thread = lent[1]._core._loan_thread
     assert thread.is_alive()
     lent[1].close()
     assert not thread.is_alive()

@@ -72,7 +72,7 @@ def test_no_step_is_lost_whenever_the_daemon_dies(start, moment, name, caplog):
     run_id = daemon.client.stats(name).run_id
     if moment == "before the read":
         daemon.pause()
-    with tracker._lock:  # Keeps an idle loan from being confirmed.
+    with tracker._core._lock:  # Keeps an idle loan from being confirmed.
         training.run(1, tracker)
         if moment == "after the read":
             wait_until(lambda: not is_lent(training.model[0].weight) or is_read())

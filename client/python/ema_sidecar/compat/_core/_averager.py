@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import logging
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
@@ -17,12 +16,13 @@ from ema_sidecar import _open_trackers
 from ema_sidecar._distributed._following import Leader
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._distributed._seat import Seat
-from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, Mismatch
+from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, Mismatch, logger
 from ema_sidecar._schedules import Constant, Schedule
 from ema_sidecar._snapshot import Snapshot
-from ema_sidecar._torch import _entries, _optimizers
+from ema_sidecar._torch import _loading, _optimizers
 from ema_sidecar._torch._differences import difference, names_text
 from ema_sidecar._torch._entries import Source, why_unreadable
+from ema_sidecar._torch._swap import Kept
 from ema_sidecar._torch._values import can_average, is_finite, overflows
 from ema_sidecar.compat._core._in_trainer import Blend, InTrainer
 from ema_sidecar.compat._core._live import Rules, check_shape, find, lacking
@@ -40,7 +40,6 @@ from ema_sidecar.compat._core._tensors import (
 )
 from ema_sidecar.compat._options import Options, checked
 
-_logger = logging.getLogger("ema_sidecar")
 _WIDE = torch.float64, torch.complex128
 _FETCHES_BEFORE_ADVICE = 3
 # The default of emad --max-step-gap.
@@ -63,7 +62,9 @@ class Average:
         self.like: dict[str, Tensor] = {}
         self.naming = Naming()
         self.in_trainer = InTrainer()
-        self._pusher = Pusher(checked(options), self.in_trainer.values)
+        self.swaps: list[Kept] = []
+        self._given_name, self._settings = checked(options)
+        self._pusher = Pusher(self._given_name, self._settings, self.in_trainer.values)
         self._leader: Leader | None = None
         self._waiting: dict[str, Tensor] | None = {}
         self._was_loaded = False
@@ -82,9 +83,10 @@ class Average:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is independent: it has no optimizer, and no name that is in use."""
-        options = self._pusher.options | {"optimizer": None}
-        if self._pusher.tracker is not None or self._leader is not None:
-            options["name"] = None
+        keys = Options.__optional_keys__ - {"name", "optimizer"}
+        options = {key: getattr(self._settings, key) for key in keys}
+        if self._pusher.tracker is None and self._leader is None:
+            options["name"] = self._given_name
         return {"options": options, "values": self.read(), "naming": self.naming}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -118,7 +120,7 @@ class Average:
         """Logs what is slow, once for each topic."""
         if topic not in self._said:
             self._said.add(topic)
-            _logger.warning('model "%s": %s', self.name, text)
+            logger.warning('model "%s": %s', self.name, text)
 
     def warn(self, text: str, topic: str) -> None:
         """Warns once for each topic."""
@@ -132,9 +134,9 @@ class Average:
 
     def widen(self, dtype: torch.dtype | None) -> None:
         """Makes the shadow float64 if `dtype` is. Nothing makes it narrower."""
-        if dtype in _WIDE and self._pusher.options["shadow_dtype"] != torch.float64:
+        if dtype in _WIDE and self._settings.shadow_dtype != torch.float64:
             self._waiting = self.read()
-            self._pusher.options["shadow_dtype"] = torch.float64
+            self._settings.shadow_dtype = torch.float64
 
     def keep_in_trainer(self, keys: frozenset[str], why: str) -> None:
         """Has the trainer average these from the next update on."""
@@ -187,7 +189,7 @@ class Average:
                 raise InvalidArgument(f'tensor "{name}": a value overflows {target.dtype}')
         self.end_loans(list(targets.values()))
         pairs = [(t, values[key]) for key, t in targets.items() if not is_same(t, values[key])]
-        _entries.write_each(pairs[::-1], overwrite)
+        _loading.write_each(pairs[::-1], overwrite)
 
     def update(
         self,
@@ -305,7 +307,7 @@ class Average:
         here = set(rules.custom | self._kept_here)
         if obstacle := unreadable or rules.obstacle or self._obstacle:
             here = set(self.like)
-            is_served = self._pusher.options["name"] is not None and not unreadable
+            is_served = self._given_name is not None and not unreadable
             self._warn_of_whole(obstacle, is_served)
             if not is_served:
                 self._take(here, weights)
@@ -361,7 +363,7 @@ class Average:
 
     def _take(self, keys: set[str], weights: Mapping[str, Tensor]) -> None:
         values = self.peek([key for key in self.like if key in keys])
-        self.in_trainer.take(values, weights, self._pusher.options["shadow_dtype"])
+        self.in_trainer.take(values, weights, self._settings.shadow_dtype)
 
     def _take_seat(
         self, shared: Mapping[str, Tensor], decay: float, schedule: Schedule, step: int | None
@@ -369,15 +371,15 @@ class Average:
         """For a new run, among the ranks that have the same weights."""
         if not self._starts_anew or (ranks := Ranks.of_job()).count == 1:
             return None
-        name = self._pusher.options["name"]
+        name = self._given_name
         description = name, schedule, step, [(key, like.shape) for key, like in self.like.items()]
         compared = list(shared.values())
         # Averages that start apart stay apart. One name can stand for only one of them.
         if decay != 0 and name is None:
             compared += self.peek(shared.keys()).values()
-        client, own = self._pusher.client(), self._pusher.name
+        client, own = self._settings.client(), self._pusher.name
         if (seat := ranks.take_seat_by_description(client, own, description, compared)) is None:
-            _logger.info('model "%s": another rank has other weights, so this one has its own', own)
+            logger.info('model "%s": another rank has other weights, so this one has its own', own)
         return seat
 
     def _leader_of(self, seat: Seat, every: int) -> Leader:
@@ -386,12 +388,12 @@ class Average:
         except Error as error:
             problem = f"rank {seat.leader} could not register it; see its error"
             raise Error(f'model "{seat.name}": {problem}') from error
-        leader = Leader(seat, self._pusher.client(), [every])
+        leader = Leader(seat, self._settings.client(), [every])
         leader.hold()
         return leader
 
     def _size_of(self, keys: Collection[str]) -> str:
-        least = self._pusher.options["shadow_dtype"]
+        least = self._settings.shadow_dtype
         size = sum(self.like[k].numel() * widened(self.like[k], least).itemsize for k in keys)
         return f"{size / 2**20:.1f} MiB"
 

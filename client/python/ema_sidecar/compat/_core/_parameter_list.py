@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ema_sidecar import _native
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch._differences import difference
-from ema_sidecar._torch._swap import Step, Temporary
+from ema_sidecar._torch._swap import Kept, Swap
 from ema_sidecar.compat._core._averager import Average, DropIn
 from ema_sidecar.compat._core._live import Incompatible, Rules
 from ema_sidecar.compat._core._naming import Naming, name_list
@@ -48,31 +48,29 @@ def put_back(average: Average, saved: Sequence[Tensor], parameters: Iterable[Ten
     _native.complete(lambda: average.write(paired(average, values, targets, "were stored"), values))
 
 
+class _KeptParameters(Kept):
+    """Puts them back as an original's ``restore`` does, unseen by autograd and the optimizer."""
+
+    def __init__(self, average: Average, parameters: Callable[[], Iterable[Tensor]]) -> None:
+        super().__init__(average.swaps)
+        self._average, self._parameters = average, parameters
+
+    def put_back(self) -> None:
+        put_back(self._average, list(self.values.values()), self._parameters())
+
+
 def swapping(
     average: Average,
     parameters: Callable[[], Iterable[Tensor]],
     swap_in: Callable[[list[Tensor]], None],
-) -> Temporary:
-    """The parameters get their values back whatever happens.
+) -> Swap:
+    """`swap_in` is given the values that the parameters will get back."""
 
-    `swap_in` is given a list of those values, which is emptied once they are back.
-    """
+    def begin(kept: Kept) -> None:
+        kept.values = by_position(trained := set_aside(parameters()))
+        swap_in(trained)
 
-    def make() -> tuple[Step, Step]:
-        trained: list[Tensor] = []
-
-        def begin() -> None:
-            trained.extend(set_aside(parameters()))
-            swap_in(trained)
-
-        def undo() -> None:
-            if trained:
-                put_back(average, trained, parameters())
-                trained.clear()
-
-        return begin, undo
-
-    return Temporary(make)
+    return Swap(lambda: _KeptParameters(average, parameters), begin)
 
 
 def check_tensors(key: str, value: object, error: type[Exception] = ValueError) -> None:

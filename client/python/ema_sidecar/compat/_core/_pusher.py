@@ -3,58 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import logging
+import dataclasses
 import threading
 import uuid
 import warnings
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import cast
 
-import torch
 from torch import Tensor
 
-from ema_sidecar import _native, _open_trackers
-from ema_sidecar._client import Client
-from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch
+from ema_sidecar import _open_trackers
+from ema_sidecar._distributed._ranks import Ranks
+from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch, logger
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch import _optimizers
 from ema_sidecar._torch._entries import Source
-from ema_sidecar._torch._weights import Weights
-from ema_sidecar._tracker import Tracker
-from ema_sidecar._tracking import _state
+from ema_sidecar._tracking._settings import Settings
+from ema_sidecar._tracking._tracker_core import TrackerCore
 from ema_sidecar.compat._core._live import Live, Rules
 from ema_sidecar.compat._core._naming import Naming
 
-_logger = logging.getLogger("ema_sidecar")
 _RELOADS_BEFORE_ADVICE = 3
 # The addresses and names that drop-ins of this process have registered.
 _registered: set[tuple[str, str]] = set()
 
 
-class _Tracker(Tracker):
-    """Starts from a loaded state, and never from the weights."""
-
-    def __init__(self, live: Live, *, transient: bool, **options: Any) -> None:
-        self.live = live
-        self._transient = transient
-        super().__init__(live.source, ignore_names=live.naming.untracked, **options)
-
-    def _prepare(self, source: Source, options: _native.TrackerOptions) -> Weights:
-        options.await_state = True
-        options.transient = self._transient
-        return self.live
-
-    def _take_seat(self, client: Client, description: object) -> None:
-        """The drop-in has found its leader already."""
-
-    def load(self, step: int, values: Mapping[str, Tensor]) -> None:
-        tensors, rules = self.live.state(values)
-        arguments = step, self._everys, tensors, rules, self._shadow_dtype
-        self._call(_state.load_averages, self._native, *arguments)
-
-
-def _close(tracker: Tracker) -> None:
+def _close(tracker: TrackerCore) -> None:
     """Its average is being replaced, so what has become of it no longer matters."""
     with contextlib.suppress(Error):
         tracker.close()
@@ -63,33 +38,37 @@ def _close(tracker: Tracker) -> None:
 class Pusher:
     """Has no tracker before the first `load`, and closes it when it is itself collected."""
 
-    def __init__(self, options: dict[str, Any], finished: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, name: str | None, settings: Settings, finished: Mapping[str, Tensor]
+    ) -> None:
         """`finished` has, at any time, the values that the trainer averages itself."""
-        self.options = options
+        self._settings = settings
         self._finished = finished
         # With no weight to push, there is none to lend.
         self._can_lend = True
-        self.name: str = options["name"] or f"ema-{uuid.uuid4().hex[:12]}"
-        self.tracker: _Tracker | None = None
+        self.name = name or f"ema-{uuid.uuid4().hex[:12]}"
+        self.tracker: TrackerCore | None = None
         self._made_with: object = None
         self._pushes_since_load = 0
         self._reloads = 0
         self._has_advised = False
 
-    def client(self) -> Client:
-        return Client(self.options["address"], self.options["timeout"])
+    @property
+    def _live(self) -> Live:
+        assert self.tracker is not None
+        return cast(Live, self.tracker.weights)
 
     def attach(self, optimizer: _optimizers.Optimizers) -> None:
         guards = _optimizers.guards(optimizer)
-        self.options["optimizer"] += guards
+        self._settings.optimizer += guards
         if self.tracker is not None and self._can_lend:
-            self.tracker.attach(guards)
+            self.tracker.attach(guards, self.tracker.fence)
 
     def check_name_is_free(self) -> None:
         """What an earlier run left is replaced only by a checkpoint, or on request."""
-        if self.options["name"] is None or self.options["if_exists"] == "replace":
+        if self._settings.transient or self._settings.if_exists == "replace":
             return
-        client = self.client()
+        client = self._settings.client()
         key = client.address, self.name
         if key in _open_trackers.by_name or not client.health() or self.name not in client.models():
             return
@@ -111,71 +90,71 @@ class Pusher:
         naming: Naming,
     ) -> None:
         self._can_lend = not values.keys() <= self._finished.keys()
-        made_with = schedule, self.options["shadow_dtype"], naming, self._can_lend
+        made_with = schedule, self._settings.shadow_dtype, naming, self._can_lend
         if self.tracker is not None and made_with == self._made_with:
             # The tracker that is there goes on lending with no new trials, if the tensors fit it.
             with contextlib.suppress(Mismatch):
-                self.tracker.live.follow(source)
-                self.tracker.live.arrange(values, rules)
-                self.tracker.load(step, values)
+                self._live.follow(source)
+                self._live.arrange(values, rules)
+                self.tracker.load_averages(step, *self._live.state(values))
                 self._count_reload()
                 return
         live = Live(source, naming, self._finished)
         live.arrange(values, rules)
-        options = self.options | {"name": self.name, "schedule": schedule}
-        if not self._can_lend:
-            options["optimizer"] = None
+        settings = dataclasses.replace(self._settings, ignore_names=naming.untracked)
         with contextlib.ExitStack() as old:
             if self.tracker is not None:
                 # It is closed last, since to watchers that would be the end of the run.
                 old.callback(_close, self._release())
-                options["if_exists"] = "replace"
-            self.tracker = _Tracker(live, transient=self.options["name"] is None, **options)
-            arguments = self.tracker, threading.get_ident()
-            self._finalizer = weakref.finalize(self, _open_trackers.abandon, *arguments)
+                settings.if_exists = "replace"
+            # The drop-in has found its leader already, so the tracker is alone.
+            self.tracker = tracker = TrackerCore(live, self.name, schedule, settings, Ranks())
+            thread = threading.get_ident()
+            self._finalizer = weakref.finalize(self, _open_trackers.abandon, tracker, thread)
             self._finalizer.atexit = False
-            self.tracker.load(step, values)
+            if self._can_lend and settings.optimizer:
+                tracker.attach(settings.optimizer, tracker.fence)
+            tracker.load_averages(step, *live.state(values))
         self._made_with = made_with
         _registered.add((self.tracker.address, self.name))
 
     def push(self, source: Source, step: int, decay: float) -> None:
         assert self.tracker is not None
-        self.tracker.live.follow(source)
-        self.tracker.push(step, decay=decay)
+        self._live.follow(source)
+        self.tracker.push(step, decay)
         self._pushes_since_load += 1
-        if self._can_lend and not self.options["optimizer"] and not self._has_advised:
+        if self._can_lend and not self._settings.optimizer and not self._has_advised:
             self._has_advised = True
-            _logger.warning(
+            logger.warning(
                 'model "%s": each update waits for a copy of the weights (%.1f MiB); pass '
                 "optimizer= or call attach(optimizer) to lend them instead",
                 self.name,
-                self.tracker.live.pushed_bytes() / 2**20,
+                self._live.pushed_bytes() / 2**20,
             )
 
-    def end_loans(self, tensors: list[torch.Tensor]) -> None:
+    def end_loans(self, tensors: list[Tensor]) -> None:
         """Call it before writing to `tensors`."""
         # Its own trials end too, since such a write says nothing about a training step.
-        if self.tracker is not None and self.tracker.live.includes(tensors):
-            self.tracker._call(self.tracker._native.end_loan)
+        if self.tracker is not None and self._live.includes(tensors):
+            self.tracker.end_loan()
         _open_trackers.end_loans(tensors)
 
     def close(self) -> None:
         if self.tracker is not None:
             _close(self._release())
 
-    def _release(self) -> _Tracker:
+    def _release(self) -> TrackerCore:
         assert self.tracker is not None
         self._finalizer.detach()
         tracker, self.tracker, self._made_with = self.tracker, None, None
-        if _open_trackers.by_name.get(tracker._key) is tracker:
-            del _open_trackers.by_name[tracker._key]
+        tracker.give_up_name()
         return tracker
 
     def _count_reload(self) -> None:
         self._reloads = self._reloads + 1 if self._pushes_since_load <= 1 else 1
         self._pushes_since_load = 0
         if self._reloads == _RELOADS_BEFORE_ADVICE:
-            _logger.warning(
+            logger.warning(
                 'model "%s": the whole average is sent to the daemon again at each update, which '
                 "is slow: something writes to it, as batch norm does in training mode, or "
                 "requires_grad keeps changing",

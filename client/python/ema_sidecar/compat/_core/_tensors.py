@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ema_sidecar._errors import InvalidArgument
-from ema_sidecar._torch import _entries
+from ema_sidecar._torch import _loading
 from ema_sidecar._torch._entries import is_dtensor, why_unreadable
 from ema_sidecar._torch._values import can_average
 
@@ -92,7 +92,7 @@ def is_same(one: Tensor, other: Tensor) -> bool:
 def overwrite(target: Tensor, value: Tensor) -> None:
     """Autograd does not count it, so a graph through a plain `target` stays valid."""
     if is_plain(target):
-        _entries.overwrite(target.data, value)
+        _loading.overwrite(target.data, value)
     else:
         with torch.no_grad():
             target.copy_(value)

@@ -1,0 +1,308 @@
+"""One open tracker, as the rest of the package uses it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ema_sidecar import _arguments, _native, _open_trackers
+from ema_sidecar._client import Client
+from ema_sidecar._distributed._following import Following, describe
+from ema_sidecar._distributed._ranks import Ranks
+from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch, logger
+from ema_sidecar._schedules import Schedule, by_track
+from ema_sidecar._snapshot import Snapshot
+from ema_sidecar._torch import _modes, _optimizers
+from ema_sidecar._torch._entries import Entry
+from ema_sidecar._torch._swap import Kept
+from ema_sidecar._torch._weights import Weights
+from ema_sidecar._tracking import _deltas, _fence, _state
+from ema_sidecar._tracking._settings import Settings, track_specs
+
+_Result = TypeVar("_Result")
+_Decay = float | Mapping[str, float] | None
+_IDLE_LOAN_POLL_SECONDS = 0.2
+_DEEPSPEED_ADVICE = "; under DeepSpeed, pass the engine or the optimizer that initialize() returns"
+
+
+class TrackerCore:
+    """Owns the extension's tracker, or on a rank that follows, what stands in for that.
+
+    A method that `Tracker` has too does what is said there. Any thread may call. A warning points
+    at whoever called the owner's method.
+
+    Attributes:
+        swaps: Those of the model that are under way. Meanwhile a push is refused.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        schedule: Schedule | Mapping[str, Schedule],
+        settings: Settings,
+        ranks: Ranks,
+    ) -> None:
+        """Registers the weights. It is for the owner to `attach` the optimizers of `settings`."""
+        self._inbox = _native.Inbox()
+        options = settings.to_native(self._inbox)
+        options.name = self.name = _arguments.text("name", name)
+        options.tracks = track_specs(schedule)
+        client, schedules = settings.client(), by_track(schedule)
+        self.address = client.address
+        self.weights = weights
+        weights.stores_frozen = settings.stores_frozen
+        self.swaps: list[Kept] = []
+        self._everys = {track: one.every for track, one in schedules.items()}
+        self._is_archived = any(one._archiving() for one in schedules.values())
+        self._shadow_dtype = settings.shadow_dtype
+        self._lock = threading.RLock()
+        self._hooks: list[RemovableHandle] = []
+        self._closed = threading.Event()
+        self._loan_thread: threading.Thread | None = None
+
+        resumes = settings.if_exists == "resume"
+        if (old := _open_trackers.by_name.get((self.address, name))) is not None:
+            if not resumes:
+                options.if_exists = _native.IfExists.replace
+            with contextlib.suppress(Error):
+                old.wait()
+        self._seat = seat = ranks.take_seat(client, name, schedules, weights)
+        self._leads = seat is None or seat.leads
+        self._open(client, options)
+        self._resumed_at = seat.furthest_step() if seat and resumes else 0
+        # The old one is closed only now, so that a mistake in the arguments costs nothing.
+        if old is not None:
+            with contextlib.suppress(Error):
+                old.close()
+        _open_trackers.by_name[self.address, name] = self
+        if old is not None:
+            fate = "taken over" if resumes else "replaced"
+            message = f'model "{name}": its tracker in this process was closed and {fate}'
+            warnings.warn(message, AverageWarning, stacklevel=3)
+
+    @property
+    def step(self) -> int:
+        with self._lock:
+            return max(self._native.step, self._resumed_at)
+
+    def push(self, step: int | None, decay: _Decay, samples: int | None = None) -> None:
+        if self.swaps:
+            self._refuse_push()
+        self._call(self._native.push, *_push_arguments(step, decay, samples))
+
+    def push_delta(self, deltas: Mapping[str, _deltas.Delta], *as_in_push: Any) -> None:
+        if self.swaps:
+            self._refuse_push()
+        alive: list[torch.Tensor] = []
+        native = _deltas.to_native(deltas, alive)
+        self._call(self._native.push_delta, native, *_push_arguments(*as_in_push))
+
+    def attach(self, optimizer: _optimizers.Optimizers, fence: Callable[[], None]) -> None:
+        """Each optimizer then calls `fence`, which must come to this object's, before it steps."""
+        with self._lock:
+            if self._closed.is_set():
+                raise Error(f'model "{self.name}": its tracker is closed')
+            for one in _optimizers.guards(optimizer):
+                if one in self.weights.fences:
+                    continue
+                if not isinstance(one, str):
+                    self._hooks.append(_fence.install(one, fence))
+                self.weights.fences.append(one)
+            _modes.watch(self.weights.fences)
+            if not self.weights.is_guarded():
+                logger.warning(
+                    'model "%s": the optimizer has none of its parameters, so all are copied%s',
+                    self.name,
+                    _DEEPSPEED_ADVICE if "deepspeed" in sys.modules else "",
+                )
+            if self._loan_thread is None:
+                self._loan_thread = threading.Thread(
+                    target=self._end_idle_loans, name="ema-sidecar-loans", daemon=True
+                )
+                self._loan_thread.start()
+
+    def fence(self) -> None:
+        self._call(self._native.fence)
+
+    def end_loan(self) -> None:
+        """As `fence`, for a write that is no training step, and so says nothing to the trials."""
+        self._call(self._native.end_loan)
+
+    def wait(self) -> None:
+        self._call(self._native.wait)
+
+    def snapshot(self, track: str | None = None) -> Snapshot:
+        native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
+        return Snapshot(native, self._sharded())
+
+    def rules(self) -> list[tuple[list[str], _native.Rule]]:
+        """Each tensor's names, and its rule. It is empty once the tracker is closed."""
+        return self._call(self._native.rules)
+
+    def refresh(self) -> list[str]:
+        """Returns the names of the tensors that have changed, in the rank that pushes."""
+        with self._announcing():
+            names = self._call(self._native.refresh)
+        if not self._leads:
+            self.weights.scan()
+        return names
+
+    def state_dict(self) -> dict[str, Any]:
+        self._call(self._native.check_frozen)
+        try:
+            state = self._call(_state.save, self._native, self._sharded())
+        except AlreadyExists:
+            # torch.distributed.checkpoint needs a state to load into, before it can load one.
+            if Ranks.of_job().count == 1:
+                raise
+            entries, rules = self.weights.entries(), _state.by_name(self.rules())
+            state = _state.before_first_push(entries, rules, self._everys, self._shadow_dtype)
+        # It also refuses a checkpoint that lacks a key of the state it loads into.
+        if not self._is_archived:
+            del state["lineage"]
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        with self._announcing():
+            self._call(_state.load, self._native, state, self._shadow_dtype, self.weights.entries)
+        self._resumed_at = 0
+
+    def load_averages(
+        self, step: int, tensors: Mapping[str, torch.Tensor], rules: Mapping[str, str]
+    ) -> None:
+        """Starts every track from averages that were made elsewhere. No other rank is told."""
+        arguments = step, self._everys, tensors, rules, self._shadow_dtype
+        self._call(_state.load_averages, self._native, *arguments)
+
+    def close(self, *, failed: bool = False) -> None:
+        """After a failure, watchers see the run as crashed."""
+
+        def check_and_close() -> None:
+            try:
+                if not failed:
+                    self._native.check_frozen()
+            finally:
+                self._native.close(failed)
+
+        with self._lock:
+            if self._closed.is_set():
+                return
+            try:
+                self._call(check_and_close)
+            finally:
+                # It is still open if a signal handler called this from within another call.
+                if self._native.closed:
+                    self._detach()
+                    self._join_loan_thread()
+
+    def give_up_name(self) -> None:
+        """A new tracker of its name then leaves it open, and warns of nothing."""
+        if _open_trackers.by_name.get((self.address, self.name)) is self:
+            del _open_trackers.by_name[self.address, self.name]
+
+    def end_loan_of(self, tensors: list[torch.Tensor]) -> None:
+        if self.weights.overlaps(tensors):
+            self.end_loan()
+
+    def prepare_for_exit(self) -> None:
+        self._closed.set()
+        self._join_loan_thread()
+        self._call(self._native.prepare_for_exit)
+
+    def disown(self) -> None:
+        """In a forked child, where the thread that held a lock may not exist."""
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        self._detach()
+
+    def _open(self, client: Client, options: _native.TrackerOptions) -> None:
+        self._native: _state.AnyTracker
+        if (seat := self._seat) is not None and not self._leads:
+            self.weights.scan()
+            self._native = Following(seat, client, self._everys)
+            return
+        if seat is not None:
+            options.set_shard(seat.shard, seat.shards, seat.job_id)
+        with self._announcing():
+            try:
+                self._native = self._call(_native.Tracker, self.weights, options)
+            except Mismatch:
+                # A run that an earlier release began has the tables of a base that it ignores.
+                if not self.weights.count_tables_as_buffers():
+                    raise
+                self._native = self._call(_native.Tracker, self.weights, options)
+
+    def _announcing(self) -> contextlib.AbstractContextManager[None]:
+        """For what begins a run, which the ranks that follow this one wait for."""
+        if self._seat is None or not self._leads:
+            return contextlib.nullcontext()
+        return self._seat.announcing(lambda: describe(cast(_native.Tracker, self._native)))
+
+    def _call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Makes a native call, and then passes on what the tracker had to say."""
+        with self._lock:
+            try:
+                _open_trackers.in_call.add(self)
+                return function(*arguments)
+            finally:
+                _open_trackers.in_call.discard(self)
+                for kind, text in self._inbox.take():
+                    if kind == _native.NoticeKind.warning:
+                        warnings.warn(text, AverageWarning, stacklevel=4)
+                    else:
+                        quiet = kind == _native.NoticeKind.info
+                        logger.log(logging.INFO if quiet else logging.WARNING, "%s", text)
+
+    def _refuse_push(self) -> NoReturn:
+        raise Error(f'model "{self.name}": the model holds its average, which must not be pushed')
+
+    def _sharded(self) -> list[Entry]:
+        return [entry for entry in self.weights.scanned if entry.owner is not None]
+
+    def _detach(self) -> None:
+        _open_trackers.in_call.discard(self)
+        self._closed.set()
+        while self._hooks:
+            self._hooks.pop().remove()
+        self.give_up_name()
+
+    def _end_idle_loans(self) -> None:
+        """Lets readers see the last step of a trainer that has paused, and so runs no fence."""
+        while not self._closed.wait(_IDLE_LOAN_POLL_SECONDS):
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._native.end_idle_loan()
+                finally:
+                    self._lock.release()
+
+    def _join_loan_thread(self) -> None:
+        """Or it could drop the last reference to the tracker while Python exits, which aborts."""
+        if self._loan_thread is not None and self._loan_thread is not threading.current_thread():
+            self._loan_thread.join()
+
+
+def _push_arguments(
+    step: int | None, decay: _Decay, samples: int | None
+) -> tuple[int | None, float | None, dict[str, float], int | None]:
+    decays: dict[str, float] = {}
+    if decay is not None and isinstance(decay, Mapping):
+        decays = {
+            _arguments.text("a track's name", track): _arguments.number("decay", value)
+            for track, value in decay.items()
+        }
+        decay = None
+    return (
+        None if step is None else _arguments.integer("step", step),
+        None if decay is None else _arguments.number("decay", decay),
+        decays,
+        None if samples is None else _arguments.integer("samples", samples),
+    )
