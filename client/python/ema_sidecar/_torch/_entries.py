@@ -31,7 +31,7 @@ _WRAPPERS = (
     *_REPLICATING,
     ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
     ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
-    ("ema_sidecar.compat._core._model_copy", "Unreplicated", "module"),
+    ("ema_sidecar.compat._core._shell", "Unreplicated", "module"),
 )
 
 

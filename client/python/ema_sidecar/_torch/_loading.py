@@ -13,7 +13,7 @@ from ema_sidecar import _native, _open_trackers
 from ema_sidecar._errors import InvalidArgument, Mismatch
 from ema_sidecar._torch import _entries, _quantized, _shards
 from ema_sidecar._torch._entries import Entry, Source, is_partitioned
-from ema_sidecar._torch._values import holds, overflows
+from ema_sidecar._torch._values import has_bytes, overflows
 
 
 def _to_tensor(served: _native.Served) -> torch.Tensor:
@@ -84,7 +84,7 @@ def prepare_load(
             raise refusal(entry, f" cannot be loaded into: {problem}")
         value = _to_tensor(served[index])
         # A tracker would take any write to a frozen tensor for a change.
-        if served[index][3] == once and _open_trackers.by_name and holds(entry.tensor, value):
+        if served[index][3] == once and _open_trackers.by_name and has_bytes(entry.tensor, value):
             continue
         if entry.role == _native.Role.quantized and value.dtype != entry.tensor.dtype:
             # Rounded tables would change the weights, so only a model that has them can go on.

@@ -17,7 +17,7 @@ from typing_extensions import Self
 from ema_sidecar import _native, _open_trackers
 from ema_sidecar._torch import _derived, _loading, _modes, _quantized, _shards
 from ema_sidecar._torch._entries import Entry, Source
-from ema_sidecar._torch._values import holds
+from ema_sidecar._torch._values import has_bytes
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -144,7 +144,7 @@ class KeptWeights(Kept):
             # One that has another shape by now, as a quantization observer does after its first
             # batch, is another tensor. And a tracker takes any write to a constant for a change.
             elif value.shape == entry.tensor.shape and not (
-                entry.role in _CONSTANT and holds(entry.tensor, value)
+                entry.role in _CONSTANT and has_bytes(entry.tensor, value)
             ):
                 values.append((entry, value))
         _open_trackers.end_loans([entry.tensor for entry, _ in values])
@@ -188,7 +188,9 @@ def _mark_of(entry: Entry) -> torch.Tensor | tuple[int, int]:
 def _differs(entry: Entry, mark: torch.Tensor | tuple[int, int]) -> bool:
     if isinstance(mark, tuple):
         return entry.role not in _CONSTANT and _mark_of(entry) != mark
-    return mark.shape == entry.tensor.shape and not holds(entry.tensor, mark.to(entry.tensor.dtype))
+    return mark.shape == entry.tensor.shape and not has_bytes(
+        entry.tensor, mark.to(entry.tensor.dtype)
+    )
 
 
 def own_weights(under_way: Sequence[Kept]) -> dict[str, torch.Tensor]:

@@ -36,7 +36,7 @@ def overflows(value: torch.Tensor, dtype: torch.dtype) -> bool:
     return bool((value.to(dtype).isinf() & value.isfinite()).any())
 
 
-def holds(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+def has_bytes(tensor: torch.Tensor, value: torch.Tensor) -> bool:
     """Whether a tensor has just the bytes of a value of its shape."""
     if tensor.dtype != value.dtype:
         return False

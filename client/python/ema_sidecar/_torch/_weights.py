@@ -65,8 +65,8 @@ class Weights:
         self._descriptions: dict[str, Entry] = {}
         self.scanned: list[Entry] = []
         self._readable: list[torch.Tensor] = []
-        self._mirrors: dict[object, torch.Tensor] = {}
-        self._mirrored: dict[int, torch.Tensor] = {}
+        self._host_copies: dict[object, torch.Tensor] = {}
+        self._host_copy_at: dict[int, torch.Tensor] = {}
         # Of the storages that may be lent: in shared memory, and on GPUs.
         self._shared_addresses: set[int] = set()
         self._gpu_addresses: set[int] = set()
@@ -121,8 +121,8 @@ class Weights:
             containers=[*self.containers(), *filter(None, [_shards.Memories(self.scanned)])],
             lists=[(self, "fences"), *((o, "param_groups") for o in growing)],
         )
-        self._readable, self._mirrored, self._gpu_addresses = [], {}, set()
-        old_mirrors, self._mirrors = self._mirrors, {}
+        self._readable, self._host_copy_at, self._gpu_addresses = [], {}, set()
+        old_copies, self._host_copies = self._host_copies, {}
         manual = "manual" in self.fences
         optimized = {tensor.data_ptr() for tensor in self._optimized()}
         for index, entry in enumerate(self.scanned):
@@ -145,7 +145,7 @@ class Weights:
             in_reach = tensor.is_cpu or gpu != _cuda.ON_HOST
             mirrored = not in_reach or tensor.is_conj() or tensor.is_neg()
             if mirrored:
-                tensor = self._mirrored[index] = self._mirror(tensor, old_mirrors)
+                tensor = self._host_copy_at[index] = self._host_copy(tensor, old_copies)
                 gpu = _cuda.ON_HOST
             elif fenced and gpu != _cuda.ON_HOST:
                 self._gpu_addresses.add(tensor.untyped_storage().data_ptr())
@@ -153,19 +153,19 @@ class Weights:
             scan.rows.append((entry.spec, entry.role, *place, fenced, mirrored, "", gpu))
         return scan
 
-    def _mirror(self, tensor: torch.Tensor, old: dict[object, torch.Tensor]) -> torch.Tensor:
+    def _host_copy(self, tensor: torch.Tensor, old: dict[object, torch.Tensor]) -> torch.Tensor:
         """Host memory for a tensor that cannot be read in place. Tied tensors get the same."""
         view = (tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
         key = (tensor.device, tensor.data_ptr(), view)
         if key in old:
-            self._mirrors[key] = old[key]
-        elif key not in self._mirrors:
-            self._mirrors[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        return self._mirrors[key]
+            self._host_copies[key] = old[key]
+        elif key not in self._host_copies:
+            self._host_copies[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return self._host_copies[key]
 
     def update_mirrors(self, indices: list[int]) -> None:
-        for index in self._mirrored.keys() & indices:
-            overwrite(self._mirrored[index], self.scanned[index].tensor)
+        for index in self._host_copy_at.keys() & indices:
+            overwrite(self._host_copy_at[index], self.scanned[index].tensor)
 
     def current_stream(self, gpu: int) -> int:
         return _cuda.current_stream(gpu)

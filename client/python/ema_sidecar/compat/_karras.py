@@ -89,12 +89,10 @@ class KarrasEMA(Wrapper):
 
     def update(self) -> None:
         """Counts a step, and hands the weights to the daemon if an update is due."""
-        before = int(self.step)
-        self.step.add_(1)
-        if before % self.update_every != 0:
+        if self._count_step() % self.update_every != 0:
             return
         if self.initted:
-            self._blend_in_update(KarrasEMA.update_moving_average, lambda: self.beta)
+            self._blend_in_update(KarrasEMA.update_moving_average, lambda: self.beta, self.frozen)
         else:
             self._copy_in_update()
             self.initted.fill_(True)
@@ -110,9 +108,6 @@ class KarrasEMA(Wrapper):
         for name, tensor in (*self.get_params_iter(model), *self.get_buffers_iter(model)):
             if self._is_averaged(name):
                 yield tensor
-
-    def _is_frozen(self) -> bool:
-        return self.frozen
 
     def _is_averaged(self, path: str) -> bool:
         return not (

@@ -3,15 +3,15 @@
 import sys
 from types import ModuleType
 
-from ema_sidecar.compat._core import _averager, _live, _model_copy, _module, _naming, _views
+from ema_sidecar.compat._core import _averager, _live, _model_copy, _module, _naming, _shell, _views
 
 _FORMER_MODULES: dict[str, dict[str, object]] = {
-    "_average": {"Average": _averager.Average},
+    "_average": {"Average": _averager.Averager},
     "_live": {"Incompatible": _live.Incompatible, "Rules": _live.Rules},
     "_model_copy": {
-        "Member": _model_copy.Member,
+        "Member": _shell.Member,
         "ModelCopy": _model_copy.ModelCopy,
-        "Unreplicated": _model_copy.Unreplicated,
+        "Unreplicated": _shell.Unreplicated,
     },
     "_module": {"_save_child": _module._save_child},
     "_naming": {"Naming": _naming.Naming},

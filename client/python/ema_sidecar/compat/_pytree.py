@@ -6,16 +6,18 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree
 from typing_extensions import Unpack
 
-from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._averager import Averager
+from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._live import Rules
 from ema_sidecar.compat._core._naming import Naming
 from ema_sidecar.compat._core._views import Form, TreeCopy, Views, leaves_of
 from ema_sidecar.compat._curves import WarmUp
 from ema_sidecar.compat._options import Options
+from ema_sidecar.compat._wrapper import Counting
 
 
 def _naming_of(tree: Any) -> Naming:
@@ -30,13 +32,11 @@ def _naming_of(tree: Any) -> Naming:
     return Naming({str(position): [name] for position, name in enumerate(names)})
 
 
-class EMAPytree(WarmUp, DropIn, nn.Module):
+class EMAPytree(WarmUp, DropIn, Counting):
     """Takes the original's arguments and the `Options`.
 
     As in the original, its ``state_dict`` has only the counters.
     """
-
-    initted: Tensor
 
     def __init__(
         self,
@@ -57,10 +57,8 @@ class EMAPytree(WarmUp, DropIn, nn.Module):
         self.allow_different_devices = allow_different_devices
         self.coerce_dtype = coerce_dtype
         self.online_pytree = [pytree]
-        self.register_buffer("initted", torch.tensor(False))
-        self.register_buffer("step", torch.tensor(0))
-        self._average = Average(options)
-        self._weights: dict[str, Tensor] = {}
+        self._register_counters()
+        self._average = Averager(options)
         self._shown: TreeCopy | None = None
         # While there is no `_shown`: the tree, with a form in the place of each tensor.
         self._forms: list[Any] = []
@@ -72,11 +70,6 @@ class EMAPytree(WarmUp, DropIn, nn.Module):
             for tensor in leaves_of(ema_pytree).values():
                 tensor.detach_()
             self._adopt(ema_pytree)
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._shown is not None:
-            self._shown.take_writes()
-        return self.__dict__ | {"_weights": {}}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "ema_pytree":
@@ -110,22 +103,13 @@ class EMAPytree(WarmUp, DropIn, nn.Module):
         tree = self.ema_pytree
         return tree(*args, **kwargs) if callable(tree) else tree
 
-    def inplace_copy(self, tgt: Tensor, src: Tensor) -> None:
-        """Copies across devices and dtypes."""
-        tgt.copy_(src)
-
-    def inplace_lerp(self, tgt: Tensor, src: Tensor, weight: float) -> None:
-        """Blends across devices and dtypes."""
-        tgt.lerp_(src.to(tgt), weight)
-
     def copy_params_from_pytree_to_ema(self) -> None:
         """Sets the average to the tensors' values."""
         self._push(self.pytree, 0)
 
     def update(self) -> None:
         """Counts a step, and hands the tensors to the daemon if an update is due."""
-        before = int(self.step)
-        self.step.add_(1)
+        before = self._count_step()
         is_due = before % self.update_every == 0
         if not self.initted or (is_due and before <= self.update_after_step):
             self.copy_params_from_pytree_to_ema()
@@ -169,9 +153,8 @@ class EMAPytree(WarmUp, DropIn, nn.Module):
                 self._keep_forms(self._shown.tree)
                 self._shown = None
         weights, like = leaves_of(tree), self._average.like
-        self._weights.update(weights)
         rules = Rules(kept=frozenset(like.keys() - weights.keys()))
-        self._average.update(self._weights, decay, self._schedule, rules, int(self.step))
+        self._average.update(weights, decay, self._schedule, rules, int(self.step))
         if self._shown is not None:
             self._shown.refresh()
 

@@ -10,17 +10,56 @@ from torch import Tensor, nn
 
 from ema_sidecar._schedules import Schedule
 from ema_sidecar.compat._core._live import Rules, find
-from ema_sidecar.compat._core._model_copy import ModelCopy, is_whole_number
+from ema_sidecar.compat._core._model_copy import ModelCopy
 from ema_sidecar.compat._core._module import ModuleDropIn
+from ema_sidecar.compat._core._shell import is_whole_number
 from ema_sidecar.compat._options import Options
 
 
-class Wrapper(ModuleDropIn):
+class Counting(nn.Module):
+    """Counts its steps in buffers, which its ``state_dict`` has."""
+
+    initted: Tensor
+    step: Tensor
+
+    def inplace_copy(self, tgt: Tensor, src: Tensor) -> None:
+        """Copies across devices and dtypes."""
+        tgt.copy_(src)
+
+    def inplace_lerp(self, tgt: Tensor, src: Tensor, weight: float) -> None:
+        """Blends across devices and dtypes."""
+        tgt.lerp_(src.to(tgt), weight)
+
+    def _register_counters(self) -> None:
+        self.register_buffer("initted", torch.tensor(False))
+        self.register_buffer("step", torch.tensor(0))
+
+    def _count_step(self) -> int:
+        """Returns the count before it."""
+        before = int(self.step)
+        self.step.add_(1)
+        return before
+
+
+def _rules_of(copy: ModelCopy, ema: Wrapper, copies_all: bool) -> Rules:
+    """The ignored names follow the weights during the warm-up, and stay from then on."""
+    copied: set[str] = set()
+    kept: set[str] = set()
+    prefixes = tuple(ema.ignore_startswith_names)
+    for key, member in copy.members.items():
+        if member.path not in ema.parameter_names and member.path not in ema.buffer_names:
+            kept.add(key)
+        elif member.path in ema.ignore_names or member.path.startswith(prefixes):
+            (copied if copies_all else kept).add(key)
+        elif member.path in ema.param_or_buffer_names_no_ema:
+            copied.add(key)
+    return Rules(frozenset(copied), frozenset(kept))
+
+
+class Wrapper(Counting, ModuleDropIn):
     """A module around the model that is trained and the one that holds its average."""
 
     _CHILD = "ema_model"
-    initted: Tensor
-    step: Tensor
     move_ema_to_online_device: bool
     _is_updating = False
 
@@ -40,10 +79,7 @@ class Wrapper(ModuleDropIn):
         self.param_or_buffer_names_no_ema = param_or_buffer_names_no_ema or set()
         self.ignore_names = ignore_names or set()
         self.ignore_startswith_names = ignore_startswith_names or set()
-        self.register_buffer("initted", torch.tensor(False))
-        self.register_buffer("step", torch.tensor(0))
-        # By whether all are copied: the rules, and the members and filters that gave them.
-        self._known_rules: dict[bool, tuple[Rules, object, object]] = {}
+        self._register_counters()
 
     @property
     def model(self) -> nn.Module:
@@ -76,14 +112,6 @@ class Wrapper(ModuleDropIn):
         """Yields those of a model's buffers that are averaged."""
         return (pair for pair in model.named_buffers() if pair[0] in self.buffer_names)
 
-    def inplace_copy(self, tgt: Tensor, src: Tensor) -> None:
-        """Copies across devices and dtypes."""
-        tgt.copy_(src)
-
-    def inplace_lerp(self, tgt: Tensor, src: Tensor, weight: float) -> None:
-        """Blends across devices and dtypes."""
-        tgt.lerp_(src.to(tgt), weight)
-
     def copy_params_from_model_to_ema(self) -> None:
         """Sets the average of every float to the model's value, whatever the name filters."""
         if self._is_updating:
@@ -108,16 +136,13 @@ class Wrapper(ModuleDropIn):
         finally:
             self._is_updating = False
 
-    def _blend_in_update(self, stock: Callable[..., None], decay: Callable[[], float]) -> None:
+    def _blend_in_update(self, stock: object, decay: Callable[[], float], is_frozen: bool) -> None:
         """Calls `update_moving_average` if that is no longer `stock`, which only pushes."""
         method: Any = self.update_moving_average
         if getattr(method, "__func__", None) is not stock:
             method(self.ema_model, self.model)
-        elif not self._is_frozen():
+        elif not is_frozen:
             self._push(self.model, decay())
-
-    def _is_frozen(self) -> bool:
-        raise NotImplementedError
 
     def _build(self, ema_model: nn.Module | None) -> ModelCopy:
         source = self.model if ema_model is None else ema_model
@@ -126,7 +151,6 @@ class Wrapper(ModuleDropIn):
         floats = [member for member in copy.members.values() if not is_whole_number(member)]
         self.parameter_names = {member.path for member in floats if not member.is_buffer}
         self.buffer_names = {member.path for member in floats if member.is_buffer}
-        self._known_rules = {}
         return copy
 
     def _move(self, ma_model: nn.Module, current_model: nn.Module, decay: float) -> None:
@@ -164,23 +188,8 @@ class Wrapper(ModuleDropIn):
                 self.inplace_lerp(target.data, values[key], 1 - decay)
 
     def _rules(self, copies_all: bool) -> Rules:
-        """The ignored names follow the weights during the warm-up, and stay from then on."""
-        members, prefixes = self._built().members, tuple(self.ignore_startswith_names)
-        ignored, as_they_are = self.ignore_names, self.param_or_buffer_names_no_ema
+        """A script may change the filters at any time."""
+        names = frozenset(self.ignore_names), frozenset(self.param_or_buffer_names_no_ema)
         sizes = len(self.parameter_names), len(self.buffer_names)
-        filters = prefixes, frozenset(ignored), frozenset(as_they_are), sizes
-        known = self._known_rules.get(copies_all)
-        if known is not None and known[1] is members and known[2] == filters:
-            return known[0]
-        copied: set[str] = set()
-        kept: set[str] = set()
-        for key, member in members.items():
-            if member.path not in self.parameter_names and member.path not in self.buffer_names:
-                kept.add(key)
-            elif member.path in ignored or member.path.startswith(prefixes):
-                (copied if copies_all else kept).add(key)
-            elif member.path in as_they_are:
-                copied.add(key)
-        rules = Rules(frozenset(copied), frozenset(kept))
-        self._known_rules[copies_all] = rules, members, filters
-        return rules
+        key = copies_all, names, tuple(self.ignore_startswith_names), sizes
+        return self._built().rules(_rules_of, self, copies_all, key=key)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import warnings
 from collections.abc import Iterable, Mapping
@@ -11,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from ema_sidecar._errors import logger
 from ema_sidecar._schedules import InversePower, Ramp, Schedule
 from ema_sidecar.compat import _curves
 from ema_sidecar.compat._core._naming import Naming, name_list
@@ -140,10 +140,6 @@ class EMAModel(ParameterList):
         self._update(parameters, decay, self._schedule, step, copy_frozen=True)
         self.optimization_step, self.cur_decay_value = step, decay
 
-    def copy_to(self, parameters: Iterable[Tensor]) -> None:
-        """Writes the average into the parameters."""
-        self._copy_to(parameters)
-
     def pin_memory(self) -> None:
         """Pins the host tensors that are returned from now on, if there is a GPU."""
         self._pins = True
@@ -152,7 +148,7 @@ class EMAModel(ParameterList):
         self, device: Device = None, dtype: torch.dtype | None = None, non_blocking: bool = False
     ) -> None:
         """Converts `shadow_params`. The daemon's shadow stays, and never gets narrower."""
-        self._land_on(device, dtype)
+        super().to(device, dtype)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a state that the original loads too. Later steps do not change it."""
@@ -164,10 +160,6 @@ class EMAModel(ParameterList):
 
     def restore(self, parameters: Iterable[Tensor]) -> None:
         """Writes back what `store` kept, and lets go of it."""
-        if self.temp_stored_params is None:
-            raise RuntimeError(
-                "This ExponentialMovingAverage has no `store()`ed weights to `restore()`"
-            )
         put_back(self._average, self.temp_stored_params, parameters)
         self.temp_stored_params = None
 
@@ -201,7 +193,7 @@ class EMAModel(ParameterList):
                 model = self.model_cls.from_config(self.model_config)
             return name_list(model, self._average.like)
         except Exception as error:  # The original steps without ever building the model.
-            logging.getLogger("ema_sidecar").warning(
+            logger.warning(
                 'model "%s": its tensors are named by position, since model_cls and model_config '
                 "give no names for them: %s",
                 self.sidecar_name,

@@ -19,7 +19,8 @@ from ema_sidecar._errors import AverageWarning
 from ema_sidecar._schedules import Constant
 from ema_sidecar._torch._differences import names_text
 from ema_sidecar._torch._entries import entries_of, is_instance
-from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._averager import Averager
+from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._live import Rules, check_alike
 from ema_sidecar.compat._core._model_copy import ModelCopy
 from ema_sidecar.compat._core._parameter_list import Device
@@ -57,15 +58,10 @@ class EMAModel(DropIn):
     ) -> None:
         self.decay = decay
         self.update_freq_counter = 0
-        self._average = Average(options)
+        self._average = Averager(options)
         self._copy = ModelCopy(self._average, model, supplied=False, saved_only=True)
         self._copy.move(device, dtype)
         self._plan: _Plan | None = None
-        self._weights: dict[str, Tensor] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._copy.take_writes()
-        return self.__dict__ | {"_weights": {}}
 
     @property
     def model(self) -> nn.Module:
@@ -116,14 +112,14 @@ class EMAModel(DropIn):
         state = new_model.state_dict(keep_vars=True)
         if self._plan is None or self._plan.keys != list(state):
             self._plan = self._plan_for(new_model, list(state))
-        self._weights.update({key: state[saved] for key, saved in self._plan.plain.items()})
+        weights = {key: state[saved] for key, saved in self._plan.plain.items()}
         for key in self._plan.exact:
-            check_alike(key, self._weights[key], self._average.like[key])
+            check_alike(key, weights[key], self._average.like[key])
         with torch.no_grad():
             for key, path in self._plan.computed.items():
-                self._weights[key] = torch.as_tensor(new_model.get_submodule(path).weight)
+                weights[key] = torch.as_tensor(new_model.get_submodule(path).weight)
         decay = self.decay
-        self._copy.update(self._weights, decay, lambda: Constant(decay), self._plan.rules)
+        self._copy.update(weights, decay, lambda: Constant(decay), self._plan.rules)
 
     def apply(self, model: _Module) -> _Module:
         """Loads the average into the model, as far as their keys agree."""

@@ -104,8 +104,7 @@ class EMA(WarmUp, Wrapper):
 
     def update(self) -> None:
         """Counts a step, and hands the weights to the daemon if an update is due."""
-        before = int(self.step)
-        self.step.add_(1)
+        before = self._count_step()
         if not self.initted:
             if self._copy is None:
                 self.init_ema()
@@ -116,7 +115,7 @@ class EMA(WarmUp, Wrapper):
             if before <= self.update_after_step:
                 self._copy_in_update()
                 return
-            self._blend_in_update(EMA.update_moving_average, self.get_current_decay)
+            self._blend_in_update(EMA.update_moving_average, self.get_current_decay, self.is_frozen)
         every = self.update_model_with_ema_every
         if every is not None and before % every == 0:
             self.update_model_with_ema()
@@ -129,9 +128,6 @@ class EMA(WarmUp, Wrapper):
             return
         decay = self.get_current_decay() if current_decay is None else current_decay
         self._move(ma_model, current_model, decay)
-
-    def _is_frozen(self) -> bool:
-        return self.is_frozen
 
 
 class EMAModuleWrapper(nn.Module):

@@ -21,7 +21,8 @@ from ema_sidecar._torch import _loading
 from ema_sidecar._torch._differences import differences
 from ema_sidecar._torch._swap import Swap
 from ema_sidecar.compat import _curves
-from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._averager import Averager
+from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._live import Incompatible, Rules
 from ema_sidecar.compat._core._naming import Naming, name_members
 from ema_sidecar.compat._core._parameter_list import put_back, set_aside, swapping
@@ -111,25 +112,20 @@ class EMATracker(DropIn):
         self.num_updates = torch.tensor(0, dtype=torch.int32, device="cpu")
         self._faster_decay_at_start = faster_decay_at_start
         self._like = {name: outline(p) for name, p in model.named_parameters()}
-        self._weights: dict[str, Tensor] = {}
         self._stored_params: list[Tensor] = []
         trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
         naming = name_members(model, trainable) if isinstance(model, nn.Module) else Naming()
-        self._average = Average(options)
+        self._average = Averager(options)
         self._average.begin(trainable, naming)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_weights": {}}
 
     def __call__(self, model: HasNamedParameters) -> None:
         """Hands the model's trainable parameters to the daemon."""
         weights, like = self._tracked(model), self._average.like
-        self._weights.update(weights)
         rules = Rules(kept=frozenset(like.keys() - weights if len(weights) < len(like) else ()))
         step, decay = int(self.num_updates) + 1, _as_typed(float(self.decay))
         if self._faster_decay_at_start:
             decay = min(decay, _curves.ramp(step))
-        self._average.update(self._weights, decay, self._schedule, rules, step)
+        self._average.update(weights, decay, self._schedule, rules, step)
         self.num_updates += 1
 
     def applied_params(self, model: HasNamedParameters) -> Swap:
@@ -246,7 +242,7 @@ class EMATracker(DropIn):
             raise _Frozen(
                 f"Expected model parameter {min(frozen)} to require gradient, but it does not"
             )
-        self._average.warn_of_lacking(lost)
+        self._average.advice.of_lacking(lost)
         return trainable
 
     def _schedule(self) -> Schedule:

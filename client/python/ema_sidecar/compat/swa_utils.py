@@ -21,9 +21,10 @@ from typing_extensions import Unpack
 from ema_sidecar._schedules import Constant, Schedule, Uniform
 from ema_sidecar.compat._core._in_trainer import elementwise
 from ema_sidecar.compat._core._live import Rules
-from ema_sidecar.compat._core._model_copy import ModelCopy, is_buffer, is_whole_number
+from ema_sidecar.compat._core._model_copy import ModelCopy
 from ema_sidecar.compat._core._module import AveragedModule
 from ema_sidecar.compat._core._parameter_list import Device
+from ema_sidecar.compat._core._shell import is_buffer, is_whole_number
 from ema_sidecar.compat._options import Options
 
 __all__ = [

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
@@ -13,7 +12,6 @@ from ema_sidecar._schedules import InversePower, Schedule
 from ema_sidecar._torch._swap import Swap
 from ema_sidecar.compat import _curves
 from ema_sidecar.compat._core._parameter_list import (
-    Device,
     ParameterList,
     check_tensors,
     set_aside,
@@ -63,14 +61,6 @@ class EMAModel(ParameterList):
         decay = self.get_decay(step)
         self._update(parameters, decay, self._schedule, step, copy_frozen=True)
         self.optimization_step, self.decay = step, decay
-
-    def copy_to(self, parameters: Iterable[Tensor]) -> None:
-        """Writes the average into the parameters."""
-        self._copy_to(parameters)
-
-    def to(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
-        """Converts `shadow_params`. The daemon's shadow stays, and never gets narrower."""
-        self._land_on(device, dtype)
 
     def apply_temporary(self, parameters: Iterable[Tensor]) -> Swap:
         """A context that swaps the average in, and the training weights back whatever happens."""

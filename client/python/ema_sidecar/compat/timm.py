@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +10,18 @@ import torch
 from torch import nn
 from typing_extensions import Unpack
 
+from ema_sidecar._errors import logger
 from ema_sidecar._importing import _checkpoint_files
 from ema_sidecar._schedules import Constant, InversePower, Schedule
 from ema_sidecar.compat import _curves
-from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._averager import Averager
+from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._in_trainer import elementwise
 from ema_sidecar.compat._core._live import Incompatible, Rules, find
-from ema_sidecar.compat._core._model_copy import ModelCopy, is_buffer, is_whole_number
+from ema_sidecar.compat._core._model_copy import ModelCopy
 from ema_sidecar.compat._core._module import AveragedModule
 from ema_sidecar.compat._core._parameter_list import Device
+from ema_sidecar.compat._core._shell import is_buffer, is_whole_number
 from ema_sidecar.compat._options import Options
 
 __all__ = ["ModelEma", "ModelEmaV2", "ModelEmaV3"]
@@ -62,7 +64,7 @@ class ModelEma(DropIn):
     ) -> None:
         self.decay = decay
         self.device = device
-        self._average = Average(options)
+        self._average = Averager(options)
         self._copy = ModelCopy(self._average, model, supplied=False, saved_only=True)
         self._copy.shell.eval()
         self._copy.move(device or None)
@@ -70,10 +72,6 @@ class ModelEma(DropIn):
         self.ema_has_module = hasattr(self._copy.shell, "module")
         if resume:
             self._load_checkpoint(resume)
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._copy.take_writes()
-        return self.__dict__
 
     @property
     def ema(self) -> nn.Module:
@@ -96,7 +94,7 @@ class ModelEma(DropIn):
     def _load_checkpoint(self, checkpoint_path: str | os.PathLike[str]) -> None:
         state = _checkpoint_files.read(checkpoint_path, trusted=False).get("state_dict_ema")
         if state is None:
-            logging.getLogger("ema_sidecar").warning(
+            logger.warning(
                 "%s has no state_dict_ema, so the average starts from the model's weights",
                 checkpoint_path,
             )

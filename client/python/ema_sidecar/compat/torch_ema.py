@@ -60,7 +60,7 @@ class ExponentialMovingAverage(ParameterList):
 
     def copy_to(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Writes the average into the parameters."""
-        self._copy_to(self._get_parameters(parameters))
+        super().copy_to(self._get_parameters(parameters))
 
     def store(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Keeps a copy of the parameters in host memory, for `restore`."""
@@ -68,10 +68,6 @@ class ExponentialMovingAverage(ParameterList):
 
     def restore(self, parameters: Iterable[Tensor] | None = None) -> None:
         """Writes back what `store` kept."""
-        if self.collected_params is None:
-            raise RuntimeError(
-                "This ExponentialMovingAverage has no `store()`ed weights to `restore()`"
-            )
         put_back(self._average, self.collected_params, self._get_parameters(parameters))
 
     def average_parameters(self, parameters: Iterable[Tensor] | None = None) -> Swap:
@@ -86,7 +82,7 @@ class ExponentialMovingAverage(ParameterList):
 
     def to(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
         """Converts `shadow_params` and what `store` kept. The shadow never gets narrower."""
-        self._land_on(device, dtype)
+        super().to(device, dtype)
         if self.collected_params is not None:
             self.collected_params = [
                 tensor.to(device, dtype if tensor.is_floating_point() else None)

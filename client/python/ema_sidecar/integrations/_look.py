@@ -6,7 +6,7 @@ from torch import nn
 
 from ema_sidecar._torch import _modes
 from ema_sidecar._torch._entries import why_unreadable
-from ema_sidecar._torch._values import can_average, holds, sample
+from ema_sidecar._torch._values import can_average, has_bytes, sample
 
 
 class Look:
@@ -28,5 +28,5 @@ class Look:
             for name, now, old in pairs
             if old is not None
             and (old.dtype, old.shape) == (now.dtype, now.shape)
-            and not holds(now, old)
+            and not has_bytes(now, old)
         ]

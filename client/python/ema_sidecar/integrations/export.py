@@ -17,7 +17,7 @@ from ema_sidecar._errors import AverageWarning, InvalidArgument, Mismatch, NotFo
 from ema_sidecar._snapshot import Snapshot, ignored_names
 from ema_sidecar._torch import _entries, _quantized
 from ema_sidecar._torch._differences import difference
-from ema_sidecar._torch._values import holds
+from ema_sidecar._torch._values import has_bytes
 from ema_sidecar._tracker import Tracker
 from ema_sidecar.integrations import _folder, _saved
 from ema_sidecar.integrations._integration import Integration
@@ -148,7 +148,7 @@ def _quantized_names(entries: list[_entries.Entry], values: dict[str, torch.Tens
     quantized = [part for part in parts if part.role == _native.Role.quantized]
     for part in quantized:
         is_packed = part.tensor.element_size() == 1 and not _quantized.is_description(part)
-        if is_packed and part.name in values and not holds(part.tensor, values[part.name]):
+        if is_packed and part.name in values and not has_bytes(part.tensor, values[part.name]):
             raise Mismatch(
                 f'the quantized tensor "{part.name}" is not the average\'s; call load_into first'
             )

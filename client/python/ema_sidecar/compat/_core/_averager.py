@@ -1,11 +1,10 @@
-"""The one average behind every drop-in."""
+"""Keeps the average behind a drop-in, wherever its values are."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -16,14 +15,15 @@ from ema_sidecar import _open_trackers
 from ema_sidecar._distributed._following import Leader
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._distributed._seat import Seat
-from ema_sidecar._errors import AverageWarning, Error, InvalidArgument, Mismatch, logger
+from ema_sidecar._errors import Error, InvalidArgument, Mismatch, logger
 from ema_sidecar._schedules import Constant, Schedule
 from ema_sidecar._snapshot import Snapshot
-from ema_sidecar._torch import _loading, _optimizers
-from ema_sidecar._torch._differences import difference, names_text
+from ema_sidecar._torch import _loading
+from ema_sidecar._torch._differences import difference
 from ema_sidecar._torch._entries import Source, why_unreadable
 from ema_sidecar._torch._swap import Kept
 from ema_sidecar._torch._values import can_average, is_finite, overflows
+from ema_sidecar.compat._core._advice import Advice
 from ema_sidecar.compat._core._in_trainer import Blend, InTrainer
 from ema_sidecar.compat._core._live import Rules, check_shape, find, lacking
 from ema_sidecar.compat._core._naming import Naming
@@ -46,7 +46,7 @@ _FETCHES_BEFORE_ADVICE = 3
 _LONGEST_GAP = 10**9
 
 
-class Average:
+class Averager:
     """Tensors by key, which move towards the weights of each update.
 
     The values wait in host memory from when they are set until the next update. From then on they
@@ -56,6 +56,7 @@ class Average:
         like: For each key, a meta tensor with the shape and the kind of dtype of its value.
         naming: Takes effect when the values next go to the daemon.
         in_trainer: Has the values that the daemon cannot average. The daemon gets copies.
+        swaps: Those that are under way.
     """
 
     def __init__(self, options: Options) -> None:
@@ -64,7 +65,8 @@ class Average:
         self.in_trainer = InTrainer()
         self.swaps: list[Kept] = []
         self._given_name, self._settings = checked(options)
-        self._pusher = Pusher(self._given_name, self._settings, self.in_trainer.values)
+        self.pusher = Pusher(self._given_name, self._settings, self.in_trainer.values)
+        self.advice = Advice(self.pusher.name)
         self._leader: Leader | None = None
         self._waiting: dict[str, Tensor] | None = {}
         self._was_loaded = False
@@ -77,7 +79,7 @@ class Average:
         # The keys that were asked to be in the trainer, and a lasting reason for all to be.
         self._kept_here: frozenset[str] = frozenset()
         self._obstacle = ""
-        self._said: set[str] = set()
+        self._weights: dict[str, Tensor] = {}
         # The last update before which the average was fetched, and how many in a row were so.
         self._updates = self._fetched_at = self._fetches = 0
 
@@ -85,17 +87,13 @@ class Average:
         """A copy is independent: it has no optimizer, and no name that is in use."""
         keys = Options.__optional_keys__ - {"name", "optimizer"}
         options = {key: getattr(self._settings, key) for key in keys}
-        if self._pusher.tracker is None and self._leader is None:
+        if self.pusher.tracker is None and self._leader is None:
             options["name"] = self._given_name
         return {"options": options, "values": self.read(), "naming": self.naming}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Average.__init__(self, state["options"])
+        Averager.__init__(self, state["options"])
         self.begin(state["values"], state["naming"])
-
-    @property
-    def name(self) -> str:
-        return (self._leader or self._pusher).name
 
     @property
     def is_waiting(self) -> bool:
@@ -106,31 +104,8 @@ class Average:
         """Whether the next update will read no value of the weights."""
         return self._leader is not None and not self._starts_anew and not self.in_trainer.values
 
-    def attach(self, optimizer: _optimizers.Optimizers) -> None:
-        self._pusher.attach(optimizer)
-
-    def fence(self) -> None:
-        if self._pusher.tracker is not None:
-            self._pusher.tracker.fence()
-
     def end_loans(self, tensors: list[Tensor]) -> None:
-        self._pusher.end_loans(list(filter(is_plain, tensors)))
-
-    def advise(self, text: str, topic: str = "fetches") -> None:
-        """Logs what is slow, once for each topic."""
-        if topic not in self._said:
-            self._said.add(topic)
-            logger.warning('model "%s": %s', self.name, text)
-
-    def warn(self, text: str, topic: str) -> None:
-        """Warns once for each topic."""
-        if topic not in self._said:
-            self._said.add(topic)
-            warnings.warn(f'model "{self.name}": {text}', AverageWarning, stacklevel=3)
-
-    def warn_of_lacking(self, keys: Collection[str]) -> None:
-        names = names_text(sorted(keys))
-        self.warn(f"the model has no {names}, so that average stays as it is", "lacking")
+        self.pusher.end_loans(list(filter(is_plain, tensors)))
 
     def widen(self, dtype: torch.dtype | None) -> None:
         """Makes the shadow float64 if `dtype` is. Nothing makes it narrower."""
@@ -143,7 +118,7 @@ class Average:
         self._kept_here |= keys
         if not keys <= self.in_trainer.values.keys():
             self._waiting = self.read()
-            self._advise_of_part(keys, why)
+            self.advice.of_part_in_trainer(why, self._size_of(keys), len(keys))
 
     def read(self) -> dict[str, Tensor]:
         """Host tensors, with every earlier update in them. Later updates leave them as they are."""
@@ -214,6 +189,11 @@ class Average:
         _open_trackers.close_abandoned()
         if not self.like:
             return
+        if isinstance(source, dict):
+            # The same dict each time lets the tracker see at a glance that nothing has changed.
+            self._weights = self._weights if self._waiting is None else {}
+            self._weights.update(source)
+            source = self._weights
         if not 0 <= decay <= 1 and not self._obstacle:
             self._waiting = self.read()
             self._obstacle = f"the decay {decay} is not between 0 and 1"
@@ -244,18 +224,15 @@ class Average:
             snapshot = Snapshot(self._leader.snapshot(self._step))
             self._leader.hold()  # The daemon may be a new one.
         else:
-            assert self._pusher.tracker is not None
-            snapshot = self._pusher.tracker.snapshot()
+            assert self.pusher.tracker is not None
+            snapshot = self.pusher.tracker.snapshot()
         with snapshot, torch.inference_mode(False):
             served = snapshot.state_dict()
         if self._fetched_at != self._updates:
             self._fetches = self._fetches + 1 if self._fetched_at == self._updates - 1 else 1
             self._fetched_at = self._updates
         if self._fetches == _FETCHES_BEFORE_ADVICE:
-            self.advise(
-                f"the whole average ({self._size_of(self.like)}) is fetched from the daemon after "
-                "each update, which is slower than the original; use its tensors less often"
-            )
+            self.advice.of_fetches(self._size_of(self.like))
         others = self.like.keys() - self.in_trainer.values.keys()
         return {key: served[self.naming.of(key)[0]] for key in others}
 
@@ -270,10 +247,10 @@ class Average:
         if step is None or step - self._step > _LONGEST_GAP:
             step = 0
         step = max(step, (self._step // self._every + 1) * self._every)
-        if (tracker := self._pusher.tracker) is not None:
+        if (tracker := self.pusher.tracker) is not None:
             each = 0 if self._obstacle else decay ** (1 / (step - self._step))
             try:
-                self._pusher.push(source, step, each)
+                self.pusher.push(source, step, each)
             finally:
                 self._step = tracker.step
         self._step = step
@@ -281,7 +258,7 @@ class Average:
     def _for_weights(self, source: Source, rules: Rules) -> Rules:
         if not (lost := lacking(source, self.like.keys()) - rules.kept):
             return rules
-        self.warn_of_lacking(lost)
+        self.advice.of_lacking(lost)
         return dataclasses.replace(rules, kept=rules.kept | lost, lacking=lost)
 
     def _start(
@@ -308,17 +285,18 @@ class Average:
         if obstacle := unreadable or rules.obstacle or self._obstacle:
             here = set(self.like)
             is_served = self._given_name is not None and not unreadable
-            self._warn_of_whole(obstacle, is_served)
+            self.advice.of_whole_in_trainer(obstacle, self._size_of(here), is_served)
             if not is_served:
                 self._take(here, weights)
-                self._pusher.close()
-                self._leader, self._waiting, self._starts_anew = None, None, True
-                self._rules = rules
+                self.pusher.close()
+                self._follow(None)
+                self._waiting, self._starts_anew, self._rules = None, True, rules
                 return True
 
         if cast := {key for key, weight in weights.items() if difference(self.like[key], weight)}:
             here |= cast
-            self._advise_of_part(cast, "the model's dtypes are of another kind")
+            why = "the model's dtypes are of another kind"
+            self.advice.of_part_in_trainer(why, self._size_of(cast), len(cast))
         is_due = self._take_first_copy(weights, decay, schedule, step)
         # Buffers differ between replicas.
         shared = [k for k, w in weights.items() if isinstance(w, nn.Parameter) or w.requires_grad]
@@ -331,18 +309,19 @@ class Average:
         if leader is None:
             with contextlib.nullcontext() if seat is None else seat.announcing():
                 if not self._was_loaded:
-                    self._pusher.check_name_is_free()
+                    self.pusher.check_name_is_free()
                 self._waiting = self.read()
-                self._leader = None
+                self._follow(None)
                 self._take(here, weights)
-                self._pusher.load(source, self._waiting, self._step, schedule, rules, self.naming)
+                self.pusher.load(source, self._waiting, self._step, schedule, rules, self.naming)
         else:
             buffers = weights.keys() - shared
             self._take(here | buffers | self.in_trainer.values.keys(), weights)
-            self._pusher.close()
-            self._leader = leader
+            self.pusher.close()
+            self._follow(leader)
             if buffers - here:
-                self._advise_of_part(buffers, "another rank pushes the weights")
+                why = "another rank pushes the weights"
+                self.advice.of_part_in_trainer(why, self._size_of(buffers), len(buffers))
         self._waiting, self._starts_anew = None, False
         self._rules, self._every = rules, schedule.every
         return is_due
@@ -377,7 +356,7 @@ class Average:
         # Averages that start apart stay apart. One name can stand for only one of them.
         if decay != 0 and name is None:
             compared += self.peek(shared.keys()).values()
-        client, own = self._settings.client(), self._pusher.name
+        client, own = self._settings.client(), self.pusher.name
         if (seat := ranks.take_seat_by_description(client, own, description, compared)) is None:
             logger.info('model "%s": another rank has other weights, so this one has its own', own)
         return seat
@@ -392,42 +371,10 @@ class Average:
         leader.hold()
         return leader
 
-    def _size_of(self, keys: Collection[str]) -> str:
+    def _follow(self, leader: Leader | None) -> None:
+        self._leader = leader
+        self.advice.name = (leader or self.pusher).name
+
+    def _size_of(self, keys: Collection[str]) -> int:
         least = self._settings.shadow_dtype
-        size = sum(self.like[k].numel() * widened(self.like[k], least).itemsize for k in keys)
-        return f"{size / 2**20:.1f} MiB"
-
-    def _warn_of_whole(self, obstacle: str, is_served: bool) -> None:
-        readers = "each update copies it to the daemon" if is_served else "no Client can read it"
-        self.warn(
-            f"{obstacle}, so the average is kept in the trainer: it takes "
-            f"{self._size_of(self.like)} there, each update waits for the arithmetic as the "
-            f"original's does, and {readers}",
-            "whole",
-        )
-
-    def _advise_of_part(self, keys: Collection[str], why: str) -> None:
-        self.advise(
-            f"{why}, so the trainer averages {len(keys)} tensors itself: they take "
-            f"{self._size_of(keys)} there, and each update waits for their arithmetic",
-            "part",
-        )
-
-
-class DropIn:
-    """What every drop-in has beside its original's interface."""
-
-    _average: Average
-
-    @property
-    def sidecar_name(self) -> str:
-        """The name under which a `Client` finds the average, from the first update on."""
-        return self._average.name
-
-    def attach(self, optimizer: _optimizers.Optimizers) -> None:
-        """Lends the optimizer's parameters instead of copying them. See `Tracker.attach`."""
-        self._average.attach(optimizer)
-
-    def fence(self) -> None:
-        """Ends the current loan. Call it before writing to weights outside the optimizer's step."""
-        self._average.fence()
+        return sum(self.like[k].numel() * widened(self.like[k], least).itemsize for k in keys)

@@ -3,96 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import operator
-import sys
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ema_sidecar import _native
 from ema_sidecar._errors import Error
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch._entries import Entry, Source, entries_of, members_of
 from ema_sidecar.compat._core._absence import Absence, can_be_absent_in_sight
-from ema_sidecar.compat._core._averager import Average
+from ema_sidecar.compat._core._averager import Averager
+from ema_sidecar.compat._core._holders import Holders, has_aliases
 from ema_sidecar.compat._core._in_trainer import Blend
 from ema_sidecar.compat._core._live import Rules
 from ema_sidecar.compat._core._naming import name_members
-from ema_sidecar.compat._core._tensors import host_copy, is_integral, is_plain, widened
-from ema_sidecar.compat._core._views import Form, Views, has_aliases
-
-
-class Unreplicated(nn.Module):
-    """Stands where ``DistributedDataParallel`` did, so that the copy's keys stay the same."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-
-@dataclass
-class Member(Form):
-    """One of the copy's tensors."""
-
-    path: str  # With the wrappers' attributes in it.
-    is_buffer: bool
-
-
-def _member(entry: Entry) -> Member:
-    form = Form.of(entry.tensor)
-    return Member(form.layout, form.kind, entry.key, entry.role == _native.Role.buffer)
-
-
-def _without_values(model: nn.Module, entries: list[Entry]) -> nn.Module:
-    memo: dict[int, Any] = {}
-    for tensor in (entry.tensor for entry in entries if is_plain(entry.tensor)):
-        nothing = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        if type(tensor) is nn.Parameter:
-            memo[id(tensor)] = nn.Parameter(nothing, tensor.requires_grad)
-        elif type(tensor) is Tensor:
-            memo[id(tensor)] = nothing
-    for module in model.modules():
-        if isinstance(module, nn.parallel.DistributedDataParallel):
-            memo[id(module)] = Unreplicated(copy.deepcopy(module.module, memo))
-    return copy.deepcopy(model, memo)
-
-
-class _Structure:
-    """Tells in microseconds whether a module has gained or lost a part."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self._modules = [weakref.ref(module) for module in root.modules()]
-        self.is_scripted = any(isinstance(m, torch.jit.ScriptModule) for m in root.modules())
-        self._parts = self._now()
-
-    def _now(self) -> tuple[list[object], list[int]]:
-        modules = [m for ref in self._modules if (m := ref()) is not None and not self.is_scripted]
-        children: list[object] = [
-            weakref.ref(c) for m in modules for c in m._modules.values() if c is not None
-        ]
-        return children, [len(m._parameters) + len(m._buffers) for m in modules]
-
-    def has_changed(self) -> bool:
-        (children, sizes), (old, old_sizes) = self._now(), self._parts
-        is_alike = sizes == old_sizes and len(children) == len(old)
-        return not (is_alike and all(map(operator.is_, children, old)))
+from ema_sidecar.compat._core._shell import Member, Structure, is_buffer, member_of, without_values
+from ema_sidecar.compat._core._tensors import host_copy, is_plain, widened
+from ema_sidecar.compat._core._views import Form, Views
 
 
 class ModelCopy:
-    """Keeps a module and an `Average` alike. The keys are the unwrapped names of its tensors.
+    """Keeps a module and an `Averager` alike. The keys are the unwrapped names of its tensors.
 
     The module's tensors are empty until one is used. At the next update they are refreshed if
     anything still refers to the module or to a part of it, and emptied again if not. Writes to
-    them go to the average. An owner calls `take_writes` when it is pickled, since its `Average`
-    may be pickled before this is.
+    them go to the average.
 
     Attributes:
         shell: The module. Whoever hands it out takes it from `get` or `walk`.
@@ -103,7 +39,7 @@ class ModelCopy:
     _staying: frozenset[str]
 
     def __init__(
-        self, average: Average, model: nn.Module, *, supplied: bool, saved_only: bool = False
+        self, average: Averager, model: nn.Module, *, supplied: bool, saved_only: bool = False
     ) -> None:
         """
         Args:
@@ -117,9 +53,9 @@ class ModelCopy:
         entries = self._choose(model)
         tensors = {entry.name: entry.tensor for entry in entries}
         average.begin(tensors, name_members(model, tensors))
-        self.members = {entry.name: _member(entry) for entry in entries}
+        self.members = {entry.name: member_of(entry) for entry in entries}
         with torch.inference_mode(False):
-            self.shell = model if supplied else _without_values(model, entries)
+            self.shell = model if supplied else without_values(model, entries)
         self._watch()
         tensors = self._tensors()
         staying = {key: t for key, t in tensors.items() if supplied or not is_plain(t)}
@@ -129,7 +65,12 @@ class ModelCopy:
     def __getstate__(self) -> dict[str, Any]:
         self.fill()
         self.take_writes()
-        return self.__dict__ | {"_absence": None, "_structure": None, "_rules": {}}
+        return self.__dict__ | {
+            "_absence": None,
+            "_structure": None,
+            "_holders": None,
+            "_rules": {},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -167,10 +108,13 @@ class ModelCopy:
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.fill(), method)(*args, **kwargs)
 
-    def rules(self, make: Callable[..., Rules], *arguments: Hashable) -> Rules:
-        """`make` of this and the arguments. The answer is kept while the members stay."""
-        if (rules := self._rules.get((make, arguments))) is None:
-            rules = self._rules[make, arguments] = make(self, *arguments)
+    def rules(self, make: Callable[..., Rules], *arguments: Any, key: Hashable = None) -> Rules:
+        """`make` of this and the arguments, which `key` can stand for. It is kept while the
+        members stay.
+        """
+        known = make, key or arguments
+        if (rules := self._rules.get(known)) is None:
+            rules = self._rules[known] = make(self, *arguments)
         return rules
 
     def keys(self, test: Callable[[Member], bool]) -> frozenset[str]:
@@ -199,7 +143,7 @@ class ModelCopy:
         return self.average.read()
 
     def amend(self, values: Mapping[str, Tensor]) -> None:
-        """As `Average.amend`. Call `settle` first."""
+        """As `Averager.amend`. Call `settle` first."""
         self.average.amend(values)
         self._refresh()
 
@@ -210,8 +154,8 @@ class ModelCopy:
             self._compare()
         elif self._views.stamps:
             self._compare()
-        elif self._was_given and self._uses_alone is not None:
-            self._was_given = self._root_uses() > self._uses_alone["/"][0]
+        elif self._was_given and self._holders.alone:
+            self._was_given = self._holders.have_root()
 
     def settle(self) -> None:
         """Takes what was written to the module, and empties it unless something holds it."""
@@ -241,7 +185,7 @@ class ModelCopy:
         step: int | None = None,
         blend: Blend | None = None,
     ) -> None:
-        """As `Average.update`. Call `settle` first, and only then work out the rules."""
+        """As `Averager.update`. Call `settle` first, and only then work out the rules."""
         self.average.update(source, decay, schedule, rules, step, blend)
         self._refresh()
 
@@ -319,12 +263,11 @@ class ModelCopy:
     def _watch(self) -> None:
         """Starts to watch a module that has its values."""
         self._absence: Absence | None = None
-        self._structure = _Structure(self.shell)
+        self._structure = Structure(self.shell)
         self._rules: dict[object, Rules] = {}
         self._was_given = self._was_walked = False
         self._staying = frozenset()
-        # The uses of each part while nothing holds it.
-        self._uses_alone: dict[str, tuple[int, int]] | None = None
+        self._holders = Holders(self.shell)
         self._place()
 
     def _place(self) -> None:
@@ -337,7 +280,7 @@ class ModelCopy:
         self._place()
 
     def _hand_out(self, *, is_walked: bool) -> nn.Module:
-        if self._uses_alone is None:
+        if not self._holders.alone:
             torch.compiler.disable(self._count_alone)()
         if self._absence is not None:
             self._absence.is_walked = is_walked
@@ -375,51 +318,29 @@ class ModelCopy:
         keys = list(dict.fromkeys([*tensors, *others]))
         self._views.take_writes(tensors, None if keys == list(self.average.like) else keys)
         self.average.naming = name_members(self.shell, tensors)
-        self.members = {e.name: self.members.get(e.name) or _member(e) for e in entries}
-        self._structure, self._rules = _Structure(self.shell), {}
+        self.members = {e.name: self.members.get(e.name) or member_of(e) for e in entries}
+        self._structure, self._rules = Structure(self.shell), {}
         self._describe(entries)
         del entries, tensors
         self._count_alone()
 
-    def _root_uses(self) -> int:
-        return sys.getrefcount(self.shell)
-
-    def _uses(self) -> dict[str, tuple[int, int]]:
-        """Counts the references to each part of the module, from Python and from PyTorch."""
-        uses = {f"/{name}": (sys.getrefcount(m), 0) for name, m in self.shell.named_modules()}
-        uses["/"] = self._root_uses(), 0
-        tensor: Any
-        with self._as_it_is():
-            for key, tensor in self._tensors().items():
-                if is_plain(tensor):
-                    uses[key] = sys.getrefcount(tensor), tensor._use_count()
-        return uses
-
     def _count_alone(self) -> None:
-        self._uses_alone = self._uses()
+        with self._as_it_is():
+            self._holders.count_alone(self._tensors())
 
     def _held(self) -> frozenset[str]:
         """The parts that would be wrong for whoever holds them, if the module were emptied."""
         if not self.is_filled:
             return frozenset()
-        if self._uses_alone is None:
+        if not self._holders.alone:
             self._count_alone()
-        alone, uses = self._uses_alone or {}, self._uses()
-        tensors = self._tensors()
-        # A tensor that has no count of its own has come since, and is held as the others are.
-        usual = min((alone[key] for key in tensors if key in alone), default=None)
-        held = set()
-        for key, (references, handles) in uses.items():
-            least, tensor = alone.get(key, usual) or (references, handles), tensors.get(key)
-            if tensor is not None and self._was_walked and can_be_absent_in_sight(tensor):
-                references = 0
-            # An alias of the memory that the trainer averages in follows it in any case.
-            is_aliased = (
-                tensor is not None and bool(self._views.stamps.get(key)) and has_aliases(tensor)
-            )
-            if references > least[0] or handles > least[1] or is_aliased:
-                held.add(key)
-        return frozenset(held - self._staying)
+        tensors, stamps = self._tensors(), self._views.stamps
+        listed = {k for k, t in tensors.items() if self._was_walked and can_be_absent_in_sight(t)}
+        # An alias of the memory that the trainer averages in follows it in any case.
+        aliased = {
+            k for k, t in tensors.items() if stamps.get(k) and is_plain(t) and has_aliases(t)
+        }
+        return frozenset((self._holders.parts(tensors, listed) | aliased) - self._staying)
 
     def _refresh(self) -> None:
         if self._views.stamps:
@@ -430,11 +351,3 @@ class ModelCopy:
         if tensors:
             forms: dict[str, Form] = {key: self.members[key] for key in tensors}
             self._absence = Absence(self._views, self.shell, tensors, forms)
-
-
-def is_buffer(member: Member) -> bool:
-    return member.is_buffer
-
-
-def is_whole_number(member: Member) -> bool:
-    return is_integral(member.kind)

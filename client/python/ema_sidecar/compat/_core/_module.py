@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._averager import Averager
+from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._model_copy import ModelCopy
 from ema_sidecar.compat._options import Options
 
@@ -29,15 +30,9 @@ class ModuleDropIn(DropIn, nn.Module):
 
     def __init__(self, options: Options) -> None:
         super().__init__()
-        self._average = Average(options)
+        self._average = Averager(options)
         self._copy: ModelCopy | None = None
         nn.Module._register_state_dict_hook(self, _save_child)
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._copy is not None:
-            self._copy.take_writes()
-        state: dict[str, Any] = nn.Module.__getstate__(self)
-        return state
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != self._CHILD:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -12,7 +12,8 @@ from ema_sidecar import _native
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch._differences import difference
 from ema_sidecar._torch._swap import Kept, Swap
-from ema_sidecar.compat._core._averager import Average, DropIn
+from ema_sidecar.compat._core._averager import Averager
+from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._live import Incompatible, Rules
 from ema_sidecar.compat._core._naming import Naming, name_list
 from ema_sidecar.compat._core._views import Form, TreeCopy, Views
@@ -30,7 +31,7 @@ def set_aside(parameters: Iterable[Tensor]) -> list[Tensor]:
 
 
 def paired(
-    average: Average, like: Mapping[str, Tensor], parameters: Iterable[Tensor], what: str
+    average: Averager, like: Mapping[str, Tensor], parameters: Iterable[Tensor], what: str
 ) -> dict[str, Tensor]:
     """By the keys of `like`. As an original's ``zip`` does, it stops at the end of the shorter."""
     tensors = list(parameters)
@@ -39,11 +40,17 @@ def paired(
         counts = f"{len(like)} parameters {what}, and {len(tensors)} were given"
         if any(difference(like[key], tensor) for key, tensor in pairs.items()):
             raise Incompatible(counts)
-        average.warn(f"{counts}; as in the original, only the first {len(pairs)} count", what)
+        average.advice.warn(
+            what, f"{counts}; as in the original, only the first {len(pairs)} count"
+        )
     return pairs
 
 
-def put_back(average: Average, saved: Sequence[Tensor], parameters: Iterable[Tensor]) -> None:
+def put_back(average: Averager, saved: list[Tensor] | None, parameters: Iterable[Tensor]) -> None:
+    if saved is None:
+        raise RuntimeError(
+            "This ExponentialMovingAverage has no `store()`ed weights to `restore()`"
+        )
     values, targets = by_position(saved), list(parameters)
     _native.complete(lambda: average.write(paired(average, values, targets, "were stored"), values))
 
@@ -51,7 +58,7 @@ def put_back(average: Average, saved: Sequence[Tensor], parameters: Iterable[Ten
 class _KeptParameters(Kept):
     """Puts them back as an original's ``restore`` does, unseen by autograd and the optimizer."""
 
-    def __init__(self, average: Average, parameters: Callable[[], Iterable[Tensor]]) -> None:
+    def __init__(self, average: Averager, parameters: Callable[[], Iterable[Tensor]]) -> None:
         super().__init__(average.swaps)
         self._average, self._parameters = average, parameters
 
@@ -60,7 +67,7 @@ class _KeptParameters(Kept):
 
 
 def swapping(
-    average: Average,
+    average: Averager,
     parameters: Callable[[], Iterable[Tensor]],
     swap_in: Callable[[list[Tensor]], None],
 ) -> Swap:
@@ -92,21 +99,19 @@ class ParameterList(DropIn):
         self, parameters: Iterable[Tensor], model: nn.Module | None, options: Options
     ) -> None:
         initial = by_position(parameters)
-        self._average = Average(options)
+        self._average = Averager(options)
         self._average.begin(initial, Naming())
         if model is not None:
             self._average.naming = name_list(model, initial)
         self._devices = {key: t.device for key, t in initial.items() if not t.is_meta}
         self._device: torch.device | None = None
         self._pins = False
-        self._weights: dict[str, Tensor] = {}
         # What `shadow_params` has returned, until an update finds that nothing holds it.
         self._shown: TreeCopy | None = None
         self._average.in_trainer.place(self._devices)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._take_writes()
-        return self.__dict__ | {"_weights": {}, "_shown": None}
+        return super().__getstate__() | {"_shown": None}
 
     @property
     def shadow_params(self) -> list[Tensor]:
@@ -128,6 +133,26 @@ class ParameterList(DropIn):
         tensors = tensors if isinstance(tensors, list) else list(tensors)
         self._load(tensors)
         self._show(tensors)
+
+    def copy_to(self, parameters: Iterable[Tensor]) -> None:
+        """Writes the average into the parameters."""
+        self._take_writes()
+        targets = self._keyed(parameters)
+        self._average.write(targets, self._average.peek(targets.keys()))
+
+    def to(self, device: Device = None, dtype: torch.dtype | None = None) -> None:
+        """Converts `shadow_params`. The daemon's shadow stays, and never gets narrower."""
+        self._take_writes()
+        self._dtype = dtype or self._dtype
+        if device is not None:
+            self._device = torch.device(device)
+        for tensor in () if self._shown is None else self._shown.tree:
+            is_cast = tensor.is_floating_point() and dtype not in (None, tensor.dtype)
+            if is_cast or (device is not None and not _is_on(tensor, torch.device(device))):
+                self._let_go()
+        if self._device is not None:
+            self._average.in_trainer.place(dict.fromkeys(self._average.like, self._device))
+        self._average.widen(dtype)
 
     def _show(self, tensors: list[Tensor]) -> None:
         self._shown = TreeCopy(self._average, tensors, "shadow_params")
@@ -165,26 +190,8 @@ class ParameterList(DropIn):
         with torch.inference_mode(False):
             return [self._pinned(v.to(self._home(key))) for key, v in self._read().items()]
 
-    def _land_on(self, device: Device, dtype: torch.dtype | None) -> None:
-        self._take_writes()
-        self._dtype = dtype or self._dtype
-        if device is not None:
-            self._device = torch.device(device)
-        for tensor in () if self._shown is None else self._shown.tree:
-            is_cast = tensor.is_floating_point() and dtype not in (None, tensor.dtype)
-            if is_cast or (device is not None and not _is_on(tensor, torch.device(device))):
-                self._let_go()
-        if self._device is not None:
-            self._average.in_trainer.place(dict.fromkeys(self._average.like, self._device))
-        self._average.widen(dtype)
-
     def _keyed(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
         return paired(self._average, self._average.like, parameters, "are averaged")
-
-    def _copy_to(self, parameters: Iterable[Tensor]) -> None:
-        self._take_writes()
-        targets = self._keyed(parameters)
-        self._average.write(targets, self._average.peek(targets.keys()))
 
     def _update(
         self,
@@ -199,13 +206,9 @@ class ParameterList(DropIn):
         if self._shown is not None and not self._shown.is_held():
             self._shown = None
         weights = self._keyed(parameters)
-        if self._average.is_waiting:
-            self._weights = {}
-        # The same dict each time lets the tracker see at a glance that nothing has changed.
-        self._weights.update(weights)
         frozen = [key for key, w in weights.items() if not w.requires_grad] if copy_frozen else ()
         like = self._average.like
         rules = Rules(frozenset(frozen), frozenset(list(like)[len(weights) :]))
-        self._average.update(self._weights, decay, schedule, rules, step)
+        self._average.update(weights, decay, schedule, rules, step)
         if self._shown is not None:
             self._shown.refresh()

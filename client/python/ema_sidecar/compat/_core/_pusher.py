@@ -64,6 +64,10 @@ class Pusher:
         if self.tracker is not None and self._can_lend:
             self.tracker.attach(guards, self.tracker.fence)
 
+    def fence(self) -> None:
+        if self.tracker is not None:
+            self.tracker.fence()
+
     def check_name_is_free(self) -> None:
         """What an earlier run left is replaced only by a checkpoint, or on request."""
         if self._settings.transient or self._settings.if_exists == "replace":

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from ema_sidecar._torch import _storage
-from ema_sidecar.compat._core._averager import Average
+from ema_sidecar.compat._core._averager import Averager
+from ema_sidecar.compat._core._holders import has_aliases, uses_in
 from ema_sidecar.compat._core._stamps import Stamp
 from ema_sidecar.compat._core._tensors import is_plain, is_same, outline
 
@@ -33,11 +32,6 @@ class Form:
         return cls(layout, kind)
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Whether another tensor shares its memory."""
-    return _storage.users(tensor) > _storage.users(torch.empty(1, device="cpu"))
-
-
 class Views:
     """Knows the tensors by key, and keeps none of them alive.
 
@@ -45,7 +39,7 @@ class Views:
         stamps: How each was when it last had the average. None if it is the average's own memory.
     """
 
-    def __init__(self, average: Average) -> None:
+    def __init__(self, average: Averager) -> None:
         self.average = average
         self.stamps: dict[str, Stamp | None] = {}
 
@@ -53,7 +47,7 @@ class Views:
         return {"average": self.average, "stamps": {}}
 
     def make(self, forms: Mapping[str, Form], values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Tensors that hold `values`, which are from `Average.peek`. They have no stamps yet."""
+        """Tensors that hold `values`, which are from `Averager.peek`. They have no stamps yet."""
         tensors, own = {}, self.average.in_trainer.values
         with torch.inference_mode(False), torch.no_grad():
             for key, form in forms.items():
@@ -88,10 +82,7 @@ class Views:
         own = self.average.in_trainer.values
         stale = {k: t for k, t in tensors.items() if k not in own or not is_same(t, own[k])}
         if what and stale.keys() - own.keys() and not self.average.is_waiting:
-            self.average.advise(
-                f"something holds {what}, so each update waits for the daemon and refreshes it; "
-                "to avoid that, ask for it each time it is needed"
-            )
+            self.average.advice.of_holder(what)
         values = self.average.peek(stale.keys())
         # What is still on the meta device, or not initialised, has nothing to be given.
         self.average.write({k: t for k, t in stale.items() if not values[k].is_meta}, values)
@@ -120,7 +111,7 @@ def leaves_of(tree: Any) -> dict[str, Tensor]:
 class TreeCopy:
     """A list, or any other pytree, whose tensors show an average for as long as it is held."""
 
-    def __init__(self, average: Average, tree: Any, what: str | None) -> None:
+    def __init__(self, average: Averager, tree: Any, what: str | None) -> None:
         """`tree` has the average now. `what` is its name in advice, if it can be let go of."""
         self.tree = tree
         self._what = what
@@ -150,18 +141,4 @@ class TreeCopy:
         if any(not is_plain(t) or has_aliases(t) for t in leaves_of(self.tree).values()):
             return True  # Also if it is the memory that the trainer averages in, which is free.
         unheld = [_pytree.tree_map_only(Tensor, lambda _: torch.empty(0, device="cpu"), self.tree)]
-        return any(map(int.__gt__, _uses(self.tree), _uses(unheld[0])))
-
-
-def _uses(tree: Any) -> list[int]:
-    """Counts the references to each container and tensor, from Python and from PyTorch."""
-    uses = []
-
-    def count(node: Any) -> bool:
-        uses.append(sys.getrefcount(node))
-        if isinstance(node, Tensor):
-            uses.append(node._use_count())  # type: ignore[attr-defined]
-        return False
-
-    _pytree.tree_leaves(tree, is_leaf=count)
-    return uses
+        return any(map(int.__gt__, uses_in(self.tree), uses_in(unheld[0])))
