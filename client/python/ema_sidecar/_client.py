@@ -31,7 +31,9 @@ class Client:
         timeout: Seconds without progress, after which the daemon counts as hung.
         credentials: A token and TLS files. By default they come from the environment.
         state_dir: Reads a state folder instead of an address, and changes nothing in it. A list,
-            for a model that is sharded over several. The models are in memory while it lasts.
+            for a model that is sharded over several. The models are in memory while it lasts. It
+            starts a read-only daemon of its own, which serves each model's last checkpoint. A run
+            that had not ended shows as crashed.
     """
 
     def __init__(
@@ -116,14 +118,20 @@ class Client:
     ) -> list[Snapshot]:
         """Makes averages of any widths from the archive of a `PostHoc` model, in one pass over it.
 
-        It warns of a width that the archive is too sparse for.
+        It warns of a width that the archive is too sparse for. The daemon works at a low priority,
+        and holds up no push. Tensors that are copied instead of averaged are those of that step. Of
+        an archive with over 512 versions, counting each track's, it uses an even sample.
 
         Args:
             name: The model.
             sigma_rels: 1 to 64 widths. Each result takes the memory of one track.
             step: The present step, which is the default, or one of `ModelStats.archived_steps`.
             progress: Whether to show a progress bar. By default it does on a terminal.
-            min_step: As in `snapshot`, and so are the rest.
+            min_step: As in `snapshot`.
+            dtype: As in `snapshot`.
+            names: As in `snapshot`.
+            mixed_steps: As in `snapshot`.
+            timeout: As in `snapshot`.
         """
         return self._synthesize(
             _arguments.text("name", name),
@@ -174,14 +182,21 @@ class Client:
         It waits for the daemon and the model, so it may start first. The run's last version is
         always yielded. After that the loop ends if the run finished, and raises `TrainerCrashed`
         if it did not. It warns if the run was over before this call. When the run goes on from a
-        saved state, the steps that were yielded before are passed over.
+        saved state, the steps that were yielded before are passed over. It follows a model that is
+        replaced, and a run that goes to a new daemon.
 
         Args:
             name: The model.
             every: The least distance between two steps that are yielded.
-            track: As in `snapshot`, and so are ``dtype`` and ``names``.
+            track: As in `snapshot`.
+            dtype: As in `snapshot`.
+            names: As in `snapshot`.
             ignore_finished: If the run that is there now is over, waits for the next one.
             timeout: The longest wait for one snapshot, in seconds.
+
+        Raises:
+            NotFound: The model was deleted.
+            Unavailable: A daemon that it has read from stayed away for the client's timeout.
         """
         watcher = self._native.watch(
             _arguments.text("name", name),
@@ -197,7 +212,11 @@ class Client:
     @overload
     def stats(self, name: str) -> ModelStats: ...
     def stats(self, name: str | None = None) -> ModelStats | list[ModelStats]:
-        """Returns the stats of one model, or a list of every model's."""
+        """Returns the stats of a model.
+
+        Args:
+            name: The model. With none, it returns a list of every model's.
+        """
         if name is None:
             return parse_stats(self._native.all_stats())
         return parse_stats(self._native.stats(_arguments.text("name", name)))[0]
@@ -213,7 +232,9 @@ class Client:
     def checkpoint(self, name: str | None = None) -> int | dict[str, int]:
         """Waits until a model's newest version is on the disk, and returns its step.
 
-        With no name it does so for every model that is not transient, and returns each one's step.
+        Args:
+            name: The model. With none, it does so for every model that is not transient, and
+                returns each one's step.
         """
         if name is None:
             return self._native.checkpoint_all()

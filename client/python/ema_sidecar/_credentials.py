@@ -18,11 +18,15 @@ class Credentials:
     """
 
     token: str | None = field(default=None, repr=False)
+    """The token itself."""
     token_file: str | os.PathLike[str] | None = None
+    """A file that holds it."""
     tls_ca: str | os.PathLike[str] | None = None
     """Who signed the daemon's certificate, or ``"system"`` for the machine's list."""
     tls_cert: str | os.PathLike[str] | None = None
+    """This client's certificate, for mutual TLS."""
     tls_key: str | os.PathLike[str] | None = None
+    """Its key."""
 
 
 def native_credentials(credentials: Credentials | None) -> _native.Credentials:

@@ -29,7 +29,7 @@ class Snapshot:
         behind: By rank, the step of each shard whose values are of an earlier one, as after a NaN.
         sigma_rel: The width of an average that was synthesised, and otherwise None.
         profile_error: How far such an average's profile is from the one that was asked for, as a
-            share of that one's length.
+            share of that one's length. It does not include the rounding to the archive's dtype.
     """
 
     def __init__(self, native: _native.Snapshot, own: Sequence[_entries.Entry] = ()) -> None:
@@ -68,6 +68,10 @@ class Snapshot:
         are named by position go to a module's parameters in order. A sharded module gets, and
         reads, only this rank's parts. On an error nothing has been written.
 
+        Args:
+            module: A module, or a mapping of name to tensor. A quantized model keeps its own
+                tables, and one with another base is refused.
+
         Raises:
             Mismatch: Any other name, a shape or a kind of dtype differs.
             InvalidArgument: A value is too large for the module's dtype.
@@ -75,7 +79,11 @@ class Snapshot:
         _loading.write(module, _loading.prepare_load(self._open(), module))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file, whole or not at all."""
+        """Writes a safetensors file, whole or not at all.
+
+        Args:
+            path: The file.
+        """
         self._open().save(os.fsencode(path))
 
     def close(self) -> None:

@@ -11,13 +11,17 @@ class TrackStats:
     """Where one average stands."""
 
     name: str
+    """The track's name."""
     schedule: str
+    """As text."""
     step: int
+    """That of its last update."""
     decay: float
     """Per step, in the last update."""
     half_life: float
     """In steps, at that decay."""
     applied: int
+    """Pushes that moved it."""
     skipped: int
     """Steps that were due and never applied."""
     distance: float
@@ -28,10 +32,12 @@ class TrackStats:
 
 @dataclass(frozen=True)
 class ShardStats:
-    """Where one rank's shard stands."""
+    """Where one rank's shard stands. The other fields are as in `ModelStats`."""
 
     rank: int
+    """The shard's number."""
     address: str
+    """Of its daemon."""
     state: str
     step: int
     answered_step: int
@@ -44,13 +50,19 @@ class ModelStats:
     """What the daemon knows of a model and its run."""
 
     name: str
+    """The model's name."""
     run_id: str
+    """Changes when the model is replaced or a state is loaded."""
     state: str
     """``"running"``, ``"finished"`` or ``"crashed"``."""
     step: int
+    """The last step that was applied."""
     tensors: int
+    """How many the model has."""
     applied: int
+    """Pushes that moved a track. Like the other counts, it starts at 0 in each daemon."""
     repeated: int
+    """Pushes of the same step again."""
     skipped: int
     """Steps that were due and never applied, for whatever reason."""
     rejected: int
@@ -60,31 +72,43 @@ class ModelStats:
     disturbed: int
     """Those of them that a GPU had applied already."""
     last_update_seconds: float
+    """The daemon's time to read, check and blend the last push."""
     total_update_seconds: float
+    """The same, for all pushes."""
     trainer_wait_seconds: float
     """What the trainer's thread spent in ``push`` and the fence, in all."""
     bytes_held: int
     """All the daemon's memory behind the model, ``reader_bytes`` included."""
     reader_bytes: int
+    """The part of it that readers hold. Copies that are made for them are not counted."""
     transport: str
+    """Of the last push."""
     capture: str
     """Of the last push: ``"lend"`` or ``"copy"``."""
     device: str
+    """Where the shadow is, in the daemon's numbering."""
     shadow_dtype: str
+    """``"float32"`` or ``"float64"``."""
     tracks: dict[str, TrackStats]
+    """By name."""
     durable_step: int | None = None
     """The step of this run's newest checkpoint, if it has one."""
     checkpoints: int = 0
+    """Those that were written."""
     checkpoint_failures: int = 0
+    """Those that could not be."""
     checkpoint_error: str = ""
     """Why the last checkpoint failed. Empty if it did not."""
     last_checkpoint_seconds: float = 0.0
+    """How long the last one took."""
     answered_step: int = 0
     """The last push that was answered, whether or not it was applied."""
     last_push_bytes: int = 0
     """What the last push sent over gRPC, after its header."""
     shards: list[ShardStats] = field(default_factory=list)
-    """Of a sharded model. The other fields then sum its shards up."""
+    """Of a sharded model. The other fields then have the lowest ``step`` and ``applied``, the sum
+    of the bytes, and the highest of the other counts and times. ``durable_step`` is set if all
+    shards have the same."""
     late_ranks: list[int] = field(default_factory=list)
     """Those that are behind the furthest."""
     missing_ranks: list[int] = field(default_factory=list)
@@ -92,6 +116,7 @@ class ModelStats:
     archived_steps: list[int] = field(default_factory=list)
     """Those that `Client.snapshot` can synthesise an average at, besides the present one."""
     archive_bytes: int = 0
+    """The archive's size on the disk."""
     archive_missed: int = 0
     """Entries that were due and not written."""
     archive_error: str = ""

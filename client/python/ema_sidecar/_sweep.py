@@ -35,8 +35,11 @@ class SweepPoint:
     """The score of one average."""
 
     sigma_rel: float
+    """The average's width."""
     score: float
+    """What the function `score` returned for it."""
     profile_error: float
+    """As `Snapshot.profile_error`."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class Sweep:
     """What `sweep` found. As a string it is a table."""
 
     name: str
+    """The model's name."""
     step: int
+    """The step that the averages are of."""
     points: list[SweepPoint]
     """From the narrowest average to the widest."""
     best: SweepPoint | None
@@ -68,7 +73,12 @@ class Sweep:
         return "\n".join(lines)
 
     def plot(self, path: str | os.PathLike[str], label: str = "score") -> None:
-        """Draws the score against ``sigma_rel`` into a file, such as a PNG or an SVG."""
+        """Draws the score against ``sigma_rel``.
+
+        Args:
+            path: The file, such as a PNG or an SVG.
+            label: Of the score's axis.
+        """
         figure = _new_figure()
         axes = figure.subplots()
         axes.plot([p.sigma_rel for p in self.points], [p.score for p in self.points], "o-")
@@ -105,12 +115,13 @@ def sweep(
         model: Each average is loaded into it in turn. It gets its own weights back at the end.
         score: Is given the model, in whatever mode that is, and returns a number.
         name: The model's name in the daemon.
-        sigma_rels: The widths to try.
+        sigma_rels: The widths to try. By default ten, from 0.01 to 0.25.
         client: By default, one for the default address.
         step: By default the present one. If the job is running and the widths take more than one
             pass, it is the newest archived one, which stays as it is.
         higher_is_better: By default the lowest score is the best, as for a loss.
-        save_best: A safetensors file to write the best average to.
+        save_best: A safetensors file to write the best average to. If no score is finite, that is
+            an error.
         plot: An image file to draw the scores into. It needs matplotlib.
         at_once: The widths of one pass over the archive. By default as many as fit in 4 GiB.
         quiet: Prints nothing.

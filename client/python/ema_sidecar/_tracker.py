@@ -25,14 +25,18 @@ class Tracker:
     """Registers a model with the daemon, with its present weights as step 0.
 
     With no address set and nobody listening, it starts a daemon itself. It stays open until
-    `close`, the end of a ``with`` block, or the end of the process.
+    `close`, the end of a ``with`` block, or the end of the process. At the end of the process its
+    pushes are applied, and the run counts as finished if the exit status is 0. A ``with`` block
+    that ends in an exception leaves the run crashed.
 
     In a ``torch.distributed`` job, create it and call it alike on every rank. Each rank pushes its
-    own shard, and of ranks with the same weights and daemon, only one pushes.
+    own shard, and of ranks with the same weights and daemon, only one pushes. For a sharded model
+    it waits up to ten times ``timeout`` for the other ranks, and checks that their parts cover each
+    tensor once and that their schedules agree.
 
     Args:
-        source: A module, or a mapping of name to tensor.
-        name: What evaluators ask for.
+        source: A module, or a mapping of name to tensor. It is looked at again at every push.
+        name: What evaluators ask for. 1 to 255 bytes, with no control characters.
         schedule: One schedule, whose track is ``"default"``, or a mapping of track name to
             schedule.
         optimizer: The optimizer or optimizers that write the weights, or ``"manual"``. Given one,
@@ -48,13 +52,15 @@ class Tracker:
         buffers: What happens to float buffers.
         frozen: What happens to parameters that need no gradient. ``"once"`` stores them at
             registration, and averages them if they thaw.
-        copy_names: Globs of tensors that are copied instead of averaged.
+        copy_names: Globs of tensors that are copied instead of averaged. A ``*`` also matches dots.
+            A glob that matches nothing brings a warning.
         ignore_names: Globs of tensors that are left out.
         if_exists: What happens when the daemon has a model of this name. After ``"resume"``, the
             first push must name its step.
         on_error: With ``"continue"``, a daemon that fails during training brings a warning
             instead of an exception.
-        timeout: Seconds without progress, after which the daemon counts as hung.
+        timeout: Seconds without progress, after which the daemon counts as hung. It is also how
+            long the tracker waits for a daemon, at first and after one has died.
         credentials: A token and TLS files. By default they come from the environment.
     """
 
@@ -122,9 +128,11 @@ class Tracker:
         """Hands the weights over, and returns without waiting for the daemon.
 
         Args:
-            step: From 1, and by default the last one plus 1. The last one again is ignored. After
-                a gap, the decay is the product of the decays of all the steps covered.
+            step: From 1, and by default the last one plus 1. The last one again is ignored. After a
+                gap, the decay is the product of the decays of all the steps covered. A first push
+                that skips more than 1,000 steps warns that history is missing.
             decay: Overrides the schedule for each step covered. A mapping, for several tracks.
+                `PostHoc` tracks take none.
             samples: How many there were since the last push.
 
         Raises:
@@ -147,9 +155,26 @@ class Tracker:
         Call it after adding them to the model. Tensors that are not named have not changed, and
         their averages still move. On an error nothing has changed.
 
+        It works with every transport, and can take turns with `push`. Over TCP it sends only what
+        has changed, unless the transport is ``"stream"``. It waits for the push before it, and for
+        a GPU that a delta is on. The tracker keeps the sum in host memory.
+
+        A float of any dtype can be added to any other, and rounds as ``Tensor.add_`` does. Integers
+        need the same dtype. A step with NaN or infinity in a delta is left out, with all its
+        deltas.
+
+        If the model is never written, the deltas alone count. Otherwise the first call after a
+        registration, a `push` or a load takes the weights from the model. Later calls do so for a
+        tensor that was written and is not named, and for one on the CPU whose named elements are
+        not the sum, which costs a copy of that tensor.
+
         Args:
             deltas: By name, a tensor of the same shape; a sparse COO tensor, such as an embedding's
-                gradient; or a pair of row indices and rows.
+                gradient; or a pair of row indices and rows. Of a sharded model, a delta has the
+                shape of this rank's part.
+            step: As in `push`.
+            decay: As in `push`.
+            samples: As in `push`.
 
         Raises:
             Mismatch: A name, a shape or a kind of dtype is not the model's.
@@ -162,6 +187,10 @@ class Tracker:
 
         A hook on each calls `fence` before it steps. A loop that no hook can guard passes
         ``"manual"``, and calls `fence` itself before it writes to any parameter.
+
+        Args:
+            optimizer: One, several or ``"manual"``. Wrappers such as Accelerate's are unwrapped. If
+                ``step`` is given a closure, the fence comes after its first call.
         """
         self._core.attach(optimizer, self.fence)
 
@@ -170,11 +199,15 @@ class Tracker:
         self._core.fence()
 
     def wait(self) -> None:
-        """Returns once every push has been applied."""
+        """Returns once every push has been applied, or has been reported as left out."""
         self._core.wait()
 
     def snapshot(self, track: str | None = None) -> Snapshot:
-        """Returns a track's average, by default the first's, with every earlier push in it."""
+        """Returns a track's average, with every earlier push in it.
+
+        Args:
+            track: By default the first.
+        """
         return self._core.snapshot(track)
 
     def use_average(self, track: str | None = None) -> Swap:
@@ -182,6 +215,13 @@ class Tracker:
 
         They come back whole after an exception or Ctrl-C too. It holds a copy of them in host
         memory meanwhile. A push inside it raises.
+
+        A tensor that gets another shape inside it stays as it is. Weights that pruning,
+        ``weight_norm`` or ``spectral_norm`` compute are computed anew, and ``autocast`` forgets its
+        casts.
+
+        Args:
+            track: By default the first.
         """
 
         core = self._core
@@ -191,7 +231,8 @@ class Tracker:
             try:
                 return moving_values(snapshot, core.weights.source)
             except Mismatch as error:
-                raise Mismatch(f"{error}; refresh() adopts the model as it now is") from None
+                advice = "refresh() adopts the model as it now is, and keeps the other averages"
+                raise Mismatch(f"{error}; {advice}") from None
 
         return Swap(
             lambda: KeptWeights(core.weights.source, core.swaps),
@@ -203,7 +244,12 @@ class Tracker:
 
         A tensor that is new, or has another shape, starts at its present value. One that has gone
         is dropped. The others keep their averages, and the step goes on. Frozen tensors are stored
-        anew, also if only their values have changed. If nothing has changed, nothing happens.
+        anew, also if only their values have changed, unless the model is sharded. If nothing has
+        changed, nothing happens.
+
+        It sends the averages to the daemon again, so the run gets a new ``run_id``, and every rank
+        must call it. If you have made a new optimizer, `attach` that too. A `PostHoc` archive goes
+        on, and a new tensor counts there with its present average.
 
         Raises:
             Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
@@ -224,9 +270,12 @@ class Tracker:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replaces the averages and the step with saved ones, also with earlier ones.
 
-        The tracker keeps its own schedules. On an error nothing has changed. But a load that timed
-        out or was interrupted may have reached the daemon: the next call finds that out, and then
-        goes on from the state, with a warning.
+        The tracker keeps its own schedules, and warns if they are not the saved ones. On an error
+        nothing has changed. But a load that timed out or was interrupted may have reached the
+        daemon: the next call finds that out, and then goes on from the state, with a warning.
+
+        Args:
+            state: What `state_dict` returned. A sharded model also takes a state of whole tensors.
 
         Raises:
             Mismatch: The state has other tracks or tensors.
@@ -237,6 +286,7 @@ class Tracker:
         """Waits for the pushes, ends the run, and moves lent weights back to ordinary memory.
 
         The daemon has then checkpointed the averages, and goes on serving them. Harmless to repeat.
+        Take the last `state_dict` before it. Afterwards only a `Client` can read the average.
 
         Raises:
             Unavailable: The daemon is gone, and ``on_error`` is ``"raise"``. It names the steps

@@ -40,8 +40,10 @@ def import_checkpoint(
     Args:
         path: A PyTorch or safetensors file, a sharded set's index, or a ``save_pretrained`` folder.
         tracker: Of the model that the average is of.
-        key: Where the average is, with dots between the levels. Needed only if that is in doubt.
+        key: Where the average is, with dots between the levels. Needed only if that is in doubt. A
+            plain state dict is found if it is the whole file, or if its key has the word ``ema``.
         step: The steps that the average has seen. Needed only if the class does not count them.
+            timm, Dreambooth, and torch_ema without ``use_num_updates`` do not.
         trusted: Allows full unpickling, which can run any code.
 
     Raises:

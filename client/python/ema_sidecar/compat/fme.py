@@ -79,6 +79,7 @@ class EMAConfig:
             self.resume_ema_ckpt_path, self.faster_decay_at_start = second, True
 
     def build(self, model: HasNamedParameters, **options: Unpack[Options]) -> EMATracker:
+        """Returns a tracker of the model, with the checkpoint's average if there is one."""
         ema = EMATracker(model, self.decay, self.faster_decay_at_start, **options)
         if (path := self.resume_ema_ckpt_path) is not None:
             checkpoint = _checkpoint_files.read(path, trusted=self.trusted)

@@ -1,4 +1,4 @@
-"""What the integrations share: one average for all ranks, which outlasts its tracker."""
+"""The base of the integrations: one average for all ranks, which outlasts its tracker."""
 
 from __future__ import annotations
 
@@ -80,6 +80,9 @@ class Integration:
         They come back whole after an exception or Ctrl-C too. It also works after training has
         ended. With several processes, all of them must enter it, and all get the same average.
 
+        Args:
+            track: By default the first.
+
         Raises:
             NotFound: There is no average yet, or no such track.
         """
@@ -106,7 +109,11 @@ class Integration:
             return {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replaces the average with a saved one. Outside training, that needs no daemon."""
+        """Replaces the average with a saved one. Outside training, that needs no daemon.
+
+        Args:
+            state_dict: What `state_dict` returned.
+        """
         if not self._ranks.is_main:
             return
         _state.check_format(state_dict)

@@ -66,8 +66,11 @@ class AcceleratedTracker(Integration):
     ) -> None:
         """Call it after every ``optimizer.step()``. It pushes only if that was a real step.
 
-        The arguments are those of `Tracker.push`. The ``samples`` of calls that push nothing are
-        added to those of the next push.
+        Args:
+            step: As in `Tracker.push`.
+            decay: As in `Tracker.push`.
+            samples: Of the batch over all processes, since only the main process's figure counts.
+                Those of calls that push nothing are added to those of the next push.
         """
         if self._closed:
             raise Error(f'model "{self._name}": its tracker is closed')
@@ -79,7 +82,12 @@ class AcceleratedTracker(Integration):
             self._idle_batches += 1
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Replaces the average with a saved one. An empty state starts it again, with a warning."""
+        """Replaces the average with a saved one.
+
+        Args:
+            state_dict: What ``state_dict`` returned. An empty one starts the average again, with a
+                warning.
+        """
         self._steps.take()
         self._samples = 0
         if state_dict:

@@ -40,16 +40,19 @@ def save_pretrained(
 ) -> None:
     """Saves what ``model.save_pretrained(folder)`` would if the model held the average.
 
-    The model is only read, and the folder is untouched until every file has been written.
+    The model is only read, and the folder is untouched until every file has been written. Load
+    the result with ``from_pretrained``, or for the adapter of a diffusers model with
+    ``load_lora_adapter``.
 
     Args:
         average: A snapshot, a tracker, a callback, an `AcceleratedTracker`, or the ``state_dict()``
             of any of the last three. With a callback or an `AcceleratedTracker`, only the main
-            process writes.
+            process writes, and the others do not wait for it.
         model: A model of transformers, diffusers or PEFT, also wrapped or compiled. It gives the
             configuration and the tensors that the average leaves out. The others may be on the
             meta device.
-        folder: If it exists, files that are no part of the export stay.
+        folder: If it exists, files that are no part of the export stay. The weights of an earlier
+            export are removed.
         track: By default the first.
         dtype: Of the floats in the files. By default each has the dtype that it has in the model.
         prefix: What the average's names have before the model's, such as ``"unet."`` if the model

@@ -59,6 +59,7 @@ class EMACallback(Callback, _LightningCallback):
         return "ema_sidecar"
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Joins the trainer, and wraps the methods of its strategy that save and load."""
         ranks = Ranks(trainer.is_global_zero, trainer.world_size, trainer.strategy.root_device)
         self._bind(pl_module, ranks)
         self._saw_checkpoint = False
@@ -67,6 +68,7 @@ class EMACallback(Callback, _LightningCallback):
         _wrap(trainer.strategy, "load_model_state_dict", self._load_weights)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Gives the strategy its own methods back."""
         _unwrap(trainer.strategy, "lightning_module_state_dict")
         _unwrap(trainer.strategy, "save_checkpoint")
         _unwrap(trainer.strategy, "load_model_state_dict")
@@ -74,6 +76,7 @@ class EMACallback(Callback, _LightningCallback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
+        """Drops the average if the checkpoint has none to take its place."""
         self._saw_checkpoint, self._unrestored = True, None
         if not checkpoint["callbacks"].get(self.state_key):
             self._forget()
@@ -81,7 +84,7 @@ class EMACallback(Callback, _LightningCallback):
                 self._warn("the checkpoint has no average, so one starts from its weights")
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        # Not earlier, since hooks up to here load, initialise and freeze weights.
+        """Begins the run. Not earlier, since hooks up to here load and freeze weights."""
         if not self._has_begun:
             self._begin(trainer.optimizers, trainer.global_step)
         elif self._tracker is not None:
@@ -90,14 +93,17 @@ class EMACallback(Callback, _LightningCallback):
                 self._tracker.attach(replacements)
 
     def on_train_batch_end(self, *_: Any) -> None:
+        """Pushes if an optimizer really stepped."""
         self._end_batch()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Ends the run, and keeps its last state."""
         self._end(trainer.global_step)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
+        """Puts the training weights back, and ends the run as crashed."""
         self.on_validation_end(trainer, pl_module)
         self._finish(exception)
 
@@ -107,6 +113,7 @@ class EMACallback(Callback, _LightningCallback):
         return super().state_dict()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Swaps the average in, as ``evaluate`` says."""
         # Lightning tells callbacks nothing of a checkpoint that holds only weights, and older
         # releases nothing of any that is loaded for an evaluation.
         if trainer.ckpt_path is not None and not self._saw_checkpoint:
@@ -118,6 +125,7 @@ class EMACallback(Callback, _LightningCallback):
         self._evaluation_swap.__enter__()
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Puts the training weights back."""
         if self._evaluation_swap is not None:
             self._evaluation_swap.__exit__()
             self._evaluation_swap = None

@@ -42,11 +42,13 @@ class EMACallback(Callback, TrainerCallback):
     _has_named_weights = False
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
+        """Joins the trainer."""
         self._join(_trainer_variables()["self"])
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
     ) -> None:
+        """Begins the run, from the average of the checkpoint that training resumes from."""
         variables = _trainer_variables()
         trainer, checkpoint = variables["self"], variables.get("resume_from_checkpoint")
         self._join(trainer)
@@ -60,15 +62,18 @@ class EMACallback(Callback, TrainerCallback):
         self._begin(trainer.optimizer, state.global_step, **defaults)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
+        """Pushes if the optimizer really stepped."""
         self._end_batch()
 
     def on_epoch_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        if args.load_best_model_at_end:  # It writes to the weights before on_train_end.
+        """Ends the loan, if the trainer may load its best weights before `on_train_end`."""
+        if args.load_best_model_at_end:
             self._fence()
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any
     ) -> None:
+        """Ends the run. With ``load_best_model_at_end``, it loads that checkpoint's average."""
         if not (args.load_best_model_at_end and state.best_model_checkpoint):
             self._end(state.global_step)
             return

@@ -127,4 +127,5 @@ class AveragedModule(ModuleDropIn):
         return self._copy.get()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls `module`."""
         return self._copy.fill()(*args, **kwargs)
