@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/cpp/capture/capture.h"
+#include "client/cpp/capture/capture_plan.h"
 #include "client/cpp/capture/side_stream.h"
 
 namespace ema {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "absl/status/statusor.h"
-#include "client/cpp/capture/capture.h"
+#include "client/cpp/capture/capture_plan.h"
 
 namespace ema {
 

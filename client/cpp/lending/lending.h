@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/cpp/capture/capture.h"
+#include "client/cpp/capture/capture_plan.h"
 #include "client/cpp/capture/gpu_copier.h"
 #include "client/cpp/lending/gpu_exports.h"
 #include "client/cpp/lending/lent_block.h"

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "client/cpp/capture/capture.h"
+#include "client/cpp/capture/capture_plan.h"
 #include "client/cpp/capture/side_stream.h"
 #include "client/cpp/capture/wait_meter.h"
 #include "client/cpp/connection/channel.h"

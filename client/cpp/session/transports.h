@@ -9,7 +9,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "client/cpp/capture/capture.h"
+#include "client/cpp/capture/capture_plan.h"
 #include "client/cpp/connection/local_link.h"
 
 namespace ema {

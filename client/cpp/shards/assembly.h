@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "client/cpp/shards/reserved_step.h"
+#include "client/cpp/shards/shard_pins.h"
 #include "common/tensor/shards.h"
 #include "ema/client.h"
 

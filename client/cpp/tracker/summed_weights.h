@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/cpp/capture/capture.h"
+#include "client/cpp/capture/capture_plan.h"
 #include "client/cpp/capture/gpu_copier.h"
 #include "client/cpp/session/session.h"
 #include "common/tensor/addition.h"

@@ -1,4 +1,4 @@
-#include "client/cpp/capture/capture.h"
+#include "client/cpp/capture/capture_plan.h"
 
 #include <algorithm>
 #include <atomic>

@@ -1,4 +1,4 @@
-#include "client/cpp/shards/reserved_step.h"
+#include "client/cpp/shards/shard_pins.h"
 
 #include <algorithm>
 #include <limits>

@@ -1,7 +1,7 @@
 // One step that every shard of a model has pinned.
 
-#ifndef EMA_CLIENT_CPP_SHARDS_RESERVED_STEP_H_
-#define EMA_CLIENT_CPP_SHARDS_RESERVED_STEP_H_
+#ifndef EMA_CLIENT_CPP_SHARDS_SHARD_PINS_H_
+#define EMA_CLIENT_CPP_SHARDS_SHARD_PINS_H_
 
 #include <memory>
 #include <optional>
@@ -58,4 +58,4 @@ class ReservedStep {
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CPP_SHARDS_RESERVED_STEP_H_
+#endif  // EMA_CLIENT_CPP_SHARDS_SHARD_PINS_H_

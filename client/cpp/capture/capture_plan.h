@@ -1,7 +1,7 @@
 // Where the daemon finds each tensor of a push: in a staging slot, or lent where it lives.
 
-#ifndef EMA_CLIENT_CPP_CAPTURE_CAPTURE_H_
-#define EMA_CLIENT_CPP_CAPTURE_CAPTURE_H_
+#ifndef EMA_CLIENT_CPP_CAPTURE_CAPTURE_PLAN_H_
+#define EMA_CLIENT_CPP_CAPTURE_CAPTURE_PLAN_H_
 
 #include <cstdint>
 #include <map>
@@ -105,4 +105,4 @@ struct CapturePlan {
 
 }  // namespace ema
 
-#endif  // EMA_CLIENT_CPP_CAPTURE_CAPTURE_H_
+#endif  // EMA_CLIENT_CPP_CAPTURE_CAPTURE_PLAN_H_
