@@ -76,7 +76,7 @@ void CapturePlan::AddGpuCopy(const TrackedModel& model, size_t tensor, Route::Ki
     place.offset = Reserve(slot_size.gpu_bytes[weight.gpu], bytes);
   } else {
     place.offset = Reserve(slot_size.host_bytes, bytes);
-    slot_size.pinned = true;
+    slot_size.page_locked = true;
   }
   if (kind == Route::Kind::kLendToCopy) side_stream_gpus.insert(weight.gpu);
   gpu_copies.emplace(tensor, GpuCopy{weight.gpu, kind, weight.data, bytes, place.offset});

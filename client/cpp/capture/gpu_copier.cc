@@ -74,7 +74,7 @@ absl::StatusOr<SideStream::Issued> GpuCopier::CopyAside(int ordinal, const Captu
     EMA_ASSIGN_OR_RETURN(cuda::Handle stream, lane->gpu.NewStream());
     lane->side_stream = std::make_unique<SideStream>(lane->gpu, std::move(stream));
   }
-  SideStream::Transfer transfer{.done = slot->gpus.at(ordinal).filled, .held = slot};
+  SideStream::Transfer transfer{.done = slot->gpus.at(ordinal).filled, .owner = slot};
   for (const auto& [tensor, copy] : plan.gpu_copies) {
     if (copy.gpu != ordinal || copy.kind != Route::Kind::kLendToCopy) continue;
     transfer.spans.push_back({slot->mapping.data() + copy.offset, copy.from, copy.bytes});

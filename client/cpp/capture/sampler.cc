@@ -19,14 +19,14 @@ Stretch Stretch::Of(const TrackedModel& model, size_t tensor, int64_t offset, in
 }
 
 absl::Status Sampler::Reserve(const std::vector<Stretch>& stretches) {
-  SlotSize size{.pinned = true};
+  SlotSize size{.page_locked = true};
   if (slot_) size.gpu_bytes = slot_->size.gpu_bytes;
   for (const Stretch& stretch : stretches) {
     if (stretch.gpu == kOnHost) continue;
     size.gpu_bytes.try_emplace(stretch.gpu, 0);
     size.host_bytes += stretch.bytes;
   }
-  // It never shrinks, since freeing pinned memory may wait for the GPU.
+  // It never shrinks, since freeing page-locked memory may wait for the GPU.
   if (slot_) size.host_bytes = std::max(size.host_bytes, slot_->size.host_bytes);
   if (size.gpu_bytes.empty() || (slot_ && slot_->size == size)) return absl::OkStatus();
   EMA_ASSIGN_OR_RETURN(slot_, Slot::Create(size));

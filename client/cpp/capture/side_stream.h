@@ -30,8 +30,8 @@ class SideStream {
 
   struct Transfer {
     std::deque<Span> spans;
-    cuda::Handle done;                 // Recorded after the last span.
-    std::shared_ptr<const void> held;  // Kept until then.
+    cuda::Handle done;                  // Recorded after the last span.
+    std::shared_ptr<const void> owner;  // Kept until then.
   };
 
   // Ready once a transfer's `done` is recorded. Before that, the event tells nothing of it.

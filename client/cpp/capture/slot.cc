@@ -35,8 +35,8 @@ absl::StatusOr<std::shared_ptr<Slot>> Slot::Create(const SlotSize& size) {
                        Mapping::OfFile(slot->region->fd, size.host_bytes, Mapping::Access::kWrite));
   slot->mapping.TakeHugePages();
   slot->mapping.Prefault();
-  if (size.pinned) {
-    slot->pin = slot->gpus.begin()->second.gpu.Pin(slot->mapping.data(), size.host_bytes);
+  if (size.page_locked) {
+    slot->page_lock = slot->gpus.begin()->second.gpu.Pin(slot->mapping.data(), size.host_bytes);
   }
   return slot;
 }

@@ -19,7 +19,7 @@ struct SlotSize {
   int64_t host_bytes = kTensorAlignment;
   // For each GPU that tensors are copied from, the bytes that stay on it.
   std::map<int, int64_t> gpu_bytes;
-  bool pinned = false;  // Whether any go from a GPU to the host.
+  bool page_locked = false;  // Whether any go from a GPU to the host.
 };
 
 // The memory for one push. Its shared memory holds the commit word, and then tensors.
@@ -45,7 +45,8 @@ struct Slot {
   SlotSize size;
   std::shared_ptr<const SharedRegion> region;
   Mapping mapping;
-  absl::StatusOr<cuda::Handle> pin = nullptr;  // Without it, copies still work, but are waited for.
+  // Without it, copies still work, but are waited for.
+  absl::StatusOr<cuda::Handle> page_lock = nullptr;
   std::map<int, OnGpu> gpus;
 };
 

@@ -16,9 +16,7 @@ auto Identity(const Weight& weight) {
   return std::tuple(weight.data, weight.spec.dtype_name(), weight.spec.shape, weight.strides);
 }
 
-bool IsEmpty(const Weight& weight) {
-  return std::count(weight.spec.shape.begin(), weight.spec.shape.end(), 0) > 0;
-}
+bool IsEmpty(const Weight& weight) { return std::ranges::count(weight.spec.shape, 0) > 0; }
 
 absl::Status CheckReadable(const Weight& weight) {
   if (weight.problem.empty()) return absl::OkStatus();
@@ -185,8 +183,7 @@ void TrackedModel::UpdateRules() {
   ++generation_;
 }
 
-absl::Status TrackedModel::AdoptRules(const std::vector<Rule>& rules) {
-  if (rules.size() != manifest_.size()) return absl::InternalError("the daemon sent no rules");
+void TrackedModel::AdoptRules(const std::vector<Rule>& rules) {
   rule_changes_.clear();
   std::vector<size_t> trained_masks;
   for (size_t i = 0; i < rules.size(); ++i) {
@@ -203,7 +200,6 @@ absl::Status TrackedModel::AdoptRules(const std::vector<Rule>& rules) {
                          "averaged; create the tracker after the weights are initialised"));
   }
   UpdateRules();
-  return absl::OkStatus();
 }
 
 absl::Status TrackedModel::Refresh() {
@@ -264,13 +260,8 @@ absl::StatusOr<std::vector<Stamp>> TrackedModel::Stamps(const std::vector<size_t
   return stamps;
 }
 
-absl::Status TrackedModel::UpdateMirrors(const std::vector<size_t>& tensors) const {
+absl::Status TrackedModel::PrepareToRead(const std::vector<size_t>& tensors) const {
   return any_mirrored_ ? source_->UpdateMirrors(SourceIndices(tensors)) : absl::OkStatus();
-}
-
-absl::Status TrackedModel::MoveToShared(const std::vector<size_t>& tensors,
-                                        WeightSource::Allocate allocate) {
-  return source_->MoveToShared(SourceIndices(tensors), allocate);
 }
 
 }  // namespace ema

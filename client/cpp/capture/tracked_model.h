@@ -31,7 +31,7 @@ class TrackedModel {
   const std::vector<std::pair<size_t, Rule>>& rule_changes() const { return rule_changes_; }
 
   // Takes over the rules that the daemon has, with the weights as they are now.
-  absl::Status AdoptRules(const std::vector<Rule>& rules);
+  void AdoptRules(const std::vector<Rule>& rules);
 
   // Looks at the source again. It is an error if a name, shape, dtype or tie is not as registered.
   absl::Status Refresh();
@@ -55,14 +55,16 @@ class TrackedModel {
   // The bytes from its first element to the end of its last. Nothing if a stride is negative, which
   // none on a GPU is.
   std::optional<int64_t> Extent(size_t tensor) const;
-  absl::StatusOr<std::shared_ptr<const void>> Hold(const std::vector<size_t>& tensors) const {
+  absl::StatusOr<std::shared_ptr<const void>> KeepAllocated(
+      const std::vector<size_t>& tensors) const {
     return source_->Hold(SourceIndices(tensors));
   }
   absl::StatusOr<std::vector<Stamp>> Stamps(const std::vector<size_t>& tensors) const;
   // Call it before reading these tensors.
-  absl::Status UpdateMirrors(const std::vector<size_t>& tensors) const;
-  absl::Status MoveToShared(const std::vector<size_t>& tensors, WeightSource::Allocate allocate);
-
+  absl::Status PrepareToRead(const std::vector<size_t>& tensors) const;
+  absl::Status MoveToShared(const std::vector<size_t>& tensors, WeightSource::Allocate allocate) {
+    return source_->MoveToShared(SourceIndices(tensors), allocate);
+  }
   absl::Status MoveBack() { return source_->MoveBack(); }
 
  private:

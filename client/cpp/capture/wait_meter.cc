@@ -13,7 +13,10 @@ absl::Status WaitMeter::Time(absl::FunctionRef<absl::Status()> call) {
   const bool on_host = model_.gpus().empty();
   EMA_ASSIGN_OR_RETURN(std::vector<Span> spans, Begin());
   absl::Status status = call();
-  status.Update(End(std::move(spans)));
+  absl::Status ended;
+  for (const Span& span : spans) ended.Update(span.gpu.Record(span.end, span.stream));
+  if (ended.ok() && !spans.empty()) pending_.push_back(std::move(spans));
+  status.Update(ended);
   const double seconds = stopwatch.Seconds();
   times_.wait_seconds += seconds;
   if (on_host) times_.stall_seconds += seconds;
@@ -24,14 +27,13 @@ absl::Status WaitMeter::Collect() {
   for (; !pending_.empty(); pending_.pop_front()) {
     double longest = 0;
     for (const Span& span : pending_.front()) {
-      const cuda::Gpu& gpu = lanes_.at(span.ordinal).gpu;
-      EMA_ASSIGN_OR_RETURN(const bool passed, gpu.IsDone(span.end));
+      EMA_ASSIGN_OR_RETURN(const bool passed, span.gpu.IsDone(span.end));
       if (!passed) return absl::OkStatus();
-      EMA_ASSIGN_OR_RETURN(const double seconds, gpu.SecondsBetween(span.begin, span.end));
+      EMA_ASSIGN_OR_RETURN(const double seconds, span.gpu.SecondsBetween(span.begin, span.end));
       longest = std::max(longest, seconds);
     }
     times_.stall_seconds += longest;
-    for (Span& span : pending_.front()) lanes_.at(span.ordinal).spare.push_back(std::move(span));
+    for (Span& span : pending_.front()) spare_[span.ordinal].push_back(std::move(span));
   }
   return absl::OkStatus();
 }
@@ -41,10 +43,9 @@ absl::StatusOr<std::vector<WaitMeter::Span>> WaitMeter::Begin() {
   for (const int ordinal : model_.gpus()) {
     EMA_ASSIGN_OR_RETURN(Span span, TakeSpan(ordinal));
     EMA_ASSIGN_OR_RETURN(span.stream, model_.CurrentStream(ordinal));
-    const cuda::Gpu& gpu = lanes_.at(ordinal).gpu;
-    EMA_ASSIGN_OR_RETURN(const bool capturing, gpu.IsCapturing(span.stream));
+    EMA_ASSIGN_OR_RETURN(const bool capturing, span.gpu.IsCapturing(span.stream));
     if (capturing) continue;  // The events would become part of the graph.
-    EMA_RETURN_IF_ERROR(gpu.Record(span.begin, span.stream));
+    EMA_RETURN_IF_ERROR(span.gpu.Record(span.begin, span.stream));
     spans.push_back(std::move(span));
   }
   EMA_RETURN_IF_ERROR(Collect());
@@ -52,28 +53,16 @@ absl::StatusOr<std::vector<WaitMeter::Span>> WaitMeter::Begin() {
 }
 
 absl::StatusOr<WaitMeter::Span> WaitMeter::TakeSpan(int ordinal) {
-  if (!lanes_.contains(ordinal)) {
-    EMA_ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::Gpu::Open(ordinal));
-    lanes_.emplace(ordinal, Lane{gpu});
+  if (std::vector<Span>& spare = spare_[ordinal]; !spare.empty()) {
+    Span span = std::move(spare.back());
+    spare.pop_back();
+    return span;
   }
-  Lane& lane = lanes_.at(ordinal);
-  Span span{ordinal};
-  if (lane.spare.empty()) {
-    EMA_ASSIGN_OR_RETURN(span.begin, lane.gpu.NewTimedEvent());
-    EMA_ASSIGN_OR_RETURN(span.end, lane.gpu.NewTimedEvent());
-  } else {
-    span = std::move(lane.spare.back());
-    lane.spare.pop_back();
-  }
+  EMA_ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::Gpu::Open(ordinal));
+  Span span{ordinal, gpu};
+  EMA_ASSIGN_OR_RETURN(span.begin, gpu.NewTimedEvent());
+  EMA_ASSIGN_OR_RETURN(span.end, gpu.NewTimedEvent());
   return span;
-}
-
-absl::Status WaitMeter::End(std::vector<Span> spans) {
-  for (const Span& span : spans) {
-    EMA_RETURN_IF_ERROR(lanes_.at(span.ordinal).gpu.Record(span.end, span.stream));
-  }
-  if (!spans.empty()) pending_.push_back(std::move(spans));
-  return absl::OkStatus();
 }
 
 }  // namespace ema

@@ -39,23 +39,18 @@ class WaitMeter {
   // One call on one GPU.
   struct Span {
     int ordinal;
+    cuda::Gpu gpu;
     cuda::Stream stream;
     cuda::Handle begin;
     cuda::Handle end;
   };
 
-  struct Lane {
-    cuda::Gpu gpu;
-    std::vector<Span> spare;
-  };
-
   absl::StatusOr<std::vector<Span>> Begin();
   absl::StatusOr<Span> TakeSpan(int ordinal);
-  absl::Status End(std::vector<Span> spans);
 
   const TrackedModel& model_;
-  std::map<int, Lane> lanes_;
-  std::deque<std::vector<Span>> pending_;  // By call, the oldest first.
+  std::map<int, std::vector<Span>> spare_;  // By GPU.
+  std::deque<std::vector<Span>> pending_;   // By call, the oldest first.
   TrainerTimes times_;
 };
 

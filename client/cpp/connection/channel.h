@@ -34,6 +34,13 @@ class Call {
 
   // Ends the requests and waits for a call's single response.
   virtual absl::Status Complete(Message& response) = 0;
+
+  // Reads a response that has to come. `what` names the call, for a daemon that ends it instead.
+  absl::Status Expect(Message& response, const std::string& what) {
+    if (Read(response)) return absl::OkStatus();
+    const absl::Status status = Finish();
+    return status.ok() ? absl::UnavailableError("the daemon ended the " + what) : status;
+  }
 };
 
 // Thread-safe. It connects when it is used, and again after the daemon has gone.
@@ -74,6 +81,17 @@ class Channel {
 
 // An error if this process was forked from one that has used the client.
 absl::Status CheckNotForked();
+
+// Owns what has sockets or threads. A forked child leaves it alone, since those are the parent's.
+template <class T>
+struct DeleteUnlessForked {
+  DeleteUnlessForked(std::default_delete<T> /*plain*/ = {}) {}  // NOLINT(*-explicit-*)
+  void operator()(T* object) const {
+    if (CheckNotForked().ok()) delete object;
+  }
+};
+template <class T>
+using ParentsPtr = std::unique_ptr<T, DeleteUnlessForked<T>>;
 
 }  // namespace ema
 

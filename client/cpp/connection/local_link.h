@@ -13,9 +13,9 @@
 
 #include "absl/status/statusor.h"
 #include "client/cpp/connection/channel.h"
-#include "client/cpp/connection/kept_version.h"
 #include "common/cuda/gpu.h"
 #include "common/os/memfd.h"
+#include "common/schedule/schedule.h"
 
 namespace ema {
 
@@ -40,6 +40,15 @@ struct SharedRegion {
   // GPU memory has these instead of a descriptor.
   cuda::IpcHandle handle{};
   std::shared_ptr<const void> gpu_owner;
+};
+
+// The daemon's newest version of a run, which the trainer keeps alive for the next daemon. It
+// takes no memory of its own while its daemon lives.
+struct KeptVersion {
+  uint32_t ticket = 0;
+  std::vector<Fd> buffers;  // The constants, and then each track.
+  std::vector<TrackProgress> tracks;
+  std::vector<Rule> rules;  // Empty if they are those of the version before.
 };
 
 // Whether an offer failed because a daemon that is otherwise well could not import GPU memory.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "client/cpp/connection/byte_count.h"
 #include "client/cpp/connection/local_link.h"
 #include "common/base/status.h"
 #include "common/protocol/byte_stream.h"

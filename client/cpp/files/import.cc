@@ -5,10 +5,8 @@
 #include <filesystem>
 
 #include "absl/strings/numbers.h"
-#include "client/cpp/connection/byte_count.h"
 #include "client/cpp/connection/write_manifest.h"
 #include "client/cpp/files/safetensors_reader.h"
-#include "client/cpp/reader/status_wait.h"
 #include "common/base/status.h"
 #include "common/base/typed.h"
 #include "common/protocol/wire/wire.h"

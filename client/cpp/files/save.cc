@@ -9,7 +9,6 @@
 #include <filesystem>
 
 #include "absl/strings/str_join.h"
-#include "client/cpp/connection/byte_count.h"
 #include "client/cpp/shards/assembly.h"
 #include "common/base/random_id.h"
 #include "common/base/status.h"
@@ -22,7 +21,7 @@ namespace {
 using safetensors::kMaxHeaderBytes;
 
 // Small enough that progress shows within one large tensor.
-constexpr int64_t kWriteBytes = int64_t{8} << 20;
+constexpr size_t kWriteBytes = size_t{8} << 20;
 
 struct Entry {
   std::string name;
@@ -77,25 +76,16 @@ absl::StatusOr<std::string> HeaderOf(const Snapshot& snapshot, const std::vector
   return text;
 }
 
-absl::Status WriteAt(const Fd& fd, int64_t offset, absl::string_view bytes,
-                     const std::string& path) {
+absl::Status WriteAt(const Fd& fd, int64_t offset, absl::string_view bytes, const std::string& path,
+                     ByteCount* count = nullptr) {
   while (!bytes.empty()) {
-    const ssize_t written = pwrite(fd.get(), bytes.data(), bytes.size(), offset);
+    const ssize_t written =
+        pwrite(fd.get(), bytes.data(), std::min(bytes.size(), kWriteBytes), offset);
     if (written < 0 && errno == EINTR) continue;
     if (written < 0) return ErrnoError("cannot write " + path);
     bytes.remove_prefix(written);
     offset += written;
-  }
-  return absl::OkStatus();
-}
-
-absl::Status WriteTensor(const Fd& fd, int64_t offset, const SnapshotTensor& tensor,
-                         const std::string& path, ByteCount& count) {
-  const absl::string_view bytes(reinterpret_cast<const char*>(tensor.data), tensor.spec.bytes());
-  for (int64_t done = 0; done < std::ssize(bytes); done += kWriteBytes) {
-    const absl::string_view piece = bytes.substr(done, kWriteBytes);
-    EMA_RETURN_IF_ERROR(WriteAt(fd, offset + done, piece, path));
-    count.Add(std::ssize(piece));
+    if (count != nullptr) count->Add(written);
   }
   return absl::OkStatus();
 }
@@ -114,7 +104,9 @@ absl::Status WriteFile(const Fd& fd, const Snapshot& snapshot, const std::string
     if (snapshot.deferred) {
       wanted.push_back({static_cast<size_t>(entry.tensor - snapshot.tensors.data()), spec});
     } else {
-      EMA_RETURN_IF_ERROR(WriteTensor(fd, offsets.back(), *entry.tensor, path, count));
+      const absl::string_view bytes(reinterpret_cast<const char*>(entry.tensor->data),
+                                    spec.bytes());
+      EMA_RETURN_IF_ERROR(WriteAt(fd, offsets.back(), bytes, path, &count));
     }
     offsets.push_back(offsets.back() + spec.bytes());
   }

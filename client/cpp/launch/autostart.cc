@@ -128,8 +128,7 @@ absl::Status AwaitDaemon(Channel& channel, const Patience& patience) {
                       absl::StrCat(health.message(), "; waited ", patience.timeout,
                                    " s for: emad --listen ", channel.address().text));
     }
-    if (patience.check_interrupt) EMA_RETURN_IF_ERROR(patience.check_interrupt());
-    std::this_thread::sleep_for(kWaitSlice);
+    EMA_RETURN_IF_ERROR(patience.Pause());
   }
 }
 

@@ -10,7 +10,6 @@
 #include <cstdlib>
 #include <filesystem>
 #include <string_view>
-#include <thread>
 
 #include "client/cpp/launch/autostart.h"
 #include "common/base/status.h"
@@ -30,17 +29,16 @@ absl::StatusOr<std::unique_ptr<PrivateDaemon>> PrivateDaemon::Start(const Option
     absl::Status health = self->channel_->CheckHealth(patience);
     if (health.ok()) return self;
     if (!absl::IsUnavailable(health)) return health;
-    if (!self->IsRunning()) return absl::UnavailableError(self->LastLogLine());
-    if (patience.check_interrupt) EMA_RETURN_IF_ERROR(patience.check_interrupt());
-    std::this_thread::sleep_for(kWaitSlice / 5);
+    if (!self->IsRunning()) {
+      const std::string last = LastLineOf(self->log_file());
+      return absl::UnavailableError(last.empty() ? "emad ended before it served" : last);
+    }
+    EMA_RETURN_IF_ERROR(patience.Pause(kWaitSlice / 5));
   }
 }
 
 PrivateDaemon::~PrivateDaemon() {
-  if (getpid() != owner_) {
-    [[maybe_unused]] const Call* parents = attachment_.release();
-    return;
-  }
+  if (getpid() != owner_) return;
   attachment_.reset();
   if (IsRunning()) {
     kill(pid_, SIGKILL);
@@ -52,8 +50,8 @@ PrivateDaemon::~PrivateDaemon() {
 
 absl::Status PrivateDaemon::Attach(const Patience& patience) {
   EMA_ASSIGN_OR_RETURN(attachment_, channel_->Start("Attach", patience));
-  if (v1::AttachResponse attached; attachment_->Read(attached)) return absl::OkStatus();
-  return attachment_->Finish();
+  v1::AttachResponse attached;
+  return attachment_->Expect(attached, "connection");
 }
 
 absl::Status PrivateDaemon::Spawn(const Options& options, const std::string& address) {
@@ -95,9 +93,23 @@ bool PrivateDaemon::IsRunning() {
   return pid_ != 0;
 }
 
-std::string PrivateDaemon::LastLogLine() const {
-  const std::string last = LastLineOf(log_file());
-  return last.empty() ? "emad ended before it served" : last;
+absl::StatusOr<std::shared_ptr<Channel>> ServeFolder(const std::string& program,
+                                                     const std::string& state_dir,
+                                                     const Patience& patience) {
+  if (std::error_code error; !std::filesystem::is_directory(state_dir + "/models", error)) {
+    return absl::NotFoundError(absl::StrCat(state_dir, " is no daemon's state folder: ", state_dir,
+                                            "/models: ", error ? error.message() : "not a folder"));
+  }
+  // Not in $TMPDIR, which on clusters is often too long for a socket.
+  absl::StatusOr<std::unique_ptr<PrivateDaemon>> started = PrivateDaemon::Start(
+      {program,
+       "/tmp",
+       {"--state-dir", state_dir, "--read-only", "--idle-exit", "5", "--log-level", "error"}},
+      patience);
+  EMA_RETURN_IF_ERROR(WithContext(started.status(), "cannot read " + state_dir));
+  const std::shared_ptr<PrivateDaemon> daemon = *std::move(started);
+  EMA_RETURN_IF_ERROR(daemon->Attach(patience));
+  return std::shared_ptr<Channel>(daemon, &daemon->channel());
 }
 
 }  // namespace ema

@@ -43,14 +43,19 @@ class PrivateDaemon {
   absl::Status Spawn(const Options& options, const std::string& address);
   bool IsRunning();
   std::string log_file() const { return folder_ + "/log"; }
-  std::string LastLogLine() const;
 
   const pid_t owner_ = getpid();
   const std::string folder_;
   pid_t pid_ = 0;  // 0 unless there is a child to wait for.
   std::shared_ptr<Channel> channel_;
-  std::unique_ptr<Call> attachment_;
+  ParentsPtr<Call> attachment_;
 };
+
+// Starts `program --read-only` on `state_dir`, at a private socket, and waits until it serves. That
+// daemon ends with the channel, or soon after this process does.
+absl::StatusOr<std::shared_ptr<Channel>> ServeFolder(const std::string& program,
+                                                     const std::string& state_dir,
+                                                     const Patience& patience);
 
 }  // namespace ema
 

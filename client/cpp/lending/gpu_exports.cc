@@ -25,7 +25,7 @@ absl::StatusOr<Route> GpuExports::Lend(size_t tensor) {
   }
   if (route.region) return route;
   EMA_ASSIGN_OR_RETURN(const uint64_t id, gpu.AllocationId(allocation.data));
-  EMA_ASSIGN_OR_RETURN(std::shared_ptr<const void> owner, model_.Hold({tensor}));
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<const void> owner, model_.KeepAllocated({tensor}));
   if (!owner) return InvalidError("its source cannot keep its memory from being freed");
   EMA_ASSIGN_OR_RETURN(route.region, SharedRegion::Export(gpu, allocation, std::move(owner)));
   exports_.insert_or_assign(allocation.data, Exported{gpu, id, route.region});

@@ -91,9 +91,16 @@ void Lending::NoteMoved(size_t tensor) {
   plan_is_stale_ = true;
 }
 
+void Lending::TellCopied(Notice::Kind kind, const std::vector<size_t>& tensors,
+                         absl::string_view why) {
+  if (tensors.empty()) return;
+  notify_(kind, absl::StrCat("copying ", TensorsText(model_.manifest(), tensors),
+                             " instead of lending", why));
+}
+
 absl::StatusOr<std::shared_ptr<const CapturePlan>> Lending::Plan(const Reach& reach) {
   CancelTrial();
-  if (is_on_retrial()) EMA_RETURN_IF_ERROR(NoteUnseenWrites().status());
+  EMA_RETURN_IF_ERROR(NoteUnseenWrites().status());
   LentBlock::DropForkCopies();
   const std::set<uint64_t> freed = exports_.TakeFreed();
   for (size_t i = 0; !freed.empty() && i < records_.size(); ++i) {
@@ -115,11 +122,7 @@ absl::StatusOr<std::shared_ptr<const CapturePlan>> Lending::Plan(const Reach& re
       record = {record.passed_trials, record.was_moved, record.stays_copied};
     }
   }
-  if (!moved_again.empty()) {
-    notify_(Notice::Kind::kInfo,
-            absl::StrCat("copying ", TensorsText(model_.manifest(), moved_again),
-                         " instead of lending: there was a second move"));
-  }
+  TellCopied(Notice::Kind::kInfo, moved_again, ": there was a second move");
   RuleOutUnexportable();
   EMA_RETURN_IF_ERROR(LendProven());
   EMA_RETURN_IF_ERROR(ReleaseUnusedBlocks());
@@ -143,12 +146,10 @@ void Lending::RuleOutUnexportable() {
     records_[i].stays_copied = !exports_.CanExport(i);
     if (records_[i].stays_copied) refused.push_back(i);
   }
-  if (refused.empty()) return;
-  notify_(Notice::Kind::kSlowPath,
-          absl::StrCat("copying ", TensorsText(model_.manifest(), refused),
-                       " instead of lending, which takes their size again in GPU memory: their "
-                       "allocator has no IPC handles; turn off expandable_segments and "
-                       "backend:cudaMallocAsync, or pass shadow_device=\"cpu\""));
+  TellCopied(Notice::Kind::kSlowPath, refused,
+             ", which takes their size again in GPU memory: their allocator has no IPC handles; "
+             "turn off expandable_segments and backend:cudaMallocAsync, or pass "
+             "shadow_device=\"cpu\"");
 }
 
 absl::Status Lending::LendProven() {
@@ -187,11 +188,7 @@ absl::Status Lending::LendOnGpus(const std::vector<size_t>& tensors) {
       why_not.Update(route.status());
     }
   }
-  if (!refused.empty()) {
-    notify_(Notice::Kind::kSlowPath,
-            absl::StrCat("copying ", TensorsText(model_.manifest(), refused),
-                         " instead of lending: ", why_not.message()));
-  }
+  TellCopied(Notice::Kind::kSlowPath, refused, absl::StrCat(": ", why_not.message()));
   return absl::OkStatus();
 }
 
@@ -228,10 +225,7 @@ absl::Status Lending::LendOnHost(const std::vector<size_t>& tensors) {
     NoteMoved(tensor);  // What shares it may be gone after another trial.
     if (records_[tensor].stays_copied) refused.push_back(tensor);
   }
-  if (!refused.empty()) {
-    notify_(Notice::Kind::kInfo, absl::StrCat("copying ", TensorsText(model_.manifest(), refused),
-                                              " instead of lending: ", why_not));
-  }
+  TellCopied(Notice::Kind::kInfo, refused, ": " + why_not);
   return absl::OkStatus();
 }
 
@@ -310,12 +304,9 @@ absl::Status Lending::JudgeTrial() {
     changed.push_back(tensor);
   }
   for (const size_t tensor : judged) plan_is_stale_ |= ++records_[tensor].passed_trials >= kTrials;
-  if (changed.empty()) return absl::OkStatus();
   for (const size_t tensor : changed) records_[tensor].stays_copied = true;
-  plan_is_stale_ = true;
-  notify_(Notice::Kind::kInfo,
-          absl::StrCat("copying ", TensorsText(model_.manifest(), changed),
-                       " instead of lending: there was a write between a push and the fence"));
+  plan_is_stale_ |= !changed.empty();
+  TellCopied(Notice::Kind::kInfo, changed, ": there was a write between a push and the fence");
   return absl::OkStatus();
 }
 

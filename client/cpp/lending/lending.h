@@ -47,7 +47,6 @@ class Lending {
   // At a fence, before the loan is settled. Returns whether the trial that this fence ends has
   // found a write. On a GPU that is mostly known only at a later call.
   absl::StatusOr<bool> JudgeRetrial();
-  bool is_on_retrial() const { return !retrials_.is_idle(); }
   void CancelRetrial() { retrials_.Cancel(); }
 
   // Moves all weights back to private memory. No loan is open.
@@ -69,6 +68,8 @@ class Lending {
   bool HasMoved(size_t tensor) const;
   Route RouteOf(size_t tensor) const;
   void NoteMoved(size_t tensor);
+  // Says that these tensors, if there are any, are copied instead of lent. `why` follows that.
+  void TellCopied(Notice::Kind kind, const std::vector<size_t>& tensors, absl::string_view why);
   void RuleOutUnexportable();
   absl::Status LendProven();
   absl::Status LendOnHost(const std::vector<size_t>& tensors);

@@ -8,7 +8,8 @@ namespace ema {
 namespace {
 
 constexpr int64_t kLongestInterval = 1000;
-// It is read twice, which takes a few milliseconds, and for a GPU twice this much pinned memory.
+// It is read twice, which takes a few milliseconds, and for a GPU twice this much page-locked
+// memory.
 constexpr int64_t kSampleBytes = int64_t{16} << 20;
 // A shorter stretch would cost as much to read.
 constexpr int64_t kLeastStretchBytes = int64_t{16} << 10;

@@ -18,8 +18,6 @@ class Retrials {
   // `model` outlives it.
   explicit Retrials(const TrackedModel& model) : model_(model), at_push_(model), at_fence_(model) {}
 
-  bool is_idle() const { return state_ == State::kIdle; }
-
   // Call it at each push that lends, after the model's Refresh.
   absl::Status Begin(const std::vector<size_t>& lent);
 

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "client/cpp/connection/pull.h"
-#include "client/cpp/launch/folder_daemon.h"
+#include "client/cpp/launch/private_daemon.h"
 #include "client/cpp/reader/status_wait.h"
 #include "client/cpp/reader/synthesize.h"
 #include "client/cpp/shards/assembly.h"
@@ -17,10 +17,10 @@ namespace ema {
 namespace {
 
 // Each daemon gets its request before any answer is waited for.
-absl::StatusOr<Durable> CheckpointPins(const std::vector<ReservedStep::Pin>& pins,
-                                       const std::string& name, const Patience& patience) {
+absl::StatusOr<Durable> CheckpointPins(const ShardPins& pins, const std::string& name,
+                                       const Patience& patience) {
   std::vector<std::unique_ptr<Call>> calls;
-  for (const ReservedStep::Pin& pin : pins) {
+  for (const ShardPin& pin : pins) {
     EMA_ASSIGN_OR_RETURN(calls.emplace_back(),
                          pin.daemon->Start("Checkpoint", pin.daemon->WhileAtWork(patience)));
     v1::CheckpointRequest request;
@@ -41,23 +41,16 @@ absl::StatusOr<Durable> CheckpointPins(const std::vector<ReservedStep::Pin>& pin
 
 absl::StatusOr<Durable> CheckpointFamily(Daemons daemons, const Family& family,
                                          const Patience& patience) {
-  if (family.count == 1) {
-    std::vector<ReservedStep::Pin> newest;
-    newest.push_back({0, family.name, family.members[0].daemon});
-    return CheckpointPins(newest, family.name, patience);
-  }
+  if (family.count == 1) return CheckpointPins(PinsFor(family), family.name, patience);
   for (const Stopwatch time;;) {
-    EMA_ASSIGN_OR_RETURN(
-        const auto step,
-        ReservedStep::Make(daemons, family.name, {.timeout = patience.timeout}, patience));
-    absl::StatusOr<Durable> durable = CheckpointPins(step->pins(), family.name, patience);
+    EMA_ASSIGN_OR_RETURN(const ShardPins pins, PinStep(daemons, family.name, {}, patience));
+    absl::StatusOr<Durable> durable = CheckpointPins(pins, family.name, patience);
     if (!absl::IsAborted(durable.status()) || time.Seconds() > patience.timeout) return durable;
   }
 }
 
 absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
-                                      const SnapshotOptions& options, double timeout,
-                                      const Patience& patience) {
+                                      const SnapshotOptions& options, const Patience& patience) {
   const auto pull = [&](Channel& daemon) {
     absl::StatusOr<Snapshot> snapshot;
     const absl::Status status = daemon.Reconnecting([&] {
@@ -74,12 +67,11 @@ absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
     EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
     if (family.count == 1) return pull(*family.members[0].daemon);
   }
-  EMA_ASSIGN_OR_RETURN(
-      std::unique_ptr<ReservedStep> step,
-      ReservedStep::Make(daemons, name, {options.step, options.mixed_steps, timeout}, patience));
-  const bool is_sharded = step->pins().size() > 1;
+  EMA_ASSIGN_OR_RETURN(ShardPins pins, PinStep(daemons, name, options, patience));
+  const bool is_sharded = pins.size() > 1;
   EMA_ASSIGN_OR_RETURN(Snapshot snapshot,
-                       Assembly::Begin(std::move(step), name, options.selection, patience));
+                       Assembly::Begin(std::make_shared<const ShardPins>(std::move(pins)), name,
+                                       options.selection, patience));
   if (is_sharded && options.selection.defer) return snapshot;
   return snapshot.Fetch();
 }
@@ -154,13 +146,12 @@ absl::StatusOr<std::vector<Snapshot>> Client::Take(const std::string& name,
   if (options.step && (options.min_step || options.mixed_steps)) {
     return InvalidError("step goes with neither min_step nor mixed_steps");
   }
+  const Patience patience = PatienceOf(options_);
   const auto take = [&]() -> absl::StatusOr<std::vector<Snapshot>> {
-    if (!sigma_rels.empty()) {
-      return SynthesizeAverages(daemons_, name, sigma_rels, options, timeout, options_);
-    }
+    if (!sigma_rels.empty())
+      return SynthesizeAverages(daemons_, name, sigma_rels, options, patience);
     std::vector<Snapshot> one;
-    EMA_ASSIGN_OR_RETURN(one.emplace_back(),
-                         TakeSnapshot(daemons_, name, options, timeout, PatienceOf(options_)));
+    EMA_ASSIGN_OR_RETURN(one.emplace_back(), TakeSnapshot(daemons_, name, options, patience));
     return one;
   };
   if (!options.min_step) return take();

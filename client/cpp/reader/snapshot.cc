@@ -33,11 +33,9 @@ absl::Status CheckLoadable(const TensorSpec& served, const TensorSpec& target) {
 }  // namespace
 
 const SnapshotTensor* Snapshot::Find(const std::string& name) const {
-  const auto found =
-      std::find_if(tensors.begin(), tensors.end(), [&](const SnapshotTensor& tensor) {
-        const std::vector<std::string>& aliases = tensor.spec.aliases;
-        return tensor.spec.name == name || std::count(aliases.begin(), aliases.end(), name) > 0;
-      });
+  const auto found = std::ranges::find_if(tensors, [&](const SnapshotTensor& tensor) {
+    return tensor.spec.name == name || std::ranges::count(tensor.spec.aliases, name) > 0;
+  });
   return found == tensors.end() ? nullptr : &*found;
 }
 

@@ -1,7 +1,6 @@
 #include "client/cpp/reader/status_wait.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include "common/base/reason.h"
@@ -36,20 +35,19 @@ absl::StatusOr<RunStatus> StatusWait::Until(Wanted wanted, double timeout, doubl
     const double limit = seen_ || !lost_.ok() ? timeout : std::max(timeout, kFirstAnswerSeconds);
     return total.Seconds() < limit ? absl::OkStatus() : TimedOut(timeout);
   };
+  const Patience patience{kForever, check};
   while (true) {
-    absl::Status status =
-        daemons_[0]->Reconnecting([&] { return Listen(wanted, {kForever, check}).status(); });
+    absl::Status status = daemons_[0]->Reconnecting([&] { return Listen(wanted, patience); });
     if (status.ok()) return *seen_;
     if (!absl::IsUnavailable(status) || timed_out_) return status;
     if (lost_.ok()) outage_ = Stopwatch();
     lost_ = status;
     if (outage_.Seconds() >= longest_outage) return lost_;
-    EMA_RETURN_IF_ERROR(check());
-    std::this_thread::sleep_for(kWaitSlice);
+    EMA_RETURN_IF_ERROR(patience.Pause());
   }
 }
 
-absl::StatusOr<RunStatus> StatusWait::Listen(Wanted wanted, const Patience& patience) {
+absl::Status StatusWait::Listen(Wanted wanted, const Patience& patience) {
   if (daemons_.size() > 1) return Poll(wanted, patience);
   EMA_ASSIGN_OR_RETURN(std::unique_ptr<Call> call, daemons_[0]->Start("Watch", patience));
   v1::WatchRequest request;
@@ -57,7 +55,8 @@ absl::StatusOr<RunStatus> StatusWait::Listen(Wanted wanted, const Patience& pati
   request.set_track(track_);
   request.set_min_step(min_step_);
   call->Write(request, true);
-  for (v1::WatchResponse message; call->Read(message);) {
+  for (v1::WatchResponse message;;) {
+    EMA_RETURN_IF_ERROR(call->Expect(message, "watch"));
     if (message.sharded()) {
       call.reset();
       return Poll(wanted, patience);
@@ -65,13 +64,11 @@ absl::StatusOr<RunStatus> StatusWait::Listen(Wanted wanted, const Patience& pati
     lost_ = absl::OkStatus();
     seen_ = RunStatus{message.run_id(), FromWire(message.state()).value_or(RunState::kRunning),
                       message.step(), message.daemon_id()};
-    if (wanted(*seen_)) return *seen_;
+    if (wanted(*seen_)) return absl::OkStatus();
   }
-  EMA_RETURN_IF_ERROR(call->Finish());
-  return absl::UnavailableError("the daemon ended the watch");
 }
 
-absl::StatusOr<RunStatus> StatusWait::Poll(Wanted wanted, const Patience& patience) {
+absl::Status StatusWait::Poll(Wanted wanted, const Patience& patience) {
   while (true) {
     const absl::StatusOr<Family> family =
         FindFamily(daemons_, name_, {options_.timeout, patience.check_interrupt});
@@ -80,7 +77,7 @@ absl::StatusOr<RunStatus> StatusWait::Poll(Wanted wanted, const Patience& patien
     EMA_ASSIGN_OR_RETURN(seen_, family.ok() ? family->Status(track_) : RunStatus{});
     // There is no telling whether a daemon is new, so a model that is gone gets time to come back.
     if (seen_->run_id.empty()) seen_->daemon_id = 1;
-    if (wanted(*seen_)) return *seen_;
+    if (wanted(*seen_)) return absl::OkStatus();
     const ModelStats sum = family.ok() ? family->Summary() : ModelStats();
     shortfall_.clear();
     if (!sum.late_ranks.empty())
@@ -88,8 +85,7 @@ absl::StatusOr<RunStatus> StatusWait::Poll(Wanted wanted, const Patience& patien
     if (!sum.missing_ranks.empty()) {
       shortfall_ = absl::StrCat("this client's daemons lack ", RanksText(sum.missing_ranks));
     }
-    EMA_RETURN_IF_ERROR(patience.check_interrupt());
-    std::this_thread::sleep_for(kWaitSlice);
+    EMA_RETURN_IF_ERROR(patience.Pause());
   }
 }
 

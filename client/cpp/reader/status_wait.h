@@ -13,10 +13,6 @@ namespace ema {
 // Even a timeout of 0 leaves the daemon a moment for its first answer.
 inline constexpr double kFirstAnswerSeconds = 1;
 
-inline Patience PatienceOf(const ClientOptions& options) {
-  return {options.timeout, options.check_interrupt, nullptr, options.on_progress};
-}
-
 absl::Status CheckTimeout(double seconds);
 
 // As against a daemon that is hung, or that answers with an error about the model.
@@ -35,9 +31,10 @@ class StatusWait {
   absl::StatusOr<RunStatus> Until(Wanted wanted, double timeout, double longest_outage);
 
  private:
+  // Both return once `seen_` is wanted.
   // One daemon tells of each change to a model. Shards, and several daemons, are asked in turn.
-  absl::StatusOr<RunStatus> Listen(Wanted wanted, const Patience& patience);
-  absl::StatusOr<RunStatus> Poll(Wanted wanted, const Patience& patience);
+  absl::Status Listen(Wanted wanted, const Patience& patience);
+  absl::Status Poll(Wanted wanted, const Patience& patience);
 
   absl::Status TimedOut(double timeout);
 

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "client/cpp/connection/pull.h"
-#include "client/cpp/reader/status_wait.h"
 #include "client/cpp/shards/assembly.h"
 #include "common/base/status.h"
 #include "ema/v1/service.pb.h"
@@ -13,23 +12,15 @@
 namespace ema {
 namespace {
 
-using Pins = std::vector<ReservedStep::Pin>;
 using Answers = std::vector<v1::SynthesizeResponse>;
 
-// `present` is null if each shard is to go by its own present step.
-absl::StatusOr<Pins> Begin(const Family& family, const ReservedStep* present,
-                           v1::SynthesizeRequest request, const Patience& patience) {
-  Pins pins;
-  if (present != nullptr) {
-    for (const ReservedStep::Pin& pin : present->pins()) {
-      pins.push_back({pin.rank, pin.name, pin.daemon, nullptr, pin.id});
-    }
-  } else {
-    for (const auto& [rank, daemon, stats] : family.members) {
-      pins.push_back({rank, stats.name, daemon});
-    }
-  }
-  for (ReservedStep::Pin& pin : pins) {
+// Each shard goes by its pin in `present`, or if that is empty, by its own present step.
+absl::StatusOr<ShardPins> Begin(const Family& family, const ShardPins& present,
+                                v1::SynthesizeRequest request, const Patience& patience) {
+  ShardPins pins = present.empty() ? PinsFor(family) : ShardPins();
+  for (const ShardPin& pin : present)
+    pins.push_back({pin.rank, pin.name, pin.daemon, nullptr, pin.id});
+  for (ShardPin& pin : pins) {
     EMA_ASSIGN_OR_RETURN(pin.call,
                          pin.daemon->Start("Synthesize", pin.daemon->WhileAtWork(patience)));
     request.set_name(pin.name);
@@ -40,21 +31,18 @@ absl::StatusOr<Pins> Begin(const Family& family, const ReservedStep* present,
 }
 
 // Gives each pin the id of its result.
-absl::StatusOr<Answers> AwaitResults(Pins& pins, const ClientOptions& client) {
+absl::StatusOr<Answers> AwaitResults(ShardPins& pins, const Patience& patience) {
   Answers answers(pins.size());
-  while (std::ranges::count(pins, 0U, &ReservedStep::Pin::id) > 0) {
+  while (std::ranges::count(pins, 0U, &ShardPin::id) > 0) {
     int64_t done = 0;
     int64_t total = 0;
     for (size_t i = 0; i < pins.size(); ++i) {
-      if (pins[i].id == 0 && !pins[i].call->Read(answers[i])) {
-        EMA_RETURN_IF_ERROR(pins[i].call->Finish());
-        return absl::UnavailableError("the daemon ended the synthesis");
-      }
+      if (pins[i].id == 0) EMA_RETURN_IF_ERROR(pins[i].call->Expect(answers[i], "synthesis"));
       pins[i].id = answers[i].reservation_id();
       done += answers[i].read_bytes();
       total += answers[i].total_bytes();
     }
-    if (client.on_progress && total > 0) client.on_progress(done, total);
+    if (patience.on_progress && total > 0) patience.on_progress(done, total);
   }
   return answers;
 }
@@ -72,10 +60,10 @@ Synthesis Summary(const Answers& answers, int index) {
   return worst;
 }
 
-absl::StatusOr<Snapshot> TakeResult(const std::shared_ptr<const ReservedStep>& results,
+absl::StatusOr<Snapshot> TakeResult(const std::shared_ptr<const ShardPins>& results,
                                     const std::string& name, const Selection& selection,
                                     Patience patience) {
-  const Pins& pins = results->pins();
+  const ShardPins& pins = *results;
   if (pins.size() == 1) {
     return Pull(*pins[0].daemon, name, selection, patience, /*tracker_id=*/0, pins[0].id);
   }
@@ -90,33 +78,30 @@ absl::StatusOr<Snapshot> TakeResult(const std::shared_ptr<const ReservedStep>& r
 absl::StatusOr<std::vector<Snapshot>> SynthesizeAverages(Daemons daemons, const std::string& name,
                                                          const std::vector<double>& sigma_rels,
                                                          const SnapshotOptions& options,
-                                                         double timeout,
-                                                         const ClientOptions& client) {
+                                                         const Patience& patience) {
   Selection selection = options.selection;
   if (!selection.track.empty()) return InvalidError("give a track or a sigma_rel, not both");
   EMA_RETURN_IF_ERROR(AboutModel(ValidateCast(selection.dtype), name));
-  const Patience patience = PatienceOf(client);
   EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
   EMA_RETURN_IF_ERROR(family.CheckComplete());
   v1::SynthesizeRequest request;
   request.mutable_sigma_rels()->Add(sigma_rels.begin(), sigma_rels.end());
   request.mutable_names()->Add(selection.names.begin(), selection.names.end());
-  std::unique_ptr<ReservedStep> present;
+  ShardPins present;
   if (options.step) {
     request.set_step(*options.step);
   } else if (family.count > 1) {
-    EMA_ASSIGN_OR_RETURN(
-        present, ReservedStep::Make(daemons, name, {{}, options.mixed_steps, timeout}, patience));
+    EMA_ASSIGN_OR_RETURN(present, PinStep(daemons, name, options, patience));
   }
-  EMA_ASSIGN_OR_RETURN(Pins pins, Begin(family, present.get(), std::move(request), patience));
-  EMA_ASSIGN_OR_RETURN(const Answers answers, AwaitResults(pins, client));
-  present.reset();
+  EMA_ASSIGN_OR_RETURN(ShardPins pins, Begin(family, present, std::move(request), patience));
+  EMA_ASSIGN_OR_RETURN(const Answers answers, AwaitResults(pins, patience));
+  present.clear();
   for (const v1::SynthesizeResponse& answer : answers) {
     if (answer.averages_size() == std::ssize(sigma_rels)) continue;
     return absl::InternalError("the daemon synthesised another number of averages");
   }
 
-  const std::shared_ptr<const ReservedStep> results = ReservedStep::Of(std::move(pins));
+  const auto results = std::make_shared<const ShardPins>(std::move(pins));
   std::vector<Snapshot> snapshots;
   for (int i = 0; i < std::ssize(sigma_rels); ++i) {
     selection.track = answers.front().averages(i).track();

@@ -10,12 +10,11 @@
 namespace ema {
 
 // Has every shard of a model synthesise these widths at one step, all at once, and takes the
-// results. `timeout` is for the shards to reach that step.
+// results.
 absl::StatusOr<std::vector<Snapshot>> SynthesizeAverages(Daemons daemons, const std::string& name,
                                                          const std::vector<double>& sigma_rels,
                                                          const SnapshotOptions& options,
-                                                         double timeout,
-                                                         const ClientOptions& client);
+                                                         const Patience& patience);
 
 }  // namespace ema
 

@@ -100,7 +100,7 @@ absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& c
     sent.push_back(i);
     if (model.weight(i).gpu != kOnHost) gpu_bytes += *model.Extent(i);
   }
-  EMA_RETURN_IF_ERROR(model.UpdateMirrors(sent));
+  EMA_RETURN_IF_ERROR(model.PrepareToRead(sent));
   if (gpu_bytes > 0) {
     EMA_RETURN_IF_ERROR(
         WithContext(CheckMemoryAvailable(gpu_bytes), "cannot register the weights"));

@@ -71,8 +71,7 @@ absl::Status Session::Reconnect(const PushJob* job, double wait, const Patience&
           "lost the daemon at ", channel_->address().text, ", and none was back within ",
           patience.timeout, " s; start one with: emad --listen ", channel_->address().text));
     }
-    EMA_RETURN_IF_ERROR(patience.check_interrupt());
-    std::this_thread::sleep_for(kWaitSlice);
+    EMA_RETURN_IF_ERROR(patience.Pause());
     waited += std::chrono::duration<double>(kWaitSlice).count();
   }
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "client/cpp/connection/byte_count.h"
 #include "client/cpp/connection/pull.h"
 #include "common/base/status.h"
 #include "common/protocol/byte_stream.h"
@@ -11,17 +10,17 @@
 
 namespace ema {
 
-Assembly::Assembly(std::shared_ptr<const ReservedStep> step, Selection selection, Patience patience)
-    : step_(std::move(step)), selection_(std::move(selection)), patience_(std::move(patience)) {}
-
-absl::StatusOr<Snapshot> Assembly::Begin(std::shared_ptr<const ReservedStep> step,
+absl::StatusOr<Snapshot> Assembly::Begin(std::shared_ptr<const ShardPins> pins,
                                          const std::string& name, const Selection& selection,
                                          const Patience& patience) {
   const std::optional<Dtype> dtype = selection.dtype;
   EMA_RETURN_IF_ERROR(AboutModel(ValidateCast(dtype), name));
-  const std::shared_ptr<Assembly> self(new Assembly(std::move(step), selection, patience));
+  const auto self = std::make_shared<Assembly>();
+  self->pins_ = std::move(pins);
+  self->selection_ = selection;
+  self->patience_ = patience;
   Snapshot whole{.model = name, .state = RunState::kFinished, .filtered = !selection.names.empty()};
-  for (const ReservedStep::Pin& pin : self->step_->pins()) {
+  for (const ShardPin& pin : *self->pins_) {
     v1::SnapshotRequest request = RequestFor(pin.name, {selection.track, {}, selection.names});
     request.set_reservation_id(pin.id);
     request.set_manifest_only(true);
@@ -74,7 +73,7 @@ absl::Status Assembly::Read(std::span<const Wanted> wanted, Sink sink) const {
 
 absl::Status Assembly::ReadShard(size_t rank, const std::map<size_t, std::vector<size_t>>& uses,
                                  std::span<const Wanted> wanted, Sink sink) const {
-  const ReservedStep::Pin& pin = step_->pins()[rank];
+  const ShardPin& pin = (*pins_)[rank];
   v1::SnapshotRequest request = RequestFor(pin.name, selection_);
   request.set_reservation_id(pin.id);
   ByteStreamReader reader;

@@ -28,7 +28,7 @@ class Assembly {
   using Sink = absl::FunctionRef<absl::Status(size_t wanted, int64_t offset, absl::string_view)>;
 
   // Returns a snapshot that is deferred.
-  static absl::StatusOr<Snapshot> Begin(std::shared_ptr<const ReservedStep> step,
+  static absl::StatusOr<Snapshot> Begin(std::shared_ptr<const ShardPins> pins,
                                         const std::string& name, const Selection& selection,
                                         const Patience& patience);
 
@@ -36,14 +36,12 @@ class Assembly {
   absl::Status Read(std::span<const Wanted> wanted, Sink sink) const;
 
  private:
-  Assembly(std::shared_ptr<const ReservedStep> step, Selection selection, Patience patience);
-
   absl::Status ReadShard(size_t rank, const std::map<size_t, std::vector<size_t>>& uses,
                          std::span<const Wanted> wanted, Sink sink) const;
 
-  const std::shared_ptr<const ReservedStep> step_;
-  const Selection selection_;
-  const Patience patience_;
+  std::shared_ptr<const ShardPins> pins_;
+  Selection selection_;
+  Patience patience_;
   std::vector<Manifest> shards_;
   std::vector<Tiled> tensors_;
 };

@@ -2,11 +2,9 @@
 
 #include <algorithm>
 #include <limits>
-#include <thread>
 
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
-#include "common/protocol/wire/wire.h"
 #include "common/tensor/shards.h"
 #include "ema/v1/service.pb.h"
 
@@ -17,20 +15,7 @@ namespace {
 constexpr double kPauseSeconds = 0.25;
 constexpr std::chrono::milliseconds kFirstPoll(1);
 
-// ABORTED if the model is no longer of `run_id`.
-absl::Status ReadAnswer(ReservedStep::Pin& pin, const std::string& run_id) {
-  v1::ReserveResponse response;
-  if (!pin.call->Read(response)) {
-    EMA_RETURN_IF_ERROR(pin.call->Finish());
-    return absl::UnavailableError("the daemon ended the reservation");
-  }
-  if (response.run_id() != run_id) return absl::AbortedError("it was replaced");
-  pin.id = response.reservation_id();
-  pin.pinned = response.pinned();
-  pin.step = response.answered_step();
-  EMA_ASSIGN_OR_RETURN(pin.state, FromWire(response.state()));
-  return absl::OkStatus();
-}
+enum class Outcome : uint8_t { kPinned, kMissed, kStalled };
 
 // The step to ask for: `lead` past the furthest shard, unless one has ended.
 absl::StatusOr<int64_t> Aim(const Family& family, std::optional<int64_t> wanted, int64_t lead) {
@@ -69,83 +54,79 @@ absl::Status TimedOut(const Family& family, int64_t step, double timeout) {
                    : (family.count > 1 ? RanksText(late) : "its run") + " did not get there"));
 }
 
-}  // namespace
-
-std::unique_ptr<ReservedStep> ReservedStep::Of(std::vector<Pin> pins) {
-  std::unique_ptr<ReservedStep> self(new ReservedStep());
-  self->pins_ = std::move(pins);
-  return self;
-}
-
-ReservedStep::~ReservedStep() {
-  if (CheckNotForked().ok()) return;
-  for (Pin& pin : pins_) [[maybe_unused]]
-    const Call* parents = pin.call.release();
-}
-
-absl::StatusOr<ReservedStep::Outcome> ReservedStep::Try(const Family& family,
-                                                        std::optional<int64_t> step, bool may_stall,
-                                                        absl::FunctionRef<bool()> out_of_time,
-                                                        const Patience& patience) {
-  pins_.clear();
-  for (const auto& [rank, daemon, stats] : family.members) {
-    EMA_ASSIGN_OR_RETURN(std::unique_ptr<Call> call, daemon->Start("Reserve", patience));
+// With `may_stall`, it gives up on a step that the job has paused short of.
+absl::StatusOr<Outcome> Try(const Family& family, std::optional<int64_t> step, bool may_stall,
+                            absl::FunctionRef<bool()> out_of_time, const Patience& patience,
+                            ShardPins& pins) {
+  pins = PinsFor(family);
+  for (ShardPin& pin : pins) {
+    EMA_ASSIGN_OR_RETURN(pin.call, pin.daemon->Start("Reserve", patience));
     v1::ReserveRequest request;
-    request.set_name(stats.name);
+    request.set_name(pin.name);
     if (step) request.set_step(*step);
-    call->Write(request, false);
-    pins_.push_back({rank, stats.name, daemon, std::move(call)});
+    pin.call->Write(request, false);
   }
   Stopwatch since_progress;
   for (auto pause = kFirstPoll;; pause = std::min(2 * pause, kWaitSlice)) {
-    for (Pin& pin : pins_) {
+    for (ShardPin& pin : pins) {
       if (pin.pinned) continue;
-      const int64_t before = pin.step;
       if (pin.id != 0) pin.call->Write(v1::ReserveRequest(), false);
-      const absl::Status status = ReadAnswer(pin, family.members.front().stats.run_id);
+      v1::ReserveResponse answer;
+      const absl::Status status = pin.call->Expect(answer, "reservation");
       if (absl::IsOutOfRange(status)) return Outcome::kMissed;
       if (absl::IsAborted(status) || absl::IsNotFound(status)) return Outcome::kStalled;
       EMA_RETURN_IF_ERROR(status);
-      if (!pin.pinned && pin.state != RunState::kRunning) return Outcome::kStalled;
-      if (pin.step != before) since_progress = Stopwatch();
+      if (answer.run_id() != family.members.front().stats.run_id) return Outcome::kStalled;
+      if (answer.answered_step() != pin.step) since_progress = Stopwatch();
+      pin.id = answer.reservation_id();
+      pin.pinned = answer.pinned();
+      pin.step = answer.answered_step();
+      if (!pin.pinned && answer.state() != v1::RUN_STATE_RUNNING) return Outcome::kStalled;
     }
-    if (std::ranges::all_of(pins_, &Pin::pinned)) break;
+    if (std::ranges::all_of(pins, &ShardPin::pinned)) break;
     if (out_of_time() || (may_stall && since_progress.Seconds() > kPauseSeconds)) {
       return Outcome::kStalled;
     }
-    if (patience.check_interrupt) EMA_RETURN_IF_ERROR(patience.check_interrupt());
-    std::this_thread::sleep_for(pause);
+    EMA_RETURN_IF_ERROR(patience.Pause(pause));
   }
-  const auto is_level = [&](const Pin& pin) { return pin.step == pins_.front().step; };
-  return !step || std::ranges::all_of(pins_, is_level) ? Outcome::kPinned : Outcome::kMissed;
+  const auto is_level = [&](const ShardPin& pin) { return pin.step == pins.front().step; };
+  return !step || std::ranges::all_of(pins, is_level) ? Outcome::kPinned : Outcome::kMissed;
 }
 
-absl::StatusOr<std::unique_ptr<ReservedStep>> ReservedStep::Make(Daemons daemons,
-                                                                 const std::string& name,
-                                                                 const Wish& wish,
-                                                                 const Patience& patience) {
-  std::unique_ptr<ReservedStep> self(new ReservedStep());
+}  // namespace
+
+ShardPins PinsFor(const Family& family) {
+  ShardPins pins;
+  for (const auto& [rank, daemon, stats] : family.members)
+    pins.push_back({rank, stats.name, daemon});
+  return pins;
+}
+
+absl::StatusOr<ShardPins> PinStep(Daemons daemons, const std::string& name,
+                                  const SnapshotOptions& options, const Patience& patience) {
+  const double timeout = options.timeout.value_or(patience.timeout);
+  ShardPins pins;
   const Stopwatch time;
-  const auto out_of_time = [&] { return time.Seconds() >= wish.timeout; };
+  const auto out_of_time = [&] { return time.Seconds() >= timeout; };
   for (int64_t lead = 0, tries = 0;; ++tries) {
     EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
     EMA_RETURN_IF_ERROR(family.CheckComplete());
     std::optional<int64_t> step;
-    if (!wish.mixed_steps) {
-      const absl::StatusOr<int64_t> aim = Aim(family, wish.step, lead);
+    if (!options.mixed_steps) {
+      const absl::StatusOr<int64_t> aim = Aim(family, options.step, lead);
       EMA_RETURN_IF_ERROR(AboutModel(aim.status(), name));
       step = *aim;
     }
     if (tries > 0 && out_of_time()) {
-      return AboutModel(TimedOut(family, step.value_or(0), wish.timeout), name);
+      return AboutModel(TimedOut(family, step.value_or(0), timeout), name);
     }
     EMA_ASSIGN_OR_RETURN(const Outcome outcome,
-                         self->Try(family, step, !wish.step && lead > 0, out_of_time, patience));
-    const bool is_the_one = !wish.step || self->pins_.front().step == *wish.step;
-    if (outcome == Outcome::kPinned && is_the_one) return self;
-    if (wish.step && outcome != Outcome::kStalled) {
+                         Try(family, step, !options.step && lead > 0, out_of_time, patience, pins));
+    const bool is_the_one = !options.step || pins.front().step == *options.step;
+    if (outcome == Outcome::kPinned && is_the_one) return pins;
+    if (options.step && outcome != Outcome::kStalled) {
       return AboutModel(
-          StepError("step ", *wish.step,
+          StepError("step ", *options.step,
                     " has passed, and no reader holds it; an archived step takes a sigma_rel"),
           name);
     }

@@ -19,8 +19,8 @@ constexpr int64_t kHeadBytes = int64_t{1} << 10;
 constexpr size_t kHeadsAtOnce = 128;
 constexpr int64_t kTailBytes = int64_t{1} << 20;
 constexpr int64_t kPushesPerReading = 8;
-// Of a reading that is waited for. For a GPU it takes this much pinned memory, which is then enough
-// for every later reading.
+// Of a reading that is waited for. For a GPU it takes this much page-locked memory, which is then
+// enough for every later reading.
 constexpr int64_t kBatchBytes = int64_t{4} << 20;
 
 }  // namespace

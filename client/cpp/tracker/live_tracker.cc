@@ -131,7 +131,7 @@ absl::Status LiveTracker::Fence() {
   EMA_ASSIGN_OR_RETURN(const bool capturing, copier_.IsCapturing());
   if (capturing) {
     lending_->StopLendingOnGpus("a CUDA graph will write to them with no fence");
-  } else if (lending_->is_on_retrial()) {
+  } else {
     EMA_ASSIGN_OR_RETURN(const bool was_written, lending_->JudgeRetrial());
     if (was_written && loan_) loan_->word.Revoke();
   }
@@ -260,9 +260,8 @@ absl::Status LiveTracker::Finish(bool failed) {
   absl::Status status;
   for (int tries = 0; tries <= kMostReconnections; ++tries) {
     const uint64_t reconnections = sender_->reconnections();
-    status = sender_->session().Finish(failed, meter_.times(),
-                                       {options_.client.timeout, options_.client.check_interrupt},
-                                       notify_);
+    status =
+        sender_->session().Finish(failed, meter_.times(), PatienceOf(options_.client), notify_);
     if (status.ok()) break;
     EMA_ASSIGN_OR_RETURN(const bool again, HasReconnected(status, reconnections));
     if (!again) break;
@@ -368,13 +367,13 @@ absl::Status LiveTracker::Capture(PushJob job) {
   if (!job.slot || sender_->IsDropping()) return absl::OkStatus();
 
   const CapturePlan& plan = *job.plan;
-  EMA_RETURN_IF_ERROR(model_.UpdateMirrors(plan.staged));
+  EMA_RETURN_IF_ERROR(model_.PrepareToRead(plan.staged));
   const CommitWord word = job.slot->Word(job.number);
   const bool lends = !plan.lent.empty();
   word.Open(lends ? PushState::kLent : PushState::kConfirmed);
   std::shared_ptr<const void> held;
   if (!plan.side_stream_gpus.empty()) {
-    EMA_ASSIGN_OR_RETURN(held, model_.Hold(plan.lent));
+    EMA_ASSIGN_OR_RETURN(held, model_.KeepAllocated(plan.lent));
   }
   // With no loan, nothing would keep the weights allocated for the pieces that are issued later.
   absl::Cleanup flush = [this] { copier_.Flush(); };
@@ -398,8 +397,8 @@ absl::Status LiveTracker::PlanCapture(PushJob& job) {
   if (transports.NeedsProbe(model_.gpus())) {  // Weights have moved there since the registration.
     EMA_RETURN_IF_ERROR(AwaitSender([&] { return sender_->WaitASlice(job.number); }));
     if (sender_->IsDropping()) return absl::OkStatus();
-    absl::Status probed = sender_->session().ProbeGpus(
-        model_.gpus(), {options_.client.timeout, options_.client.check_interrupt}, notify_);
+    absl::Status probed =
+        sender_->session().ProbeGpus(model_.gpus(), PatienceOf(options_.client), notify_);
     if (!probed.ok() && !absl::IsUnavailable(probed)) return probed;
     if (!probed.ok()) {
       sender_->NoteOutage(probed);
@@ -427,9 +426,9 @@ absl::Status LiveTracker::TakeSlot(PushJob& job) {
     if (added.ok()) oldest = slots_.insert(slots_.end(), {*added});
     if (slots_.empty()) return WithContext(added.status(), "cannot stage the weights");
   }
-  if (!oldest->slot->pin.ok() && !std::exchange(warned_of_pinning_, true)) {
-    notify_(Notice::Kind::kSlowPath,
-            absl::StrCat("each push waits for the GPU: ", oldest->slot->pin.status().message()));
+  if (!oldest->slot->page_lock.ok() && !std::exchange(warned_of_pinning_, true)) {
+    notify_(Notice::Kind::kSlowPath, absl::StrCat("each push waits for the GPU: ",
+                                                  oldest->slot->page_lock.status().message()));
   }
   EMA_RETURN_IF_ERROR(AwaitSender([&] { return sender_->WaitASlice(oldest->job); }));
   oldest->job = job.number;

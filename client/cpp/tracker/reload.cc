@@ -82,7 +82,7 @@ absl::Status LiveTracker::TakeRun(std::unique_ptr<Session> session,
   doubt_.reset();
   sender_ = std::make_unique<Sender>(std::move(session), options_.client.timeout);
   absl::Status status = manifest ? TakeManifest(*manifest) : absl::OkStatus();
-  status.Update(model_.AdoptRules(welcome.rules));
+  model_.AdoptRules(welcome.rules);
   // A job may load its weights after their average.
   constants_.Restart();
   sum_->Restart();

@@ -186,7 +186,7 @@ void SummedWeights::Apply(size_t tensor, const Addition& addition) {
 }
 
 absl::Status SummedWeights::TakeFromModel(size_t tensor) {
-  EMA_RETURN_IF_ERROR(model_.UpdateMirrors({tensor}));
+  EMA_RETURN_IF_ERROR(model_.PrepareToRead({tensor}));
   StridedView view = model_.View(tensor);
   std::vector<std::byte> downloaded;
   if (model_.weight(tensor).gpu != kOnHost) {
