@@ -1,12 +1,14 @@
 find_package(GTest CONFIG REQUIRED)
 
+set(EMA_TEST_DAEMON "" CACHE FILEPATH "An emad for the C++ tests, instead of this build's")
+
 # Each program is one CTest test: starting one loads LibTorch, which takes longer than most cases.
 function(ema_add_test name label)
   cmake_parse_arguments(ARG "" "" "SOURCES;LIBRARIES" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE ${ARG_LIBRARIES} GTest::gmock_main)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
-  target_compile_definitions(${name} PRIVATE EMAD_PROGRAM="./bin/emad")
+  target_compile_definitions(${name} PRIVATE EMAD_PROGRAM="$<IF:$<BOOL:${EMA_TEST_DAEMON}>,${EMA_TEST_DAEMON},./bin/emad>")
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_BINARY_DIR})
   set_tests_properties(${name} PROPERTIES LABELS ${label})
 endfunction()
@@ -37,11 +39,11 @@ foreach(name cgroup_double slow_disk whole_pages)
   set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endforeach()
 
-ema_add_test(client_test client
-  SOURCES client/cli/rates_test.cc client/cpp/files/safetensors_test.cc
-          client/cpp/tracker/tracker_test.cc
-  LIBRARIES ema_client ema_cli)
-add_dependencies(client_test emad)
+file(GLOB client_tests CONFIGURE_DEPENDS client/cli/*_test.cc client/cpp/*/*_test.cc)
+ema_add_test(client_test client SOURCES ${client_tests} LIBRARIES ema_client ema_cli)
+if(NOT EMA_TEST_DAEMON)
+  add_dependencies(client_test emad)
+endif()
 
 ema_add_test(libtorch_test libtorch
   SOURCES client/cpp/torch_test.cc server/compute/kernel_libtorch_test.cc

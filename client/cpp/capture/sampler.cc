@@ -61,17 +61,6 @@ absl::Status Sampler::Start(const std::vector<Stretch>& stretches) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> Sampler::IsDone() const {
-  if (unhashed_.empty()) return true;
-  return slot_->IsFilled();
-}
-
-absl::Status Sampler::Wait() const {
-  if (unhashed_.empty()) return absl::OkStatus();
-  for (const auto& [gpu, part] : slot_->gpus) EMA_RETURN_IF_ERROR(part.gpu.Wait(part.filled));
-  return absl::OkStatus();
-}
-
 const std::vector<uint64_t>& Sampler::Hashes() {
   for (const auto& [position, data, bytes] : unhashed_)
     hashes_[position] = XXH3_64bits(data, bytes);

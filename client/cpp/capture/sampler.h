@@ -39,8 +39,8 @@ class Sampler {
   // waits for nothing, and drops the reading before it.
   absl::Status Start(const std::vector<Stretch>& stretches);
 
-  absl::StatusOr<bool> IsDone() const;
-  absl::Status Wait() const;
+  absl::StatusOr<bool> IsDone() const { return unhashed_.empty() ? true : slot_->IsFilled(); }
+  absl::Status Wait() const { return unhashed_.empty() ? absl::OkStatus() : slot_->AwaitFilled(); }
 
   // One for each stretch, once the reading is done.
   const std::vector<uint64_t>& Hashes();

@@ -7,8 +7,6 @@
 namespace ema {
 namespace {
 
-static_assert(CommitWord::kBytes <= kTensorAlignment);
-
 absl::StatusOr<Slot::OnGpu> CreateOnGpu(int ordinal, int64_t bytes) {
   EMA_ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::Gpu::Open(ordinal));
   Slot::OnGpu part{gpu};
@@ -41,8 +39,10 @@ absl::StatusOr<std::shared_ptr<Slot>> Slot::Create(const SlotSize& size) {
   return slot;
 }
 
-Slot::~Slot() {
-  for (const auto& [ordinal, part] : gpus) part.gpu.Wait(part.filled).IgnoreError();
+absl::Status Slot::AwaitFilled() const {
+  absl::Status status;
+  for (const auto& [ordinal, part] : gpus) status.Update(part.gpu.Wait(part.filled));
+  return status;
 }
 
 absl::StatusOr<bool> Slot::IsFilled() const {

@@ -8,7 +8,6 @@
 #include "absl/status/statusor.h"
 #include "client/cpp/connection/local_link.h"
 #include "common/cuda/gpu.h"
-#include "common/protocol/commit_word.h"
 #include "common/tensor/tensor.h"
 
 namespace ema {
@@ -35,12 +34,11 @@ struct Slot {
   static absl::StatusOr<std::shared_ptr<Slot>> Create(const SlotSize& size);
 
   // With a GPU's part, this waits for all of that GPU's work.
-  ~Slot();
-
-  CommitWord Word(uint64_t push) const { return {mapping.data(), static_cast<uint32_t>(push)}; }
+  ~Slot() { AwaitFilled().IgnoreError(); }
 
   // Whether every GPU has finished its copies, and so all that the trainer queued before the push.
   absl::StatusOr<bool> IsFilled() const;
+  absl::Status AwaitFilled() const;
 
   SlotSize size;
   std::shared_ptr<const SharedRegion> region;

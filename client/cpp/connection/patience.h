@@ -20,7 +20,7 @@ inline constexpr std::chrono::milliseconds kWaitSlice(50);
 
 struct Patience {
   // Between two rounds of a poll: an error if the user has interrupted, and otherwise a sleep.
-  absl::Status Pause(std::chrono::milliseconds time = kWaitSlice) const {
+  absl::Status Pause(std::chrono::microseconds time = kWaitSlice) const {
     absl::Status status = check_interrupt ? check_interrupt() : absl::OkStatus();
     if (status.ok()) std::this_thread::sleep_for(time);
     return status;

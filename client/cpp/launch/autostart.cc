@@ -132,11 +132,10 @@ absl::Status AwaitDaemon(Channel& channel, const Patience& patience) {
   }
 }
 
-absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
-                                                        const std::string& program,
-                                                        const Patience& patience) {
+absl::StatusOr<std::string> EnsureDaemon(Channel& channel, const std::string& program,
+                                         const Patience& patience) {
   const Address& address = channel.address();
-  std::optional<std::string> announcement;
+  std::string announcement;
   if (address.is_default && !IsListening(address.path)) {
     const std::string state_dir = DefaultStateDir(address);
     EMA_ASSIGN_OR_RETURN(const bool started, StartDaemon(program, address, state_dir, patience));

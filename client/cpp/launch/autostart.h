@@ -1,7 +1,6 @@
 #ifndef EMA_CLIENT_CPP_LAUNCH_AUTOSTART_H_
 #define EMA_CLIENT_CPP_LAUNCH_AUTOSTART_H_
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,9 +17,9 @@ absl::Status AwaitDaemon(Channel& channel, const Patience& patience);
 
 // As AwaitDaemon. At the default address, if nobody listens, it first starts
 // `program` there, detached, and returns a line that says where that daemon can be found.
-absl::StatusOr<std::optional<std::string>> EnsureDaemon(Channel& channel,
-                                                        const std::string& program,
-                                                        const Patience& patience);
+// That is empty if it has started none.
+absl::StatusOr<std::string> EnsureDaemon(Channel& channel, const std::string& program,
+                                         const Patience& patience);
 
 // As posix_spawn takes its arguments and variables. The result points into `words`.
 std::vector<char*> NullTerminated(std::vector<std::string>& words);

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "client/cpp/capture/gpu_copier.h"
 #include "common/base/status.h"
 #include "common/protocol/layout.h"
 #include "common/tensor/addition.h"
@@ -91,7 +92,17 @@ absl::Status AddTrack(const Snapshot& saved, Dtype shadow, InitialState& initial
 
 }  // namespace
 
-absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& copier) {
+std::map<size_t, StreamedTensor> InitialState::Pushed() const {
+  std::map<size_t, StreamedTensor> pushed;
+  auto next = data.begin();
+  for (size_t i = 0; i < manifest.size(); ++i) {
+    if (IsPushed(manifest[i].rule)) pushed.emplace(i, *next);
+    if (manifest[i].rule != Rule::kIgnore) ++next;
+  }
+  return pushed;
+}
+
+absl::StatusOr<InitialState> FromWeights(const TrackedModel& model) {
   InitialState initial{model.manifest()};
   std::vector<size_t> sent;
   int64_t gpu_bytes = 0;
@@ -108,6 +119,7 @@ absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& c
     initial.memory.back().Prefault();
   }
   std::byte* next = gpu_bytes > 0 ? initial.memory.back().data() : nullptr;
+  GpuCopier copier(model);
   for (const size_t i : sent) {
     StridedView view = model.View(i);
     if (model.weight(i).gpu != kOnHost) {
@@ -121,8 +133,7 @@ absl::StatusOr<InitialState> FromWeights(const TrackedModel& model, GpuCopier& c
 
 absl::StatusOr<InitialState> FromChangedModel(const TrackerState& state, const TrackedModel& model,
                                               Dtype shadow) {
-  GpuCopier copier(model);
-  EMA_ASSIGN_OR_RETURN(InitialState initial, FromWeights(model, copier));
+  EMA_ASSIGN_OR_RETURN(InitialState initial, FromWeights(model));
   std::vector<StreamedTensor> present = std::exchange(initial.data, {});
   initial.step = state.step;
   initial.samples = state.samples;

@@ -22,6 +22,17 @@ void WriteData(Call& call, std::span<const StreamedTensor> tensors) {
   }).IgnoreError();
 }
 
+absl::StatusOr<v1::PushResponse> PushData(Channel& channel, const v1::PushRequest& header,
+                                          std::span<const StreamedTensor> data,
+                                          const Patience& patience) {
+  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, channel.Start("Push", patience));
+  call->Write(header, data.empty());
+  WriteData<v1::PushRequest>(*call, data);
+  v1::PushResponse response;
+  EMA_RETURN_IF_ERROR(call->Complete(response));
+  return response;
+}
+
 void WritePatches(Call& call, const std::vector<Patch>& patches, uint64_t checksum) {
   v1::PushRequest request;
   v1::Changes& changes = *request.mutable_changes();
@@ -57,17 +68,13 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   EMA_RETURN_IF_ERROR(PrepareThreads(GrpcThreads()));
   EMA_ASSIGN_OR_RETURN(const std::string device, NameShadowDevice(options, model));
   std::unique_ptr<Session> session(new Session(client.daemons_[0], options, initial.manifest));
-  Channel& channel = *session->channel_;
-  const Patience patience{options.client.timeout, options.client.check_interrupt};
-  EMA_ASSIGN_OR_RETURN(const std::optional<std::string> started,
-                       EnsureDaemon(channel, options.daemon_program, patience));
-  if (started) notify(Notice::Kind::kDaemonStarted, *started);
-  EMA_ASSIGN_OR_RETURN(session->transports_, Transports::Probe(channel, options.transport, device,
-                                                               model.gpus(), patience, notify));
-  EMA_ASSIGN_OR_RETURN(const uint64_t connection_id,
-                       session->Attach(session->attachment_, patience));
+  const Patience patience = PatienceOf(options.client);
+  EMA_RETURN_IF_ERROR(session->EnsureDaemon(patience, notify));
+  EMA_ASSIGN_OR_RETURN(session->transports_,
+                       Transports::Probe(*session->channel_, options.transport, device,
+                                         model.gpus(), patience, notify));
 
-  v1::RegisterRequest request = session->Header(initial, connection_id);
+  v1::RegisterRequest request = session->Header(initial);
   v1::RegisterHeader& header = *request.mutable_header();
   header.set_shadow_device(device);
   header.set_run_id(initial.run_id);
@@ -81,29 +88,35 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                        session->Register(request, initial, named));
   session->safe_step_ = initial.step;
 
-  session->welcome_ = {response.run_id(), response.tracker_id(),   response.resumed(),
-                       response.step(),   response.samples(),      /*rules=*/{},
+  session->welcome_ = {response.run_id(), response.tracker_id(),   response.resumed(), /*rules=*/{},
                        response.since(),  response.max_step_gap(), response.lineage()};
   for (const TensorSpec& tensor : session->manifest_)
     session->welcome_.rules.push_back(tensor.rule);
   notify(Notice::Kind::kInfo,
          absl::StrCat(response.resumed() ? "resumed" : "registered", " at step ", response.step(),
-                      " with ", channel.address().text, "; its shadow is ",
+                      " with ", session->address(), "; its shadow is ",
                       DtypeName(options.shadow_dtype), " on ",
                       response.gpu_uuid().empty() ? response.device()
                                                   : absl::StrCat("the daemon's ", response.device(),
                                                                  " (", response.gpu_uuid(), ")")));
   for (const std::string& warning : response.warnings()) notify(Notice::Kind::kWarning, warning);
   if (options.transport == Transport::kDelta && initial.tracks.empty() && !response.resumed()) {
-    session->EncodeRegistration(initial);
+    // The daemon has these weights as step 0, so even the first push is only a delta.
+    std::vector<StreamedTensor> weights;
+    for (const auto& [tensor, data] : initial.Pushed()) weights.push_back(data);
+    session->encoder_.Absorb(weights);
+    session->encoded_step_ = 0;
   }
   session->transports_->SetShadowGpu(response.gpu_uuid());
   EMA_RETURN_IF_ERROR(session->ProbeGpus(model.gpus(), patience, notify));
   return session;
 }
 
-absl::Status Session::GiveUp(const Client& client, uint64_t call_id, const Patience& patience) {
-  return client.daemons_[0]->GiveUp(call_id, patience);
+absl::Status Session::EnsureDaemon(const Patience& patience, const Notify& notify) const {
+  EMA_ASSIGN_OR_RETURN(const std::string started,
+                       ema::EnsureDaemon(*channel_, options_.daemon_program, patience));
+  if (!started.empty()) notify(Notice::Kind::kDaemonStarted, started);
+  return absl::OkStatus();
 }
 
 absl::Status Session::ProbeGpus(const std::set<int>& gpus, const Patience& patience,
@@ -112,23 +125,13 @@ absl::Status Session::ProbeGpus(const std::set<int>& gpus, const Patience& patie
   return transports_->ProbeGpus(gpus, patience, notify);
 }
 
-absl::StatusOr<uint64_t> Session::Attach(std::unique_ptr<Call>& attachment,
-                                         const Patience& patience) {
-  if (const LocalLink* link = transports_->link()) return link->id();
-  EMA_ASSIGN_OR_RETURN(attachment, channel_->Start("Attach", patience));
-  v1::AttachResponse response;
-  if (!attachment->Read(response)) EMA_RETURN_IF_ERROR(attachment->Finish());
-  return response.connection_id();
-}
-
-v1::RegisterRequest Session::Header(const InitialState& initial, uint64_t connection_id) const {
+v1::RegisterRequest Session::Header(const InitialState& initial) const {
   v1::RegisterRequest request;
   v1::RegisterHeader& header = *request.mutable_header();
   header.set_name(options_.name);
   for (const TrackSpec& track : options_.tracks) *header.add_tracks() = ToWire(track);
   header.set_tensor_count(std::ssize(initial.manifest));
   header.set_shadow_dtype(ToWire(options_.shadow_dtype));
-  header.set_connection_id(connection_id);
   header.set_transient(options_.transient);
   header.set_send_version(KeepsVersions());
   if (initial.tracks.empty()) return request;
@@ -140,12 +143,23 @@ v1::RegisterRequest Session::Header(const InitialState& initial, uint64_t connec
   return request;
 }
 
-absl::StatusOr<v1::RegisterResponse> Session::Register(const v1::RegisterRequest& header,
+absl::StatusOr<v1::RegisterResponse> Session::Register(v1::RegisterRequest request,
                                                        const InitialState& initial,
                                                        const Patience& patience) {
+  const LocalLink* link = transports_->link();
+  std::unique_ptr<Call> attachment;
+  v1::AttachResponse attached;
+  if (link == nullptr) {
+    // Without the call's id, by which the daemon is asked about the registration alone.
+    EMA_ASSIGN_OR_RETURN(attachment,
+                         channel_->Start("Attach", {patience.timeout, patience.check_interrupt}));
+    EMA_RETURN_IF_ERROR(attachment->Expect(attached, "connection"));
+  }
+  request.mutable_header()->set_connection_id(link != nullptr ? link->id()
+                                                              : attached.connection_id());
   EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call,
                        channel_->Start("Register", channel_->WhileAtWork(patience)));
-  call->Write(header, false);
+  call->Write(request, false);
   WriteManifest(*call, initial.manifest);
   WriteData<v1::RegisterRequest>(*call, initial.data);
   v1::RegisterResponse response;
@@ -156,37 +170,75 @@ absl::StatusOr<v1::RegisterResponse> Session::Register(const v1::RegisterRequest
   for (int i = 0; i < response.rules_size(); ++i) {
     EMA_ASSIGN_OR_RETURN(manifest_[i].rule, FromWire(response.rules(i)));
   }
-  answered_step_ = response.step();
-  answered_samples_ = response.samples();
-  if (header.header().send_version()) kept_ = transports_->link()->TakeVersion(0);
+  answered_ = {response.step(), response.samples()};
+  attachment_ = std::move(attachment);
   return response;
 }
 
-bool Session::KeepsVersions() const {
-  return transports_->shares_memory() && transports_->shadow_gpu().empty();
+absl::Status Session::Rejoin(const KeptVersion* version, const Patience& patience) {
+  const MutexLock lock(link_mutex_);
+  if (lost_daemon_ && transports_->link()->HasEnded()) {
+    absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(*channel_, patience);
+    if (absl::IsNotFound(link.status())) return absl::UnavailableError(link.status().message());
+    EMA_RETURN_IF_ERROR(link.status());
+    transports_->Relink(*std::move(link));
+  }
+  InitialState initial{manifest_};
+  if (version != nullptr) {
+    EMA_ASSIGN_OR_RETURN(initial, FromKeptVersion(*version, manifest_, options_.shadow_dtype));
+    initial.lineage = welcome_.lineage;
+    initial.step = answered_.step;
+    initial.samples = answered_.samples;
+  }
+  v1::RegisterRequest request = Header(initial);
+  v1::RegisterHeader& header = *request.mutable_header();
+  header.set_shadow_device("cpu");  // Only such a version is kept.
+  header.set_send_version(header.send_version() && lost_daemon_);
+  header.mutable_recovery()->set_run_id(welcome_.run_id);
+  header.mutable_recovery()->set_tracker_id(welcome_.tracker_id);
+  header.mutable_recovery()->set_since(welcome_.since);
+  const absl::StatusOr<v1::RegisterResponse> response = Register(request, initial, patience);
+  if (absl::IsNotFound(response.status())) {
+    return AboutModel(
+        absl::NotFoundError("it was deleted, or its daemon was restarted with no checkpoint of "
+                            "this run; load_state_dict starts it again from a saved state"),
+        options_.name);
+  }
+  EMA_RETURN_IF_ERROR(response.status());
+  if (response->gpu_uuid() != transports_->shadow_gpu()) transports_->GiveUpOnGpus();
+  lost_daemon_ = false;
+  return absl::OkStatus();
 }
 
-void Session::Conclude(const PushJob& job) {
-  if (!job.plan || !KeepsVersions() || kept_job_ == job.number) return;
-  std::optional<KeptVersion> version =
-      transports_->link()->TakeVersion(static_cast<uint32_t>(job.number));
-  if (job.slot->Word(job.number).state() == PushState::kCommitted) Keep(job, std::move(version));
+bool Session::HasLostDaemon() {
+  const LocalLink* link = transports_->link();
+  if (link != nullptr && link->HasEnded()) lost_daemon_ = true;
+  return lost_daemon_ && !finished_;
 }
 
-void Session::Keep(const PushJob& job, std::optional<KeptVersion> version) {
-  kept_job_ = job.number;
-  answered_step_ = job.step;
-  answered_samples_ = job.samples;
-  // Past one that is missing, the rules are not known either.
-  const bool has_rules = version && version->rules.size() == manifest_.size();
-  if (!kept_ && !has_rules) return;
-  kept_ = std::move(version);
-  for (size_t i = 0; has_rules && i < manifest_.size(); ++i) manifest_[i].rule = kept_->rules[i];
+absl::StatusOr<bool> Session::IsRunning(const Patience& patience) const {
+  v1::StatsRequest request;
+  request.set_name(options_.name);
+  v1::StatsResponse response;
+  EMA_RETURN_IF_ERROR(channel_->Unary("Stats", request, response, patience));
+  return response.models_size() == 1 && response.models(0).state() == v1::RUN_STATE_RUNNING;
+}
+
+std::optional<KeptVersion> Session::TakeVersion(uint32_t ticket) {
+  const MutexLock lock(link_mutex_);
+  return KeepsVersions() ? transports_->link()->TakeVersion(ticket) : std::nullopt;
+}
+
+bool Session::NoteCommit(const Position& position, const std::vector<Rule>& rules) {
+  answered_ = position;
+  if (rules.size() != manifest_.size()) return false;
+  for (size_t i = 0; i < rules.size(); ++i) manifest_[i].rule = rules[i];
+  return true;
 }
 
 absl::Status Session::Share(const PushJob& job, v1::SharedWeights& shared,
                             const Patience& patience) {
-  const Slot& slot = *job.slot;
+  const Slot& slot = *job.loan.slot();
   std::vector regions(job.plan->lent_regions.begin(), job.plan->lent_regions.end());
   regions.push_back(slot.region);
   for (const auto& [ordinal, part] : slot.gpus) {
@@ -198,7 +250,7 @@ absl::Status Session::Share(const PushJob& job, v1::SharedWeights& shared,
   shared.set_connection_id(link.id());
   shared.set_send_version(KeepsVersions());
   shared.mutable_commit()->set_region_id(slot.region->id);
-  shared.mutable_commit()->set_ticket(static_cast<uint32_t>(job.number));
+  shared.mutable_commit()->set_ticket(job.loan.ticket());
   for (const CapturePlan::Place& place : job.plan->places) {
     const SharedRegion& staging =
         place.gpu == kOnHost ? *slot.region : *slot.gpus.at(place.gpu).region;
@@ -210,24 +262,13 @@ absl::Status Session::Share(const PushJob& job, v1::SharedWeights& shared,
   return absl::OkStatus();
 }
 
-void Session::EncodeRegistration(const InitialState& initial) {
-  std::vector<StreamedTensor> pushed;
-  auto data = initial.data.begin();
-  for (const TensorSpec& tensor : initial.manifest) {
-    if (IsPushed(tensor.rule)) pushed.push_back(*data);
-    if (tensor.rule != Rule::kIgnore) ++data;
-  }
-  encoder_.Absorb(pushed);
-  encoded_step_ = 0;
-}
-
 void Session::Encode(const PushJob& job) {
-  base_step_ = encoder_.Absorb(job.plan->Data(*job.slot)) ? encoded_step_ : std::nullopt;
-  encoded_step_ = job.step;
+  base_step_ = encoder_.Absorb(job.plan->Data(*job.loan.slot())) ? encoded_step_ : std::nullopt;
+  encoded_step_ = job.header.step;
 }
 
-absl::Status Session::PushDelta(v1::PushRequest& request, const Patience& patience,
-                                v1::PushResponse& response) {
+absl::StatusOr<v1::PushResponse> Session::PushDelta(v1::PushRequest& request,
+                                                    const Patience& patience) {
   const uint64_t checksum = Checksum(encoder_.flat());
   for (const bool whole : {false, true}) {
     v1::Delta& delta = *request.mutable_header()->mutable_delta();
@@ -236,73 +277,72 @@ absl::Status Session::PushDelta(v1::PushRequest& request, const Patience& patien
     EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, channel_->Start("Push", patience));
     call->Write(request, false);
     WritePatches(*call, whole ? encoder_.Whole() : encoder_.Changes(), checksum);
+    v1::PushResponse response;
     EMA_RETURN_IF_ERROR(call->Complete(response));
-    if (response.outcome() != v1::PUSH_OUTCOME_NEEDS_WEIGHTS) return absl::OkStatus();
+    if (response.outcome() != v1::PUSH_OUTCOME_NEEDS_WEIGHTS) return response;
   }
   return absl::InternalError("the whole weights arrived with another checksum than they left with");
 }
 
-absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patience) {
+v1::PushRequest Session::Header(const PushHeader& push) const {
   v1::PushRequest request;
   v1::PushHeader& header = *request.mutable_header();
   header.set_name(options_.name);
   header.set_tracker_id(welcome_.tracker_id);
-  header.set_step(job.step);
-  header.set_previous_step(job.previous_step);
-  header.set_samples(job.samples);
-  header.set_trainer_wait_seconds(job.times.wait_seconds);
-  header.set_trainer_stall_seconds(job.times.stall_seconds);
-  for (const auto& [track, decay] : job.decays) (*header.mutable_decays())[track] = decay;
+  header.set_step(push.step);
+  header.set_previous_step(push.previous_step);
+  header.set_samples(push.samples);
+  header.set_trainer_wait_seconds(push.times.wait_seconds);
+  header.set_trainer_stall_seconds(push.times.stall_seconds);
+  for (const auto& [track, decay] : push.decays) (*header.mutable_decays())[track] = decay;
+  return request;
+}
 
-  std::vector<StreamedTensor> data;
-  if (job.plan) {
-    header.set_lent(!job.plan->lent.empty());
-    for (const auto& [tensor, rule] : job.plan->rule_changes) {
-      v1::RuleChange& change = *header.add_rule_changes();
-      change.set_tensor(static_cast<int64_t>(tensor));
-      change.set_rule(ToWire(rule));
-    }
+absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patience) {
+  v1::PushRequest request = Header(job.header);
+  v1::PushHeader& header = *request.mutable_header();
+  header.set_lent(job.loan.reader() != Loan::Reader::kNobody);
+  for (const auto& [tensor, rule] : job.plan->rule_changes) {
+    v1::RuleChange& change = *header.add_rule_changes();
+    change.set_tensor(static_cast<int64_t>(tensor));
+    change.set_rule(ToWire(rule));
   }
-  if (job.plan && transports_->shares_memory()) {
+  std::vector<StreamedTensor> data;
+  if (transports_->shares_memory()) {
     const absl::Status shared = Share(job, *header.mutable_shared(), patience);
     if (IsRefusalOfGpuMemory(shared)) {
       transports_->GiveUpOnGpus();
-      return Answer{.warnings = {absl::StrCat("step ", job.step, " is left out of the average: ",
-                                              shared.message(), "; later steps go through shm")}};
+      return Answer{.warnings = {absl::StrCat("step ", job.header.step,
+                                              " is left out of the average: ", shared.message(),
+                                              "; later steps go through shm")}};
     }
     EMA_RETURN_IF_ERROR(shared);
-    // Once the daemon has read a loan, it is the one that waits.
-    patience.made_progress = [word = job.slot->Word(job.number),
-                              seen = job.slot->Word(job.number).progress()]() mutable {
-      const uint32_t before = std::exchange(seen, word.progress());
-      return seen != before || word.state() == PushState::kRead;
-    };
-  } else if (job.plan) {
-    if (job.slot->Word(job.number).state() == PushState::kRevoked) return Answer{};
-    data = job.plan->Data(*job.slot);
+    patience.made_progress = job.loan.WatchProgress();
+  } else {
+    if (job.loan.is_revoked()) return Answer{};
+    data = job.plan->Data(*job.loan.slot());
   }
   // Both have the daemon at work before it reads any weight.
   if (header.rule_changes_size() > 0 || job.as_delta) patience = channel_->WhileAtWork(patience);
+  absl::StatusOr<Answer> answer = Hear(job.as_delta ? PushDelta(request, patience)
+                                                    : PushData(*channel_, request, data, patience));
+  if (answer.ok()) answered_ = job.header;
+  return answer;
+}
 
-  v1::PushResponse response;
-  absl::Status status;
-  if (job.as_delta) {
-    status = PushDelta(request, patience, response);
-  } else {
-    EMA_ASSIGN_OR_RETURN(const std::unique_ptr<Call> call, channel_->Start("Push", patience));
-    call->Write(request, data.empty());
-    WriteData<v1::PushRequest>(*call, data);
-    status = call->Complete(response);
-  }
-  if (absl::IsNotFound(status))
+absl::StatusOr<Session::Answer> Session::Repeat(const PushHeader& header,
+                                                const Patience& patience) {
+  return Hear(PushData(*channel_, Header(header), {}, patience));
+}
+
+absl::StatusOr<Session::Answer> Session::Hear(const absl::StatusOr<v1::PushResponse>& response) {
+  if (absl::IsNotFound(response.status()))
     return AboutModel(absl::NotFoundError("it was deleted"), options_.name);
-  EMA_RETURN_IF_ERROR(status);
-  answered_step_ = job.step;
-  answered_samples_ = job.samples;
-  if (response.has_durable_step()) safe_step_ = response.durable_step();
-  return Answer{response.outcome() == v1::PUSH_OUTCOME_APPLIED,
-                response.outcome() == v1::PUSH_OUTCOME_REJECTED,
-                {response.warnings().begin(), response.warnings().end()}};
+  EMA_RETURN_IF_ERROR(response.status());
+  if (response->has_durable_step()) safe_step_ = response->durable_step();
+  return Answer{response->outcome() == v1::PUSH_OUTCOME_APPLIED,
+                response->outcome() == v1::PUSH_OUTCOME_REJECTED,
+                {response->warnings().begin(), response->warnings().end()}};
 }
 
 absl::Status Session::Finish(bool failed, const TrainerTimes& times, const Patience& patience,

@@ -49,17 +49,13 @@ void SummedWeights::Restart() {
 
 void SummedWeights::Restart(const InitialState& weights) {
   Restart();
-  auto data = weights.data.begin();
-  for (size_t i = 0; i < weights.manifest.size(); ++i) {
-    if (IsPushed(weights.manifest[i].rule)) hashes_[i] = HashOf(*data);
-    if (weights.manifest[i].rule != Rule::kIgnore) ++data;
-  }
+  for (const auto& [tensor, data] : weights.Pushed()) hashes_[tensor] = HashOf(data);
 }
 
 void SummedWeights::Restart(const PushJob& push) {
   Restart();
   last_plan_ = push.plan;
-  last_slot_ = push.slot;
+  last_slot_ = push.loan.slot();
 }
 
 absl::StatusOr<SummedWeights::Additions> SummedWeights::Resolve(

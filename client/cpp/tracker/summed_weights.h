@@ -14,7 +14,8 @@
 
 #include "client/cpp/capture/capture_plan.h"
 #include "client/cpp/capture/gpu_copier.h"
-#include "client/cpp/session/session.h"
+#include "client/cpp/session/initial_state.h"
+#include "client/cpp/session/job_queue.h"
 #include "common/tensor/addition.h"
 
 namespace ema {

@@ -17,6 +17,9 @@ absl::Status Named(const absl::Status& status, const std::string& name) {
   return Has(status, kAboutModel) ? status : AboutModel(status, name);
 }
 
+const absl::Status& StatusOf(const absl::Status& status) { return status; }
+const absl::Status& StatusOf(const auto& result) { return result.status(); }
+
 // Lets one call at a time through to the tracker, and none after a close or a fork.
 class GuardedTracker final : public Tracker {
  public:
@@ -24,10 +27,8 @@ class GuardedTracker final : public Tracker {
       : name_(std::move(name)), notify_(std::move(notify)), live_(std::move(live)) {}
 
   ~GuardedTracker() override {
-    if (!CheckNotForked().ok()) {
-      // Its threads and sockets are the parent's.
-      [[maybe_unused]] const LiveTracker* leaked = live_.release();
-    } else if (const absl::Status status = Close(std::uncaught_exceptions() > 0); !status.ok()) {
+    if (!CheckNotForked().ok()) return;
+    if (const absl::Status status = Close(std::uncaught_exceptions() > 0); !status.ok()) {
       notify_(Notice::Kind::kWarning, std::string(status.message()));
     }
   }
@@ -41,13 +42,13 @@ class GuardedTracker final : public Tracker {
 
   // A tracker that is closed has no loan to end.
   absl::Status Fence() override {
-    return live_ ? Timed([&] { return live_->Fence(); }) : absl::OkStatus();
+    return live_ ? Timed([&] { return live_->capturer().Fence(); }) : absl::OkStatus();
   }
   absl::Status EndLoan() override {
-    return live_ ? Timed([&] { return live_->EndLoan(); }) : absl::OkStatus();
+    return live_ ? Timed([&] { return live_->capturer().EndLoan(); }) : absl::OkStatus();
   }
   absl::Status EndIdleLoan() override {
-    return live_ ? Guarded([&] { return live_->EndIdleLoan(); }) : absl::OkStatus();
+    return live_ ? Guarded([&] { return live_->capturer().EndIdleLoan(); }) : absl::OkStatus();
   }
 
   absl::Status Wait() override {
@@ -55,15 +56,11 @@ class GuardedTracker final : public Tracker {
   }
 
   absl::StatusOr<Snapshot> GetSnapshot(const std::string& track) override {
-    absl::StatusOr<Snapshot> snapshot;
-    EMA_RETURN_IF_ERROR(Guarded([&] { return (snapshot = live_->GetSnapshot(track)).status(); }));
-    return snapshot;
+    return Guarded([&] { return live_->GetSnapshot(track); });
   }
 
   absl::StatusOr<TrackerState> SaveState() override {
-    absl::StatusOr<TrackerState> state;
-    EMA_RETURN_IF_ERROR(Guarded([&] { return (state = live_->SaveState()).status(); }));
-    return state;
+    return Guarded([&] { return live_->SaveState(); });
   }
 
   absl::Status LoadState(const TrackerState& state) override {
@@ -71,9 +68,7 @@ class GuardedTracker final : public Tracker {
   }
 
   absl::StatusOr<std::vector<std::string>> Refresh() override {
-    absl::StatusOr<std::vector<std::string>> names;
-    EMA_RETURN_IF_ERROR(Guarded([&] { return (names = live_->Refresh()).status(); }));
-    return names;
+    return Guarded([&] { return live_->Refresh(); });
   }
 
   absl::Status CheckFrozen() override {
@@ -85,7 +80,7 @@ class GuardedTracker final : public Tracker {
   absl::Status Close(bool failed) override {
     if (!live_) return absl::OkStatus();
     return Guarded([&] {
-      closed_at_step_ = live_->step();
+      closed_at_step_ = live_->pushed().step;
       return std::exchange(live_, nullptr)->Close(failed);
     });
   }
@@ -100,8 +95,8 @@ class GuardedTracker final : public Tracker {
     return live_ ? Guarded([&] { return live_->EndRun(failed); }) : absl::OkStatus();
   }
 
-  int64_t step() const override { return live_ ? live_->step() : closed_at_step_; }
-  int64_t samples() const override { return live_ ? live_->samples() : 0; }
+  int64_t step() const override { return live_ ? live_->pushed().step : closed_at_step_; }
+  int64_t samples() const override { return live_ ? live_->pushed().samples : 0; }
   Manifest manifest() const override { return live_ ? live_->manifest() : Manifest(); }
 
  private:
@@ -112,18 +107,21 @@ class GuardedTracker final : public Tracker {
     });
   }
 
-  absl::Status Guarded(absl::FunctionRef<absl::Status()> call) {
+  // `call` gives a Status or a StatusOr.
+  template <class Function>
+  std::invoke_result_t<Function> Guarded(const Function& call) {
     EMA_RETURN_IF_ERROR(CheckNotForked());
     if (busy_.exchange(true)) {
       return Named(absl::AbortedError("its tracker is in the middle of another call, which this "
                                       "thread or signal handler has interrupted"),
                    name_);
     }
-    const absl::Status status =
+    std::invoke_result_t<Function> result =
         live_ ? call()
               : absl::AbortedError("its tracker is closed; a Client can still take its snapshots");
     busy_ = false;
-    return Named(status, name_);
+    if (result.ok()) return result;
+    return Named(StatusOf(result), name_);
   }
 
   absl::Status Timed(absl::FunctionRef<absl::Status()> call) {
@@ -132,7 +130,7 @@ class GuardedTracker final : public Tracker {
 
   const std::string name_;
   const Notify notify_;
-  std::unique_ptr<LiveTracker> live_;
+  ParentsPtr<LiveTracker> live_;
   std::atomic<bool> busy_ = false;
   std::atomic<int> averages_in_use_ = 0;
   int64_t closed_at_step_ = 0;

@@ -38,6 +38,7 @@ class ArraySource final : public WeightSource {
   }
 
   absl::StatusOr<std::vector<Stamp>> Stamps(const std::vector<size_t>& indices) override {
+    ++stamps_taken;
     return std::vector<Stamp>(indices.size(), {reinterpret_cast<uintptr_t>(data_), writes_});
   }
 
@@ -53,6 +54,8 @@ class ArraySource final : public WeightSource {
     block_.reset();
     return absl::OkStatus();
   }
+
+  int stamps_taken = 0;
 
  private:
   void MoveTo(float* place) { std::copy_n(std::exchange(data_, place), kElements, place); }
@@ -183,6 +186,35 @@ TEST_F(CppClient, AHungDaemonIsAnErrorAndPublishesNothingWhenItWakes) {
   kill(daemon_, SIGCONT);
   while (!tracker->Wait().ok()) std::this_thread::yield();
   EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(6));
+}
+
+TEST_F(CppClient, TheSamplesOfARepeatedPushDoNotReachTheNextDaemon) {
+  TrackerOptions options = Options();
+  options.tracks[0].schedule = {HalfLife{.samples = 8}};
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, options).value();
+  source_->Fill(1);
+  for (int twice = 0; twice < 2; ++twice)
+    ASSERT_TRUE(IsOk(tracker->Push({.step = 1, .samples = 8})));
+  ASSERT_TRUE(IsOk(tracker->Wait()));
+  kill(daemon_, SIGKILL);
+  waitpid(daemon_, nullptr, 0);
+  StartDaemon();
+  source_->Fill(2);
+  ASSERT_TRUE(IsOk(tracker->Push({.samples = 8})));
+  ASSERT_TRUE(IsOk(tracker->Wait()));
+  EXPECT_FLOAT_EQ(ValueOf(tracker->GetSnapshot("").value()), RampAverage(2));
+}
+
+TEST_F(CppClient, TheEndOfARunAtExitRevokesALoanWithoutAskingTheSource) {
+  TrackerOptions options = Options();
+  options.client.timeout = 1;
+  const std::unique_ptr<Tracker> tracker = Tracker::Create(source_, options).value();
+  Train(*tracker, 6);
+  const int asked = source_->stamps_taken;
+  kill(daemon_, SIGKILL);
+  waitpid(std::exchange(daemon_, 0), nullptr, 0);
+  EXPECT_TRUE(Fails(tracker->EndRunAtExit(false), absl::StatusCode::kUnavailable, "are lost"));
+  EXPECT_EQ(source_->stamps_taken, asked);
 }
 
 TEST_F(CppClient, ASavedStateTakesTheAverageBack) {
