@@ -1,6 +1,5 @@
 #include "client/cpp/capture/capture_plan.h"
 
-#include <algorithm>
 #include <atomic>
 #include <cstring>
 

@@ -249,8 +249,19 @@ absl::Status LocalLink::Probe(const Patience& patience) {
   return absl::InternalError("the daemon did not see what was written to shared memory");
 }
 
-absl::Status LocalLink::ProbeGpu(std::shared_ptr<const SharedRegion> region, uint64_t written,
-                                 const std::string& shadow_device, const Patience& patience) {
+absl::Status LocalLink::ProbeGpu(int ordinal, const std::string& shadow_device,
+                                 const Patience& patience) {
+  const uint64_t written = RandomId();
+  EMA_ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::Gpu::Open(ordinal));
+  EMA_ASSIGN_OR_RETURN(const cuda::Memory memory, gpu.Allocate(cuda::kBlockBytes));
+  EMA_ASSIGN_OR_RETURN(const cuda::Handle stream, gpu.NewStream());
+  EMA_ASSIGN_OR_RETURN(const cuda::Handle event, gpu.NewEvent());
+  EMA_RETURN_IF_ERROR(gpu.Copy(cuda::Direction::kToGpu, memory.get(),
+                               reinterpret_cast<const std::byte*>(&written), sizeof(written),
+                               stream.get()));
+  EMA_RETURN_IF_ERROR(gpu.Finish(stream.get(), event));
+  EMA_ASSIGN_OR_RETURN(auto region,
+                       SharedRegion::Export(gpu, {memory.get(), cuda::kBlockBytes}, memory));
   EMA_ASSIGN_OR_RETURN(const uint64_t read, OfferOne(region, shadow_device, true, patience));
   region.reset();
   EMA_RETURN_IF_ERROR(WithdrawExpired(patience));

@@ -69,9 +69,8 @@ class LocalLink {
   // Writes to a small region and has the daemon read that back.
   absl::Status Probe(const Patience& patience);
 
-  // Has the daemon's `shadow_device` read back what was `written` to the start of GPU memory.
-  absl::Status ProbeGpu(std::shared_ptr<const SharedRegion> region, uint64_t written,
-                        const std::string& shadow_device, const Patience& patience);
+  // The same for a new allocation on the GPU `ordinal`, and the daemon's `shadow_device`.
+  absl::Status ProbeGpu(int ordinal, const std::string& shadow_device, const Patience& patience);
 
   // Makes sure that the daemon has these regions mapped, and none that no longer exists here.
   absl::Status Offer(const std::vector<std::shared_ptr<const SharedRegion>>& regions,

@@ -1,6 +1,5 @@
 #include "client/cpp/connection/pull.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "client/cpp/connection/local_link.h"

@@ -1,6 +1,5 @@
 // Client::Import: a registration whose data comes from files.
 
-#include <algorithm>
 #include <cmath>
 #include <filesystem>
 

@@ -2,7 +2,6 @@
 #define EMA_CLIENT_CPP_FILES_SAFETENSORS_READER_H_
 
 #include <cstdint>
-#include <map>
 #include <string>
 #include <vector>
 

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "client/cpp/session/recovery.h"
 #include "common/base/reason.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
@@ -15,108 +16,120 @@ constexpr std::chrono::microseconds kGpuPoll(200);
 // A run that has diverged is rejected at every step. Past this, only each doubling is warned of.
 constexpr uint64_t kRejectionsAllWarnedOf = 8;
 
-absl::Status CheckOpen(const JobQueue& queue) {
-  return queue.state() == ConnectionState::kClosed ? absl::CancelledError("closed")
-                                                   : absl::OkStatus();
-}
+class Sender {
+ public:
+  Sender(Session& session, JobQueue& queue, double timeout)
+      : session_(session), queue_(queue), patience_{timeout, [this] { return CheckOpen(); }} {}
+
+  void Run(const std::stop_token& stop) {
+    const std::stop_callback close(stop, [this] { queue_.Close(); });
+    YieldToTrainer();
+    while (queue_.state() != ConnectionState::kClosed) {
+      if (Job* job = queue_.Next(kLookInterval)) {
+        std::visit([&](auto& one) { this->Do(one); }, *job);
+        queue_.Pop();
+      } else {
+        recovery_.Look();
+      }
+    }
+  }
+
+ private:
+  absl::Status CheckOpen() const {
+    return queue_.state() == ConnectionState::kClosed ? absl::CancelledError("closed")
+                                                      : absl::OkStatus();
+  }
+
+  void Do(const PushJob& job) {
+    // A failure is on record before the trainer is woken by the revoke.
+    PassOn(Deliver(job));
+    // A loan that was read and not committed may have a verdict yet to come.
+    job.loan.Revoke();
+    recovery_.Conclude(job);
+  }
+
+  void Do(const RepeatJob& job) {
+    // To a daemon that never saw the step, its repeat would be a push without weights.
+    if (job.header.step != session_.answered().step) return;
+    const absl::StatusOr<Session::Answer> answer = session_.Repeat(job.header, patience_);
+    if (answer.ok()) return PassOn(answer);
+    const absl::StatusOr<bool> mended = recovery_.Mend(answer.status());
+    if (!mended.value_or(false)) queue_.Fail(mended.ok() ? answer.status() : mended.status());
+  }
+
+  void Do(const CheckJob& job) {
+    const absl::Status status = recovery_.Mend(job.outcome).status();
+    if (!status.ok()) queue_.Fail(status);
+  }
+
+  static void Do(FreeJob& job) { job.slots.clear(); }
+
+  // Waits, for as long as it takes, until the trainer's side of the push is complete.
+  absl::Status AwaitWeights(const PushJob& job) {
+    for (const SideStream::Issued& issued : job.side_copies) {
+      while (issued.wait_for(kWaitSlice) != std::future_status::ready) {
+        EMA_RETURN_IF_ERROR(patience_.check_interrupt());
+      }
+      EMA_RETURN_IF_ERROR(issued.get());
+    }
+    while (true) {
+      EMA_ASSIGN_OR_RETURN(const bool filled, job.loan.slot()->IsFilled());
+      if (filled) break;
+      EMA_RETURN_IF_ERROR(patience_.Pause(kGpuPoll));
+    }
+    if (job.as_delta) session_.Encode(job);
+    // The daemon could not take it back: it does not see the word, or it updates in place.
+    const Transports& transports = session_.transports();
+    if (!transports.shares_memory() ||
+        (job.loan.reader() == Loan::Reader::kSideStream && !transports.shadow_gpu().empty())) {
+      job.loan.AwaitVerdict();
+    }
+    return absl::OkStatus();
+  }
+
+  // Pushes it, and again after each reconnection that calls for that.
+  absl::StatusOr<Session::Answer> Deliver(const PushJob& job) {
+    EMA_RETURN_IF_ERROR(AwaitWeights(job));
+    for (std::optional<Stopwatch> failing;;) {
+      absl::StatusOr<Session::Answer> answer = session_.Push(job, patience_);
+      if (answer.ok()) return answer;
+      EMA_ASSIGN_OR_RETURN(const bool is_cut, recovery_.IsCut(answer.status()));
+      if (!is_cut) return answer;
+      // A push that ends every daemon is not tried for ever.
+      if (failing && failing->Seconds() > patience_.timeout) {
+        return Reworded(answer.status(), absl::StatusCode::kUnavailable, answer.status().message());
+      }
+      EMA_RETURN_IF_ERROR(recovery_.Reconnect(&job, patience_.timeout));
+      if (job.header.step <= session_.answered().step || !job.loan.Reopen())
+        return Session::Answer();
+      if (!failing) failing.emplace();
+    }
+  }
+
+  void PassOn(const absl::StatusOr<Session::Answer>& answer) {
+    if (!answer.ok()) return queue_.Fail(answer.status());
+    if (answer->applied) rejected_in_a_row_ = 0;
+    std::string streak;
+    if (answer->rejected && ++rejected_in_a_row_ > kRejectionsAllWarnedOf) {
+      if (!std::has_single_bit(rejected_in_a_row_)) return;
+      streak = absl::StrCat("; that makes ", rejected_in_a_row_, " pushes in a row");
+    }
+    for (const std::string& text : answer->warnings)
+      queue_.Tell(Notice::Kind::kWarning, text + streak);
+  }
+
+  Session& session_;
+  JobQueue& queue_;
+  const Patience patience_;
+  Recovery recovery_{session_, queue_, patience_};
+  uint64_t rejected_in_a_row_ = 0;
+};
 
 }  // namespace
 
-Sender::Sender(Session& session, JobQueue& queue, double timeout)
-    : session_(session),
-      queue_(queue),
-      patience_{timeout, [&queue] { return CheckOpen(queue); }},
-      recovery_(session, queue, patience_),
-      thread_([this] { Run(); }) {}
-
-Sender::~Sender() {
-  queue_.Close();
-  thread_.join();
-}
-
-void Sender::Run() {
-  YieldToTrainer();
-  while (queue_.state() != ConnectionState::kClosed) {
-    if (Job* job = queue_.Next(kLookInterval)) {
-      std::visit([&](auto& one) { this->Do(one); }, *job);
-      queue_.Pop();
-    } else {
-      recovery_.Look();
-    }
-  }
-}
-
-void Sender::Do(const PushJob& job) {
-  // A failure is on record before the trainer is woken by the revoke.
-  PassOn(Deliver(job));
-  // A loan that was read and not committed may have a verdict yet to come.
-  job.loan.Revoke();
-  recovery_.Conclude(job);
-}
-
-void Sender::Do(const RepeatJob& job) {
-  // To a daemon that never saw the step, its repeat would be a push without weights.
-  if (job.header.step != session_.answered().step) return;
-  const absl::StatusOr<Session::Answer> answer = session_.Repeat(job.header, patience_);
-  if (answer.ok()) return PassOn(answer);
-  const absl::StatusOr<bool> mended = recovery_.Mend(answer.status());
-  if (!mended.value_or(false)) queue_.Fail(mended.ok() ? answer.status() : mended.status());
-}
-
-void Sender::Do(const CheckJob& job) {
-  const absl::Status status = recovery_.Mend(job.outcome).status();
-  if (!status.ok()) queue_.Fail(status);
-}
-
-absl::Status Sender::AwaitWeights(const PushJob& job) {
-  for (const SideStream::Issued& issued : job.side_copies) {
-    while (issued.wait_for(kWaitSlice) != std::future_status::ready) {
-      EMA_RETURN_IF_ERROR(patience_.check_interrupt());
-    }
-    EMA_RETURN_IF_ERROR(issued.get());
-  }
-  while (true) {
-    EMA_ASSIGN_OR_RETURN(const bool filled, job.loan.slot()->IsFilled());
-    if (filled) break;
-    EMA_RETURN_IF_ERROR(patience_.Pause(kGpuPoll));
-  }
-  if (job.as_delta) session_.Encode(job);
-  // The daemon could not take it back: it does not see the word, or it updates in place.
-  const Transports& transports = session_.transports();
-  if (!transports.shares_memory() ||
-      (job.loan.reader() == Loan::Reader::kSideStream && !transports.shadow_gpu().empty())) {
-    job.loan.AwaitVerdict();
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<Session::Answer> Sender::Deliver(const PushJob& job) {
-  EMA_RETURN_IF_ERROR(AwaitWeights(job));
-  for (std::optional<Stopwatch> failing;;) {
-    absl::StatusOr<Session::Answer> answer = session_.Push(job, patience_);
-    if (answer.ok()) return answer;
-    EMA_ASSIGN_OR_RETURN(const bool is_cut, recovery_.IsCut(answer.status()));
-    if (!is_cut) return answer;
-    // A push that ends every daemon is not tried for ever.
-    if (failing && failing->Seconds() > patience_.timeout) {
-      return Reworded(answer.status(), absl::StatusCode::kUnavailable, answer.status().message());
-    }
-    EMA_RETURN_IF_ERROR(recovery_.Reconnect(&job, patience_.timeout));
-    if (job.header.step <= session_.answered().step || !job.loan.Reopen()) return Session::Answer();
-    if (!failing) failing.emplace();
-  }
-}
-
-void Sender::PassOn(const absl::StatusOr<Session::Answer>& answer) {
-  if (!answer.ok()) return queue_.Fail(answer.status());
-  if (answer->applied) rejected_in_a_row_ = 0;
-  std::string streak;
-  if (answer->rejected && ++rejected_in_a_row_ > kRejectionsAllWarnedOf) {
-    if (!std::has_single_bit(rejected_in_a_row_)) return;
-    streak = absl::StrCat("; that makes ", rejected_in_a_row_, " pushes in a row");
-  }
-  for (const std::string& text : answer->warnings)
-    queue_.Tell(Notice::Kind::kWarning, text + streak);
+std::jthread StartSender(Session& session, JobQueue& queue, double timeout) {
+  return std::jthread([sender = std::make_unique<Sender>(session, queue, timeout)](
+                          const std::stop_token& stop) { sender->Run(stop); });
 }
 
 }  // namespace ema

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "common/base/random_id.h"
 #include "common/base/status.h"
 #include "common/base/typed.h"
 #include "common/cuda/shadow_device.h"
@@ -71,7 +70,7 @@ absl::StatusOr<std::unique_ptr<Transports>> Transports::Probe(
   if (gpus.empty()) return InvalidError(kRefusal, "none of the weights is on a GPU");
   absl::Status ipc = probe;
   for (const int gpu : gpus) {
-    if (ipc.ok()) ipc = self->ProbeGpu(gpu, shadow_device, patience);
+    if (ipc.ok()) ipc = self->link_->ProbeGpu(gpu, shadow_device, patience);
   }
   if (ipc.ok()) return self;
   if (IsNoAnswer(ipc)) return ipc;
@@ -93,7 +92,8 @@ absl::Status Transports::ProbeGpus(const std::set<int>& gpus, const Patience& pa
                                    const Notify& notify) {
   for (const int gpu : gpus) {
     if (!NeedsProbe({gpu})) continue;
-    absl::Status probe = shares_memory() ? ProbeGpu(gpu, shadow_gpu_, patience) : shares_memory_;
+    absl::Status probe =
+        shares_memory() ? link_->ProbeGpu(gpu, shadow_gpu_, patience) : shares_memory_;
     if (IsNoAnswer(probe)) return probe;
     probed_.insert(gpu);
     if (probe.ok()) {
@@ -109,22 +109,6 @@ absl::Status Transports::ProbeGpus(const std::set<int>& gpus, const Patience& pa
     }
   }
   return absl::OkStatus();
-}
-
-absl::Status Transports::ProbeGpu(int ordinal, const std::string& shadow_device,
-                                  const Patience& patience) {
-  const uint64_t written = RandomId();
-  EMA_ASSIGN_OR_RETURN(const cuda::Gpu gpu, cuda::Gpu::Open(ordinal));
-  EMA_ASSIGN_OR_RETURN(const cuda::Memory memory, gpu.Allocate(cuda::kBlockBytes));
-  EMA_ASSIGN_OR_RETURN(const cuda::Handle stream, gpu.NewStream());
-  EMA_ASSIGN_OR_RETURN(const cuda::Handle event, gpu.NewEvent());
-  EMA_RETURN_IF_ERROR(gpu.Copy(cuda::Direction::kToGpu, memory.get(),
-                               reinterpret_cast<const std::byte*>(&written), sizeof(written),
-                               stream.get()));
-  EMA_RETURN_IF_ERROR(gpu.Finish(stream.get(), event));
-  EMA_ASSIGN_OR_RETURN(auto region,
-                       SharedRegion::Export(gpu, {memory.get(), cuda::kBlockBytes}, memory));
-  return link_->ProbeGpu(std::move(region), written, shadow_device, patience);
 }
 
 }  // namespace ema

@@ -50,9 +50,6 @@ class Transports {
  private:
   explicit Transports(Transport wanted) : wanted_(wanted) {}
 
-  // Has the daemon read back a word from a new allocation on `ordinal`.
-  absl::Status ProbeGpu(int ordinal, const std::string& shadow_device, const Patience& patience);
-
   const Transport wanted_;
   std::unique_ptr<LocalLink> link_;
   absl::Status shares_memory_;

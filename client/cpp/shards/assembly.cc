@@ -1,6 +1,5 @@
 #include "client/cpp/shards/assembly.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "client/cpp/connection/pull.h"

@@ -4,7 +4,6 @@
 #define EMA_CLIENT_CPP_SHARDS_SHARD_PINS_H_
 
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 

@@ -1,7 +1,6 @@
 #include "client/cpp/tracker/summed_weights.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "common/base/hash.h"
 #include "common/base/status.h"

@@ -74,7 +74,7 @@ class TrainerRun {
   bool needs_step_ = session_->welcome().resumed;
   absl::Status told_failure_;
   JobQueue queue_;
-  Sender sender_{*session_, queue_, options_.client.timeout};
+  std::jthread sender_ = StartSender(*session_, queue_, options_.client.timeout);
 };
 
 }  // namespace ema
