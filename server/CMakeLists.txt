@@ -18,16 +18,24 @@ ema_library(ema_model FOLDERS core/model PUBLIC ema_intake ema_pins PRIVATE ema_
 
 ema_library(ema_log FOLDERS log PUBLIC ema_common PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 
-ema_library(ema_storage FOLDERS storage/files storage/archive storage/checkpoint
-  PUBLIC ema_model PRIVATE ema_log nlohmann_json::nlohmann_json PkgConfig::XXHASH)
+ema_library(ema_files FOLDERS storage/files
+  PUBLIC ema_run PRIVATE ema_log nlohmann_json::nlohmann_json PkgConfig::XXHASH)
+ema_library(ema_archive FOLDERS storage/archive
+  PUBLIC ema_files ema_model PRIVATE ema_log PkgConfig::XXHASH)
+ema_library(ema_checkpoint FOLDERS storage/checkpoint PUBLIC ema_archive PRIVATE ema_log)
 
-ema_library(ema_rpc FOLDERS rpc/connections rpc/handlers rpc/service
-  PUBLIC ema_storage ema_secrets PRIVATE ema_log ema_wire ema_proto_service ${GRPC_REFLECTION})
+ema_library(ema_connections FOLDERS rpc/connections
+  PUBLIC ema_model ema_secrets PRIVATE ema_log ema_wire)
+ema_library(ema_handlers FOLDERS rpc/handlers
+  PUBLIC ema_connections ema_checkpoint ema_wire PRIVATE ema_log)
+ema_library(ema_service FOLDERS rpc/service
+  PUBLIC ema_connections ema_checkpoint
+  PRIVATE ema_handlers ema_log ema_proto_service ${GRPC_REFLECTION})
 
-ema_library(ema_metrics FOLDERS metrics PUBLIC ema_storage PRIVATE PkgConfig::PROMETHEUS)
+ema_library(ema_metrics FOLDERS metrics PUBLIC ema_checkpoint PRIVATE PkgConfig::PROMETHEUS)
 
 ema_library(emad_library TYPE MODULE FOLDERS daemon daemon/options
-  PRIVATE ema_rpc ema_metrics ema_libtorch ema_log ema_proto_health CLI11::CLI11 PkgConfig::TOML)
+  PRIVATE ema_service ema_metrics ema_libtorch ema_log ema_proto_health CLI11::CLI11 PkgConfig::TOML)
 set_target_properties(emad_library PROPERTIES
   OUTPUT_NAME emad LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 

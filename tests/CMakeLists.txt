@@ -15,7 +15,7 @@ endfunction()
 
 file(GLOB_RECURSE core_tests CONFIGURE_DEPENDS common/*_test.cc server/*_test.cc)
 list(FILTER core_tests EXCLUDE REGEX "libtorch_test.cc$")
-ema_add_test(core_test core SOURCES ${core_tests} LIBRARIES ema_storage ema_libtorch PkgConfig::HWY)
+ema_add_test(core_test core SOURCES ${core_tests} LIBRARIES ema_checkpoint ema_libtorch PkgConfig::HWY)
 target_include_directories(core_test SYSTEM PRIVATE ${CUDA_DIR}/include)
 
 if(EMA_WITH_CUDA AND EMA_NVCC AND NOT EMA_CUDA_ALLOW_SPILLS)

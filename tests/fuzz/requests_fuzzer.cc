@@ -24,7 +24,8 @@ class Trainer {
 
   absl::Status Call(std::span<const Record> records) {
     const auto cancelled = [] { return false; };
-    CallContext call{daemon_.registry, daemon_.connections, cancelled};
+    static auto* const no_folder = new Checkpointer(daemon_.registry, RealFileSystem(), {});
+    CallContext call{daemon_.registry, daemon_.connections, *no_folder, cancelled};
     const auto read = [&](auto& message) {
       if (records.empty() || !message.ParseFromString(records.front().bytes)) return false;
       records = records.subspan(1);

@@ -1,8 +1,9 @@
-// The streaming RPCs. They see streams as plain functions, and so need no gRPC header.
+// The RPCs. They see streams as plain functions, and so need no gRPC header.
 
 #ifndef EMA_SERVER_RPC_HANDLERS_HANDLERS_H_
 #define EMA_SERVER_RPC_HANDLERS_HANDLERS_H_
 
+#include <functional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
@@ -11,7 +12,7 @@
 #include "ema/v1/service.pb.h"
 #include "server/core/model/registry.h"
 #include "server/rpc/connections/connections.h"
-#include "server/storage/archive/archiver.h"
+#include "server/storage/checkpoint/checkpointer.h"
 
 namespace ema {
 
@@ -19,9 +20,9 @@ namespace ema {
 struct CallContext {
   Registry& registry;
   Connections& connections;
+  Checkpointer& checkpointer;
   // Whether the client has gone, or the daemon is stopping.
   absl::FunctionRef<bool()> cancelled;
-  Archiver* archiver = nullptr;  // Null in a daemon that has no state folder.
   // Set by the handler once it is known, so that errors can name it.
   std::string model;
 };
@@ -32,6 +33,9 @@ using Reader = absl::FunctionRef<bool(Message&)>;
 template <class Message>
 using Writer = absl::FunctionRef<bool(const Message&)>;
 
+// `hang_up` ends the call, from any thread.
+absl::Status HandleAttach(CallContext& call, Reader<v1::AttachRequest> read,
+                          Writer<v1::AttachResponse> write, std::function<void()> hang_up);
 absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
                             v1::RegisterResponse& response);
 absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
@@ -42,15 +46,22 @@ absl::Status HandleReserve(CallContext& call, Reader<v1::ReserveRequest> read,
                            Writer<v1::ReserveResponse> write);
 absl::Status HandleSynthesize(CallContext& call, Reader<v1::SynthesizeRequest> read,
                               Writer<v1::SynthesizeResponse> write);
+absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
+                         Writer<v1::WatchResponse> write);
+absl::Status HandleFinish(CallContext& call, const v1::FinishRequest& request,
+                          v1::FinishResponse& response);
+absl::Status HandleStats(CallContext& call, const v1::StatsRequest& request,
+                         v1::StatsResponse& response);
+absl::Status HandleDelete(CallContext& call, const v1::DeleteRequest& request,
+                          v1::DeleteResponse& response);
+absl::Status HandleCheckpoint(CallContext& call, const v1::CheckpointRequest& request,
+                              v1::CheckpointResponse& response);
 
 // Fills in the result's fields of `response` but its id, and returns what holds the result.
 absl::StatusOr<std::shared_ptr<Reservation>> Synthesize(CallContext& call,
                                                         const v1::SynthesizeRequest& request,
                                                         MixProgress progress,
                                                         v1::SynthesizeResponse& response);
-
-absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
-                         Writer<v1::WatchResponse> write);
 
 // Gives the rest of a stream, which must be data, to `sink.Read`.
 template <class Message, class Sink>

@@ -82,9 +82,12 @@ absl::StatusOr<PushResult> PushShared(CallContext& call, Model& model, PushSpec&
   });
 }
 
-// Before the answer, since the trainer's next push may follow that at once.
-void PinReserved(CallContext& call, Model& model) {
+void Answer(CallContext& call, Model& model, PushOutcome outcome, v1::PushResponse& response) {
+  response.set_outcome(static_cast<v1::PushOutcome>(outcome));
+  // Now, since the trainer's next push may follow the answer at once.
   if (model.pins().PinReserved()) call.registry.RequestTending();
+  if (const auto step = call.checkpointer.DurableStep(call.model, model))
+    response.set_durable_step(*step);
 }
 
 void LogPush(const std::string& model, int64_t step, const PushResult& result, double seconds) {
@@ -112,8 +115,7 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
   EMA_ASSIGN_OR_RETURN(PushSpec push, FromHeader(header, call.registry.limits()));
   EMA_ASSIGN_OR_RETURN(auto begun, model->run().BeginPush(push));
   if (const auto* outcome = std::get_if<PushOutcome>(&begun)) {
-    response.set_outcome(static_cast<v1::PushOutcome>(*outcome));
-    PinReserved(call, *model);
+    Answer(call, *model, *outcome, response);
     if (*outcome != PushOutcome::kNotDue || !header.has_delta()) return absl::OkStatus();
     // The next delta builds on this one. If that fails, it is the next that asks for the weights.
     const std::shared_ptr<const Version> version = model->shadow().version();
@@ -127,11 +129,10 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
                        header.has_shared() ? PushShared(call, *model, push, update, header.shared())
                        : header.has_delta() ? PushDelta(*model, push, update, header, read)
                                             : PushStreamed(call, *model, push, update, read));
-  response.set_outcome(static_cast<v1::PushOutcome>(result.outcome));
-  PinReserved(call, *model);
+  Answer(call, *model, result.outcome, response);
   LogPush(call.model, push.step, result, update.seconds());
-  if (call.archiver != nullptr) {
-    for (const std::string& warning : call.archiver->AfterPush(call.model, *model)) {
+  if (Archiver* archiver = call.checkpointer.archiver()) {
+    for (const std::string& warning : archiver->AfterPush(call.model, *model)) {
       response.add_warnings(warning);
     }
   }

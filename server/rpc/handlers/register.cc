@@ -157,7 +157,7 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   EMA_RETURN_IF_ERROR(CheckLimits(first.header(), call.registry.limits()));
   EMA_ASSIGN_OR_RETURN(Registration registration, FromHeader(first.header()));
   EMA_RETURN_IF_ERROR(call.registry.CheckCount(registration));
-  if (call.archiver == nullptr && ArchivedSchedule(registration.tracks) != nullptr) {
+  if (call.checkpointer.archiver() == nullptr && ArchivedSchedule(registration.tracks) != nullptr) {
     return InvalidError("PostHoc needs a state folder; start the daemon without --no-checkpoints");
   }
   const uint64_t connection = registration.connection_id;
@@ -192,6 +192,8 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   response.set_gpu_uuid(registered.gpu_uuid);
   for (const Rule rule : registered.rules) response.add_rules(ToWire(rule));
   response.mutable_warnings()->Add(registered.warnings.begin(), registered.warnings.end());
+  const std::optional<std::string> unrestored = call.checkpointer.WarningFor(call.model);
+  if (unrestored && !registered.resumed) response.add_warnings(*unrestored);
   return absl::OkStatus();
 }
 

@@ -39,13 +39,15 @@ absl::StatusOr<std::shared_ptr<Reservation>> Synthesize(CallContext& call,
                                 {request.names().begin(), request.names().end()}};
   EMA_RETURN_IF_ERROR(wanted.Validate());
   EMA_ASSIGN_OR_RETURN(const SavedRun present, Present(call, request.reservation_id(), wanted));
-  if (ArchivedSchedule(present.registration.tracks) == nullptr || call.archiver == nullptr) {
+  if (ArchivedSchedule(present.registration.tracks) == nullptr ||
+      call.checkpointer.archiver() == nullptr) {
     return InvalidError("it has no archive to make other averages from; that takes the schedule ",
                         "PostHoc from the start of training");
   }
-  HostDevice& host = call.registry.devices().host();
-  EMA_ASSIGN_OR_RETURN(Synthesized result,
-                       call.archiver->Synthesize(ArchivedTracks(present), wanted, host, progress));
+  const std::string& name = present.registration.name;
+  call.checkpointer.archiver()->Flush(name);
+  EMA_ASSIGN_OR_RETURN(Synthesized result, call.checkpointer.archiver()->Of(name)->Synthesize(
+                                               ArchivedTracks(present), wanted, progress));
   for (size_t i = 0; i < result.averages.size(); ++i) {
     v1::Synthesis& average = *response.add_averages();
     average.set_track(result.run.registration.tracks[i].name);
@@ -59,7 +61,7 @@ absl::StatusOr<std::shared_ptr<Reservation>> Synthesize(CallContext& call,
        {"step", step},
        {"averages", result.averages.size()},
        {"seconds", time.Seconds()}});
-  return std::make_shared<Reservation>(host, step,
+  return std::make_shared<Reservation>(call.registry.devices().host(), step,
                                        std::make_shared<const SavedRun>(std::move(result.run)));
 }
 

@@ -34,6 +34,8 @@
 namespace ema {
 namespace {
 
+using Context = grpc::ServerContext;
+
 // A shared-memory push names every tensor in its one header, at some 20 bytes each.
 constexpr int kMaxRequestBytes = 64 << 20;
 // Pushes under way finish in any case. This is only how long idle streams get to notice.
@@ -44,13 +46,13 @@ constexpr int kKeepaliveMilliseconds = 60'000;
 constexpr int kKeepaliveTimeoutMilliseconds = 240'000;
 
 // Empty if the client has not sent it.
-absl::string_view FieldOf(const grpc::ServerContext& context, const char* name) {
+absl::string_view FieldOf(const Context& context, const char* name) {
   const auto field = context.client_metadata().find(name);
   if (field == context.client_metadata().end()) return "";
   return {field->second.data(), field->second.size()};
 }
 
-absl::Status Authorize(const Access& access, const grpc::ServerContext& context, const char* rpc,
+absl::Status Authorize(const Access& access, const Context& context, const char* rpc,
                        Right needed) {
   // gRPC has verified any certificate that came.
   if (access.needs_certificate() &&
@@ -75,6 +77,14 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Access& access) {
   return grpc::SslServerCredentials(options);
 }
 
+auto ReaderOf(auto* stream) {
+  return [stream](auto& message) { return stream->Read(&message); };
+}
+
+auto WriterOf(auto* stream) {
+  return [stream](const auto& message) { return stream->Write(message); };
+}
+
 class Service final : public v1::EmaService::Service {
  public:
   Service(Registry& registry, Connections& connections, Checkpointer& checkpointer)
@@ -89,174 +99,77 @@ class Service final : public v1::EmaService::Service {
   }
 
   grpc::Status Attach(
-      grpc::ServerContext* context,
+      Context* context,
       grpc::ServerReaderWriter<v1::AttachResponse, v1::AttachRequest>* stream) override {
-    return Run(context, "Attach", [&](CallContext& /*call*/) {
-      v1::AttachResponse response;
-      response.set_connection_id(
-          connections_.Open(Fd(), [context] { context->TryCancel(); })->id());
-      absl::Status status;
-      v1::AttachRequest request;
-      for (bool open = stream->Write(response); open && stream->Read(&request);) {
-        if (request.hold().empty()) continue;
-        status = connections_.Hold(response.connection_id(), request.hold());
-        response.set_held(request.hold());
-        open = status.ok() && stream->Write(response);
-      }
-      connections_.Close(response.connection_id());
-      return status;
-    });
+    return Serve(context, "Attach", HandleAttach, ReaderOf(stream), WriterOf(stream),
+                 [context] { context->TryCancel(); });
   }
 
-  grpc::Status Register(grpc::ServerContext* context,
-                        grpc::ServerReader<v1::RegisterRequest>* reader,
-                        v1::RegisterResponse* response) override {
-    return Run(context, "Register", [&](CallContext& call) {
-      absl::Status status = HandleRegister(
-          call, [&](v1::RegisterRequest& message) { return reader->Read(&message); }, *response);
-      const std::optional<std::string> warning = checkpointer_.WarningFor(call.model);
-      if (warning && !response->resumed()) response->add_warnings(*warning);
-      return status;
-    });
+  grpc::Status Register(Context* context, grpc::ServerReader<v1::RegisterRequest>* in,
+                        v1::RegisterResponse* out) override {
+    return Serve(context, "Register", HandleRegister, ReaderOf(in), *out);
   }
 
-  grpc::Status Push(grpc::ServerContext* context, grpc::ServerReader<v1::PushRequest>* reader,
-                    v1::PushResponse* response) override {
-    return Run(context, "Push", [&](CallContext& call) {
-      absl::Status status = HandlePush(
-          call, [&](v1::PushRequest& message) { return reader->Read(&message); }, *response);
-      if (const auto step = checkpointer_.DurableStep(call.model))
-        response->set_durable_step(*step);
-      return status;
-    });
+  grpc::Status Push(Context* context, grpc::ServerReader<v1::PushRequest>* in,
+                    v1::PushResponse* out) override {
+    return Serve(context, "Push", HandlePush, ReaderOf(in), *out);
   }
 
-  grpc::Status Finish(grpc::ServerContext* context, const v1::FinishRequest* request,
-                      v1::FinishResponse* response) override {
-    return Run(context, "Finish", [&](CallContext& call) -> absl::Status {
-      call.model = request->name();
-      EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
-      EMA_RETURN_IF_ERROR(model->run().Finish(request->tracker_id(), request->failed(),
-                                              request->trainer_wait_seconds(),
-                                              StallSeconds(*request)));
-      registry_.RequestTending();
-      Log(LogLevel::kInfo, request->failed() ? "failed" : "finished",
-          {{"model", call.model}, {"step", model->Stats().step}});
-      registry_.DeleteSpent();
-      // The job may end now, and take the daemon with it.
-      if (checkpointer_.enabled() && !model->run().Mark().transient) {
-        response->set_checkpoint_error(
-            Printable(checkpointer_.Save(call.model).status().message()));
-      }
-      return absl::OkStatus();
-    });
+  grpc::Status Finish(Context* context, const v1::FinishRequest* in,
+                      v1::FinishResponse* out) override {
+    return Serve(context, "Finish", HandleFinish, *in, *out);
   }
 
-  grpc::Status Snapshot(grpc::ServerContext* context, const v1::SnapshotRequest* request,
-                        grpc::ServerWriter<v1::SnapshotResponse>* writer) override {
-    return Run(context, "Snapshot", [&](CallContext& call) {
-      return HandleSnapshot(call, *request,
-                            [&](const v1::SnapshotResponse& out) { return writer->Write(out); });
-    });
+  grpc::Status Snapshot(Context* context, const v1::SnapshotRequest* in,
+                        grpc::ServerWriter<v1::SnapshotResponse>* out) override {
+    return Serve(context, "Snapshot", HandleSnapshot, *in, WriterOf(out));
   }
 
   grpc::Status Reserve(
-      grpc::ServerContext* context,
+      Context* context,
       grpc::ServerReaderWriter<v1::ReserveResponse, v1::ReserveRequest>* stream) override {
-    return Run(context, "Reserve", [&](CallContext& call) {
-      return HandleReserve(
-          call, [&](v1::ReserveRequest& message) { return stream->Read(&message); },
-          [&](const v1::ReserveResponse& out) { return stream->Write(out); });
-    });
+    return Serve(context, "Reserve", HandleReserve, ReaderOf(stream), WriterOf(stream));
   }
 
   grpc::Status Synthesize(
-      grpc::ServerContext* context,
+      Context* context,
       grpc::ServerReaderWriter<v1::SynthesizeResponse, v1::SynthesizeRequest>* stream) override {
-    return Run(context, "Synthesize", [&](CallContext& call) {
-      return HandleSynthesize(
-          call, [&](v1::SynthesizeRequest& message) { return stream->Read(&message); },
-          [&](const v1::SynthesizeResponse& out) { return stream->Write(out); });
-    });
+    return Serve(context, "Synthesize", HandleSynthesize, ReaderOf(stream), WriterOf(stream));
   }
 
-  grpc::Status Watch(grpc::ServerContext* context, const v1::WatchRequest* request,
-                     grpc::ServerWriter<v1::WatchResponse>* writer) override {
-    return Run(context, "Watch", [&](CallContext& call) {
-      return HandleWatch(call, *request,
-                         [&](const v1::WatchResponse& out) { return writer->Write(out); });
-    });
+  grpc::Status Watch(Context* context, const v1::WatchRequest* in,
+                     grpc::ServerWriter<v1::WatchResponse>* out) override {
+    return Serve(context, "Watch", HandleWatch, *in, WriterOf(out));
   }
 
-  grpc::Status List(grpc::ServerContext* context, const v1::ListRequest* /*request*/,
-                    v1::ListResponse* response) override {
-    return Run(context, "List", [&](CallContext& /*call*/) {
-      for (const auto& entry : registry_.All()) response->add_names(entry.first);
+  grpc::Status Stats(Context* context, const v1::StatsRequest* in,
+                     v1::StatsResponse* out) override {
+    return Serve(context, "Stats", HandleStats, *in, *out);
+  }
+
+  grpc::Status Delete(Context* context, const v1::DeleteRequest* in,
+                      v1::DeleteResponse* out) override {
+    return Serve(context, "Delete", HandleDelete, *in, *out);
+  }
+
+  grpc::Status Checkpoint(Context* context, const v1::CheckpointRequest* in,
+                          v1::CheckpointResponse* out) override {
+    return Serve(context, "Checkpoint", HandleCheckpoint, *in, *out);
+  }
+
+  grpc::Status List(Context* context, const v1::ListRequest* /*in*/,
+                    v1::ListResponse* out) override {
+    return Serve(context, "List", [&](CallContext& /*call*/) {
+      for (const auto& entry : registry_.All()) out->add_names(entry.first);
       return absl::OkStatus();
     });
   }
 
-  grpc::Status Stats(grpc::ServerContext* context, const v1::StatsRequest* request,
-                     v1::StatsResponse* response) override {
-    return Run(context, "Stats", [&](CallContext& call) -> absl::Status {
-      call.model = request->name();
-      if (call.model.empty() || request->with_shards()) {
-        for (const auto& entry :
-             call.model.empty() ? registry_.All() : registry_.Family(call.model)) {
-          *response->add_models() = ToWire(checkpointer_.StatsOf(*entry.second));
-        }
-        return absl::OkStatus();
-      }
-      EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, registry_.Find(call.model));
-      *response->add_models() = ToWire(checkpointer_.StatsOf(*model));
-      return absl::OkStatus();
-    });
-  }
-
-  grpc::Status Delete(grpc::ServerContext* context, const v1::DeleteRequest* request,
-                      v1::DeleteResponse* /*response*/) override {
-    return Run(context, "Delete", [&](CallContext& call) {
-      call.model = request->name();
-      EMA_RETURN_IF_ERROR(checkpointer_.Delete(call.model, request->checkpoints()));
-      Log(LogLevel::kInfo, "deleted",
-          {{"model", call.model}, {"checkpoints", request->checkpoints() ? "removed" : "kept"}});
-      return absl::OkStatus();
-    });
-  }
-
-  grpc::Status Checkpoint(grpc::ServerContext* context, const v1::CheckpointRequest* request,
-                          v1::CheckpointResponse* response) override {
-    return Run(context, "Checkpoint", [&](CallContext& call) -> absl::Status {
-      call.model = request->name();
-      std::vector<Checkpointer::Durable> saved;
-      if (request->reservation_id() != 0) {
-        EMA_ASSIGN_OR_RETURN(const auto reserved,
-                             connections_.FindReservation(request->reservation_id()));
-        EMA_ASSIGN_OR_RETURN(const auto run, reserved->pinned());
-        if (!run) return StepError("step ", reserved->step(), " has not come yet");
-        if (run->synthesized) return InvalidError("a synthesised average is no step of a run");
-        EMA_ASSIGN_OR_RETURN(saved.emplace_back(),
-                             checkpointer_.Save(run->registration.name, run.get()));
-      } else if (call.model.empty()) {
-        EMA_ASSIGN_OR_RETURN(saved, checkpointer_.SaveAll());
-      } else {
-        EMA_ASSIGN_OR_RETURN(saved.emplace_back(), checkpointer_.Save(call.model));
-      }
-      for (const auto& [name, step, bytes] : saved) {
-        v1::CheckpointResponse::Durable& model = *response->add_models();
-        model.set_name(name);
-        model.set_step(step);
-        model.set_bytes(bytes);
-      }
-      return absl::OkStatus();
-    });
-  }
-
-  grpc::Status Inquire(grpc::ServerContext* context, const v1::InquireRequest* request,
+  grpc::Status Inquire(Context* context, const v1::InquireRequest* request,
                        v1::InquireResponse* response) override {
     // A reader may ask about a reader's call, and may end none.
     const Right needed = request->give_up() ? Right::kFull : watched_.RightOf(request->call_id());
-    return Run(context, "Inquire", needed, [&](CallContext& /*call*/) {
+    return Call(context, "Inquire", needed, [&](CallContext& /*call*/) {
       if (request->give_up()) watched_.GiveUp(request->call_id());
       const auto [under_way, at_work] = watched_.Inquire(request->call_id());
       response->set_under_way(under_way);
@@ -266,14 +179,14 @@ class Service final : public v1::EmaService::Service {
   }
 
  private:
-  grpc::Status Run(grpc::ServerContext* context, const char* rpc,
-                   absl::FunctionRef<absl::Status(CallContext&)> handler) {
-    return Run(context, rpc, RightFor(rpc), handler);
+  grpc::Status Serve(Context* context, const char* rpc, auto handler, auto&&... arguments) {
+    return Call(context, rpc, RightFor(rpc),
+                [&](CallContext& call) { return handler(call, arguments...); });
   }
 
   // Checks the caller's right, counts the call, and names the model in its error and logs that.
-  grpc::Status Run(grpc::ServerContext* context, const char* rpc, Right needed,
-                   absl::FunctionRef<absl::Status(CallContext&)> handler) {
+  grpc::Status Call(Context* context, const char* rpc, Right needed,
+                    absl::FunctionRef<absl::Status(CallContext&)> handler) {
     ++begun_;
     const absl::Cleanup count = [this] { ++ended_; };
     if (const char* refusal = refusal_) return {grpc::StatusCode::UNAVAILABLE, refusal};
@@ -283,7 +196,7 @@ class Service final : public v1::EmaService::Service {
     watched_.Begin(id, needed, /*needs_disk=*/name != "Push" && name != "Register");
     const absl::Cleanup unwatch = [&] { watched_.End(id); };
     const auto cancelled = [&] { return context->IsCancelled() || watched_.IsGivenUp(id); };
-    CallContext call{registry_, connections_, cancelled, checkpointer_.archiver()};
+    CallContext call{registry_, connections_, checkpointer_, cancelled};
     absl::Status status = Authorize(connections_.access(), *context, rpc, needed);
     if (status.ok()) releases_.Note(FieldOf(*context, kReleaseField));
     if (status.ok() && checkpointer_.read_only() && needed > Right::kRead) {

@@ -7,7 +7,6 @@
 
 #include "common/base/status.h"
 #include "server/storage/archive/archive_file.h"
-#include "server/storage/files/version_folder.h"
 
 namespace ema {
 namespace {
@@ -121,35 +120,14 @@ ArchiveEntries ArchiveFolder::Of(const ArchiveEntries& entries, const Lineage& l
   return own;
 }
 
-bool ArchiveFolder::LinkConstants(const std::string& path, const Version& version) {
-  if (entries_.empty() || distrusts_constants_) return false;
+std::optional<ConstantsFile> ArchiveFolder::SameConstants(const Version& version) const {
+  if (entries_.empty() || distrusts_constants_) return std::nullopt;
   const ArchiveEntry& last = *entries_.back();
   const bool same = last.layout->manifest == version.layout->manifest &&
                     (constants_.lock() == version.constants ||
                      last.manifest.constants.tensors == ChecksumsOfConstants(version));
-  return same && state_.files().Link(last.path + kConstantsFile, path).ok();
-}
-
-absl::Status ArchiveFolder::Fill(const std::string& folder, CheckpointManifest& manifest,
-                                 const Version& version, HostDevice& host) {
-  FileSystem& files = state_.files();
-  const Registration& run = manifest.run;
-  const Dtype dtype = run.tracks.front().schedule.archive->dtype;
-  for (size_t i = 0; i < run.tracks.size(); ++i) {
-    EMA_ASSIGN_OR_RETURN(manifest.tracks.emplace_back(),
-                         WriteArchiveFile(files, folder + TrackFile(i), {version, i}, dtype,
-                                          TrackMetadata(run, i), host));
-  }
-  if (!HasConstants(run.manifest)) return absl::OkStatus();
-  const std::string path = folder + kConstantsFile;
-  if (LinkConstants(path, version)) {
-    manifest.constants = entries_.back()->manifest.constants;
-    return absl::OkStatus();
-  }
-  EMA_RETURN_IF_ERROR(files.Remove(path));  // Over NFS a link can be made and still fail.
-  EMA_ASSIGN_OR_RETURN(manifest.constants,
-                       WriteArchiveFile(files, path, {version}, dtype, {{"format", "pt"}}, host));
-  return absl::OkStatus();
+  if (!same) return std::nullopt;
+  return ConstantsFile{last.path + kConstantsFile, last.manifest.constants};
 }
 
 absl::StatusOr<std::shared_ptr<const ArchiveEntry>> ArchiveFolder::Write(const SavedRun& run,
@@ -162,9 +140,12 @@ absl::StatusOr<std::shared_ptr<const ArchiveEntry>> ArchiveFolder::Write(const S
   EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files, path_));
   for (const std::string& path : listing.partial) files.Remove(path).IgnoreError();
   CheckpointManifest manifest{run.registration, run.mark.state};
-  absl::StatusOr<std::string> path = WriteVersionFolder(
-      files, path_, listing.next, manifest,
-      [&](const std::string& folder) { return Fill(folder, manifest, run.version, host); });
+  const Dtype dtype = run.registration.tracks.front().schedule.archive->dtype;
+  const auto write = [&](const std::string& file, std::optional<size_t> track, auto metadata) {
+    return WriteArchiveFile(files, file, {run.version, track}, dtype, std::move(metadata), host);
+  };
+  absl::StatusOr<std::string> path =
+      WriteVersionFolder(files, path_, listing.next, manifest, write, SameConstants(run.version));
   if (!path.ok()) {
     // It may have got as far as its name. Then it is whole, and has to count towards the budget.
     const absl::StatusOr<Listing> now = ListVersions(files, path_);
@@ -227,8 +208,7 @@ absl::StatusOr<int> ArchiveFolder::Thin(const Lineage& lineage, int64_t budget_b
 
 std::string ArchiveFolder::SetAside(const std::string& path, absl::string_view reason) {
   distrusts_constants_ = true;
-  absl::Status moved = state_.Claim();
-  if (moved.ok()) moved = state_.files().Rename(path, path + kDamagedSuffix);
+  const absl::Status moved = state_.SetAside(path);
   Forget(path);
   return absl::StrCat(path, " is damaged: ", reason, "; it is ",
                       moved.ok() ? absl::StrCat("set aside as ", kDamagedSuffix) : "left out");

@@ -6,15 +6,14 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/schedule/profile.h"
 #include "server/core/run/saved_run.h"
-#include "server/storage/files/manifest.h"
 #include "server/storage/files/state_folder.h"
+#include "server/storage/files/version_folder.h"
 
 namespace ema {
 
@@ -72,9 +71,7 @@ class ArchiveFolder {
   void Forget(const std::string& path);
 
  private:
-  absl::Status Fill(const std::string& folder, CheckpointManifest& manifest, const Version& version,
-                    HostDevice& host);
-  bool LinkConstants(const std::string& path, const Version& version);
+  std::optional<ConstantsFile> SameConstants(const Version& version) const;
   void Add(std::string path, CheckpointManifest manifest);
   absl::Status Remove(const std::string& path);
 

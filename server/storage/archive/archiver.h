@@ -1,22 +1,17 @@
-// Keeps the archives of post-hoc models in the background, and makes averages from them.
+// Writes the archives of post-hoc models in the background.
 
 #ifndef EMA_SERVER_STORAGE_ARCHIVE_ARCHIVER_H_
 #define EMA_SERVER_STORAGE_ARCHIVE_ARCHIVER_H_
 
 #include <cstdint>
 #include <deque>
-#include <map>
 #include <memory>
-#include <optional>
 #include <string>
-#include <thread>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
-#include "common/base/mutex.h"
 #include "server/core/model/registry.h"
-#include "server/storage/archive/synthesis.h"
+#include "server/storage/archive/model_archive.h"
+#include "server/storage/files/by_name.h"
 
 namespace ema {
 
@@ -24,12 +19,13 @@ namespace ema {
 class Archiver {
  public:
   // Both outlive it.
-  Archiver(Registry& registry, StateFolder& state);
+  Archiver(Registry& registry, StateFolder& state) : registry_(registry), state_(state) {}
   // Writes what is waiting.
   ~Archiver();
 
-  // Reads what the name has on the disk, for the stats.
-  void Load(const std::string& name);
+  std::shared_ptr<ModelArchive> Of(const std::string& name);
+  ByName<ModelArchive>& archives() { return archives_; }
+  const ByName<ModelArchive>& archives() const { return archives_; }
 
   // Call it after each push that was applied, before the answer. Returns warnings for the trainer.
   std::vector<std::string> AfterPush(const std::string& name, Model& model);
@@ -37,54 +33,25 @@ class Archiver {
   // Returns once the name's entries that were due have been written, or have failed.
   void Flush(const std::string& name);
 
-  // `present` has its version if the request is for the present. A damaged entry is set aside, and
-  // the rest are used.
-  absl::StatusOr<Synthesized> Synthesize(const SavedRun& present, const SynthesisRequest& request,
-                                         HostDevice& host, MixProgress progress);
-
-  // For a model that has left the registry. Drops what is waiting, and lets `erase` remove the
-  // folder while nothing is written to it.
-  void Erase(const std::string& name, absl::FunctionRef<void()> erase);
-
-  // For a model that has left the registry. Drops what it knows of the name, unless that is in use.
-  void Forget(const std::string& name);
-
-  // Finds the entries that somebody has removed from the disk, and counts them as missed.
-  void Audit();
-
-  // Fills in the fields about the archive.
-  void Describe(const Model& model, ModelStats& stats) const;
-
  private:
-  struct Slot;
-  struct Job {
-    std::shared_ptr<Slot> slot;
-    int64_t erasures = 0;  // Of the slot, when the job was made.
-    Lineage lineage;
-    std::optional<int64_t> rewind_to;
-    std::optional<SavedRun> run;
-    HostDevice* host = nullptr;
+  struct Waiting {
+    std::shared_ptr<ModelArchive> archive;
+    ModelArchive::Job job;
   };
 
-  std::shared_ptr<Slot> SlotOf(const std::string& name);
-  bool HasRoom(const Slot& slot) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void NoteMissed(Slot& slot, int64_t step, absl::string_view reason);
-  // These four need the slot's `disk`.
-  absl::Status LoadFolder(Slot& slot);
-  void Publish(Slot& slot);
-  void Do(const Job& job);
-  void ForgetRemoved(Slot& slot);
-  void Run();
+  bool HasRoom(const std::shared_ptr<ModelArchive>& archive) const;
+  // Returns whether there was a job.
+  bool DoFirst();
 
   Registry& registry_;
   StateFolder& state_;
+  ByName<ModelArchive> archives_;
   mutable Mutex mutex_;
-  CondVar changed_;
-  std::map<std::string, std::shared_ptr<Slot>> slots_ ABSL_GUARDED_BY(mutex_);
-  std::deque<Job> jobs_ ABSL_GUARDED_BY(mutex_);
-  int64_t waiting_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::thread thread_;
+  CondVar job_done_;
+  std::deque<Waiting> queue_ ABSL_GUARDED_BY(mutex_);  // A job stays first until it is done.
+  int64_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t jobs_done_ ABSL_GUARDED_BY(mutex_) = 0;
+  Chore writer_{{}, [this](bool /*requested*/) { return DoFirst(); }};
 };
 
 }  // namespace ema

@@ -53,11 +53,12 @@ struct Scratch {
 
 class Mixer {
  public:
-  Mixer(const Recipe& recipe, const Version& result, HostDevice& host)
+  Mixer(const Recipe& recipe, const Version& result, HostDevice& host, std::string& damaged)
       : recipe_(recipe),
         result_(result),
         layout_(*result.layout),
         host_(host),
+        damaged_(damaged),
         batches_(BatchesOf(layout_, recipe.fills_constants)) {
     const auto anchors = std::span(recipe.ingredients).first(recipe.anchors);
     for (size_t track = 0; track < result.tracks.size(); ++track) {
@@ -90,17 +91,12 @@ class Mixer {
     return status_;
   }
 
-  std::string failed_entry() const {
-    const MutexLock lock(mutex_);
-    return failed_entry_;
-  }
-
  private:
   // Keeps the first failure.
   absl::Status Fail(absl::Status status, const std::string& entry) {
     if (status.ok() || failed_.exchange(true)) return status;
     const MutexLock lock(mutex_);
-    failed_entry_ = entry;
+    if (absl::IsDataLoss(status)) damaged_ = entry;
     return status_ = status;
   }
 
@@ -190,24 +186,23 @@ class Mixer {
   const Version& result_;
   const Layout& layout_;
   HostDevice& host_;
+  std::string& damaged_ ABSL_GUARDED_BY(mutex_);
   const std::vector<Batch> batches_;
   std::vector<size_t> anchor_of_;  // For each track of the result.
   int64_t total_bytes_ = 0;
   std::atomic<int64_t> read_bytes_ = 0;
   std::atomic<bool> failed_ = false;
-  mutable Mutex mutex_;
+  Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
-  std::string failed_entry_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
 
 absl::Status MixTracks(const Recipe& recipe, const Version& result, HostDevice& host,
                        MixProgress progress, std::string& damaged) {
-  Mixer mixer(recipe, result, host);
+  Mixer mixer(recipe, result, host, damaged);
   absl::Status status;
   RunGently([&] { status = mixer.Run(progress); });
-  if (absl::IsDataLoss(status)) damaged = mixer.failed_entry();
   return status;
 }
 

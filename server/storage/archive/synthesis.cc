@@ -45,7 +45,7 @@ Layout LayoutFor(const Layout& all, const std::vector<std::string>& globs, bool 
   return {std::move(tensors), all.shadow};
 }
 
-Synthesized::Average Judge(double sigma_rel, double error, size_t entries) {
+Synthesized::Quality Judge(double sigma_rel, double error, size_t entries) {
   if (error <= kLargestQuietError) return {error};
   return {error,
           {absl::StrFormat("the archive is too sparse for sigma_rel %s: from %d earlier entries, "

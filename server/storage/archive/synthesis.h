@@ -26,13 +26,13 @@ struct SynthesisRequest {
 };
 
 struct Synthesized {
-  struct Average {
+  struct Quality {
     double profile_error = 0;
     std::vector<std::string> warnings;
   };
 
-  SavedRun run;  // With a track for each width.
-  std::vector<Average> averages;
+  SavedRun run;                   // With a track for each width.
+  std::vector<Quality> averages;  // Of each.
 };
 
 // One attempt. It needs its entries to stay on the disk only until Open has returned.

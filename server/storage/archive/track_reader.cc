@@ -12,10 +12,7 @@ namespace ema {
 namespace {
 
 // So that every range in a buffer is aligned for any dtype.
-int64_t Padded(int64_t bytes) {
-  constexpr int64_t kAlignment = 16;
-  return (bytes + kAlignment - 1) / kAlignment * kAlignment;
-}
+int64_t Padded(int64_t bytes) { return RoundUp(bytes, 16); }
 
 }  // namespace
 

@@ -42,11 +42,6 @@ absl::StatusOr<ModelFolder::Loaded> ModelFolder::Read(const std::string& checkpo
   return Loaded{{checkpoint, std::move(manifest)}, std::move(version)};
 }
 
-absl::Status ModelFolder::SetAside(const std::string& checkpoint) {
-  EMA_RETURN_IF_ERROR(state_.Claim());
-  return files_.Rename(checkpoint, checkpoint + kDamagedSuffix);
-}
-
 absl::StatusOr<std::optional<ModelFolder::Loaded>> ModelFolder::Load(
     HostDevice& host, ThreadPool& threads, std::vector<std::string>& damage) {
   EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
@@ -60,7 +55,7 @@ absl::StatusOr<std::optional<ModelFolder::Loaded>> ModelFolder::Load(
       return *std::move(loaded);
     }
     if (!absl::IsDataLoss(loaded.status())) return WithContext(loaded.status(), path);
-    const absl::Status moved = SetAside(path);
+    const absl::Status moved = state_.SetAside(path);
     if (!moved.ok()) to_keep_.push_back(path);
     damage.push_back(absl::StrCat(path, " is damaged: ", loaded.status().message(), "; ",
                                   moved.ok() ? absl::StrCat("it is set aside as ", kDamagedSuffix)
@@ -100,38 +95,17 @@ absl::StatusOr<Listing> ModelFolder::Prepare() {
   return listing;
 }
 
-absl::Status ModelFolder::Fill(const std::string& folder, CheckpointManifest& manifest,
-                               const Version& version, const std::atomic<bool>& cancel) {
-  const Registration& run = manifest.run;
-  manifest.tracks.resize(run.tracks.size());
-  for (size_t i = 0; i < run.tracks.size(); ++i) {
-    EMA_ASSIGN_OR_RETURN(manifest.tracks[i],
-                         WriteTensorFile(files_, folder + TrackFile(i), {version, i},
-                                         TrackMetadata(run, i), cancel));
-  }
-  if (HasConstants(run.manifest)) {
-    const std::string path = folder + kConstantsFile;
-    if (constants_.lock() == version.constants && copies_.size() == CopiesOfConstants() &&
-        files_.Link(copies_.front().path, path).ok()) {
-      manifest.constants = copies_.front().sum;
-    } else {
-      // Over NFS a link can be made and still fail, and writing through it would harm its source.
-      EMA_RETURN_IF_ERROR(files_.Remove(path));
-      EMA_ASSIGN_OR_RETURN(manifest.constants,
-                           WriteTensorFile(files_, path, {version}, {{"format", "pt"}}, cancel));
-    }
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Checkpoint> ModelFolder::Write(CheckpointManifest manifest, const Version& version,
                                               const std::atomic<bool>& cancel) {
   EMA_ASSIGN_OR_RETURN(const Listing listing, Prepare());
-  const auto fill = [&](const std::string& folder) {
-    return Fill(folder, manifest, version, cancel);
+  const auto write = [&](const std::string& file, std::optional<size_t> track, auto metadata) {
+    return WriteTensorFile(files_, file, {version, track}, std::move(metadata), cancel);
   };
+  const bool links =
+      constants_.lock() == version.constants && copies_.size() == CopiesOfConstants();
   EMA_ASSIGN_OR_RETURN(const std::string path,
-                       WriteVersionFolder(files_, path_, listing.next, manifest, fill));
+                       WriteVersionFolder(files_, path_, listing.next, manifest, write,
+                                          links ? std::optional(copies_.front()) : std::nullopt));
   summaries_[path] = {manifest.run.recovery->run_id, manifest.step()};
   Checkpoint checkpoint{path, std::move(manifest)};
   NoteConstants(checkpoint, version);
@@ -140,11 +114,8 @@ absl::StatusOr<Checkpoint> ModelFolder::Write(CheckpointManifest manifest, const
 
 absl::Status ModelFolder::Amend(const Checkpoint& checkpoint) {
   EMA_RETURN_IF_ERROR(state_.Claim());
-  const std::string path = checkpoint.path + kManifestFile;
   EMA_ASSIGN_OR_RETURN(std::string text, ManifestText(checkpoint.manifest));
-  EMA_RETURN_IF_ERROR(WriteText(files_, path + kPartialSuffix, std::move(text)));
-  EMA_RETURN_IF_ERROR(files_.Rename(path + kPartialSuffix, path));
-  return files_.SyncFolder(checkpoint.path);
+  return ReplaceText(files_, checkpoint.path, kManifestFile, std::move(text));
 }
 
 bool ModelFolder::Has(const Checkpoint& checkpoint) {

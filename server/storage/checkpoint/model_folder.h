@@ -73,17 +73,10 @@ class ModelFolder {
     std::string run_id;
     int64_t step;
   };
-  struct ConstantsCopy {
-    std::string path;
-    FileSum sum;
-  };
 
   // Readies the folder for a change.
   absl::StatusOr<Listing> Prepare();
   absl::StatusOr<Loaded> Read(const std::string& checkpoint, HostDevice& host, ThreadPool& threads);
-  absl::Status SetAside(const std::string& checkpoint);
-  absl::Status Fill(const std::string& folder, CheckpointManifest& manifest, const Version& version,
-                    const std::atomic<bool>& cancel);
   void NoteConstants(const Checkpoint& checkpoint, const Version& version);
   size_t CopiesOfConstants() const;
 
@@ -95,7 +88,7 @@ class ModelFolder {
   std::vector<std::string> to_keep_;             // Checkpoints that the next Write marks.
   std::map<std::string, RunAndStep> summaries_;  // By path, so that Rotate reads each just once.
   std::weak_ptr<const Buffer> constants_;
-  std::deque<ConstantsCopy> copies_;  // Of `constants_`, in the last checkpoints, oldest first.
+  std::deque<ConstantsFile> copies_;  // Of `constants_`, in the last checkpoints, oldest first.
 };
 
 }  // namespace ema

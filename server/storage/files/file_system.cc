@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <climits>
@@ -221,6 +222,20 @@ class Real final : public FileSystem {
 };
 
 }  // namespace
+
+absl::Status WriteText(FileSystem& files, const std::string& path, std::string text) {
+  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<NewFile> file, files.Create(path));
+  if (!text.empty()) EMA_RETURN_IF_ERROR(file->Append(std::array{BytesOf(text)}));
+  return file->Sync();
+}
+
+absl::Status ReplaceText(FileSystem& files, const std::string& folder, const char* file,
+                         std::string text) {
+  const std::string path = folder + file;
+  EMA_RETURN_IF_ERROR(WriteText(files, path + kPartialSuffix, std::move(text)));
+  EMA_RETURN_IF_ERROR(files.Rename(path + kPartialSuffix, path));
+  return files.SyncFolder(folder);
+}
 
 uint64_t DiskOperations() { return operations; }
 

@@ -77,6 +77,15 @@ class FileSystem {
 
 FileSystem& RealFileSystem();
 
+// Ends the name of what is being written or removed, and is of no use after a crash.
+inline constexpr const char* kPartialSuffix = ".partial";
+
+// Writes and syncs a file.
+absl::Status WriteText(FileSystem& files, const std::string& path, std::string text);
+// Gives a file of `folder` a new text, durably and in one step. `file` begins with a slash.
+absl::Status ReplaceText(FileSystem& files, const std::string& folder, const char* file,
+                         std::string text);
+
 // How many of its reads, writes and syncs have ended. It stands still while the disk hangs.
 uint64_t DiskOperations();
 

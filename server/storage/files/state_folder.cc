@@ -11,7 +11,6 @@
 #include "absl/strings/numbers.h"
 #include "common/base/status.h"
 #include "server/log/log.h"
-#include "server/storage/files/version_folder.h"
 
 namespace ema {
 namespace {
@@ -99,6 +98,11 @@ absl::Status StateFolder::CreateModelFolder(const std::string& path) {
   return files_.SyncFolder(models_path());
 }
 
+absl::Status StateFolder::SetAside(const std::string& path) {
+  EMA_RETURN_IF_ERROR(Claim());
+  return files_.Rename(path, path + kDamagedSuffix);
+}
+
 bool StateFolder::IsUnguarded() const {
   const MutexLock lock(mutex_);
   return claimed_ && !lock_;
@@ -135,10 +139,7 @@ absl::StatusOr<int64_t> StateFolder::ReadOrder() {
 absl::Status StateFolder::WriteOrder(int64_t since) {
   if (ReadOrder().value_or(0) == since) return absl::OkStatus();
   EMA_RETURN_IF_ERROR(Claim());
-  const std::string path = path_ + kOrderFile;
-  EMA_RETURN_IF_ERROR(WriteText(files_, path + kPartialSuffix, absl::StrCat(since, "\n")));
-  EMA_RETURN_IF_ERROR(files_.Rename(path + kPartialSuffix, path));
-  return files_.SyncFolder(path_);
+  return ReplaceText(files_, path_, kOrderFile, absl::StrCat(since, "\n"));
 }
 
 }  // namespace ema

@@ -16,8 +16,7 @@
 
 namespace ema {
 
-// Ends the name of what is being written or removed, and is of no use after a crash.
-inline constexpr const char* kPartialSuffix = ".partial";
+inline constexpr const char* kDamagedSuffix = ".damaged";
 
 // Thread-safe.
 class StateFolder {
@@ -45,6 +44,8 @@ class StateFolder {
   std::string PathOf(const std::string& model) const;
   // Claims, and makes a folder that PathOf gave durable.
   absl::Status CreateModelFolder(const std::string& path);
+  // Claims, and renames a checkpoint or an entry that is damaged, so that it is listed no more.
+  absl::Status SetAside(const std::string& path);
   // The paths of the models' folders.
   absl::StatusOr<std::vector<std::string>> ListModels();
 

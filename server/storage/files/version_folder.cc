@@ -8,15 +8,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "common/base/status.h"
-#include "server/storage/files/state_folder.h"
 
 namespace ema {
-
-std::string TrackFile(size_t track) { return absl::StrCat("/track-", track, ".safetensors"); }
-
-bool HasConstants(const Manifest& tensors) {
-  return std::ranges::count(tensors, Rule::kOnce, &TensorSpec::rule) > 0;
-}
+namespace {
 
 std::map<std::string, std::string> TrackMetadata(const Registration& run, size_t track) {
   const TrackProgress& progress = run.saved->tracks[track];
@@ -27,6 +21,34 @@ std::map<std::string, std::string> TrackMetadata(const Registration& run, size_t
                                                  {"ema.step", absl::StrCat(progress.step)}};
   if (progress.samples > 0) metadata["ema.samples"] = absl::StrCat(progress.samples);
   return metadata;
+}
+
+absl::Status Fill(FileSystem& files, const std::string& folder, CheckpointManifest& manifest,
+                  TensorFileWriter write_file, const std::optional<ConstantsFile>& same_constants) {
+  const Registration& run = manifest.run;
+  manifest.tracks.resize(run.tracks.size());
+  for (size_t i = 0; i < run.tracks.size(); ++i) {
+    EMA_ASSIGN_OR_RETURN(manifest.tracks[i],
+                         write_file(folder + TrackFile(i), i, TrackMetadata(run, i)));
+  }
+  if (!HasConstants(run.manifest)) return absl::OkStatus();
+  const std::string path = folder + kConstantsFile;
+  if (same_constants && files.Link(same_constants->path, path).ok()) {
+    manifest.constants = same_constants->sum;
+    return absl::OkStatus();
+  }
+  // Over NFS a link can be made and still fail, and writing through it would harm its source.
+  EMA_RETURN_IF_ERROR(files.Remove(path));
+  EMA_ASSIGN_OR_RETURN(manifest.constants, write_file(path, std::nullopt, {{"format", "pt"}}));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string TrackFile(size_t track) { return absl::StrCat("/track-", track, ".safetensors"); }
+
+bool HasConstants(const Manifest& tensors) {
+  return std::ranges::count(tensors, Rule::kOnce, &TensorSpec::rule) > 0;
 }
 
 absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& parent) {
@@ -65,12 +87,6 @@ bool IsRemoved(FileSystem& files, const std::string& folder) {
   return absl::IsNotFound(files.Open(folder + kManifestFile).status());
 }
 
-absl::Status WriteText(FileSystem& files, const std::string& path, std::string text) {
-  EMA_ASSIGN_OR_RETURN(const std::unique_ptr<NewFile> file, files.Create(path));
-  if (!text.empty()) EMA_RETURN_IF_ERROR(file->Append(std::array{BytesOf(text)}));
-  return file->Sync();
-}
-
 absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::string& folder) {
   const absl::StatusOr<std::unique_ptr<StoredFile>> file = files.Open(folder + kManifestFile);
   if (absl::IsNotFound(file.status())) return absl::DataLossError("its manifest is missing");
@@ -83,14 +99,15 @@ absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::st
   return manifest;
 }
 
-absl::StatusOr<std::string> WriteVersionFolder(
-    FileSystem& files, const std::string& parent, int64_t number, CheckpointManifest& manifest,
-    absl::FunctionRef<absl::Status(const std::string& folder)> fill) {
+absl::StatusOr<std::string> WriteVersionFolder(FileSystem& files, const std::string& parent,
+                                               int64_t number, CheckpointManifest& manifest,
+                                               TensorFileWriter write_file,
+                                               const std::optional<ConstantsFile>& same_constants) {
   std::string path = absl::StrFormat("%s/%08d-step-%d", parent, number, manifest.step());
   const std::string partial = path + kPartialSuffix;
   const auto write = [&]() -> absl::Status {
     EMA_RETURN_IF_ERROR(files.CreateFolder(partial));
-    EMA_RETURN_IF_ERROR(fill(partial));
+    EMA_RETURN_IF_ERROR(Fill(files, partial, manifest, write_file, same_constants));
     EMA_ASSIGN_OR_RETURN(std::string text, ManifestText(manifest));
     manifest.text_bytes = std::ssize(text);
     EMA_RETURN_IF_ERROR(WriteText(files, partial + kManifestFile, std::move(text)));

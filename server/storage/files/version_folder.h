@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,11 +19,9 @@ namespace ema {
 
 inline constexpr const char* kManifestFile = "/manifest.json";
 inline constexpr const char* kConstantsFile = "/constants.safetensors";
-inline constexpr const char* kDamagedSuffix = ".damaged";
 std::string TrackFile(size_t track);
 
 bool HasConstants(const Manifest& tensors);
-std::map<std::string, std::string> TrackMetadata(const Registration& run, size_t track);
 
 // What a folder of such folders holds.
 struct Listing {
@@ -38,16 +37,23 @@ absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& paren
 // Whether a checkpoint or an entry is known to be there no more. One that cannot be read is not.
 bool IsRemoved(FileSystem& files, const std::string& folder);
 
-// Writes and syncs a file.
-absl::Status WriteText(FileSystem& files, const std::string& path, std::string text);
-
 absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::string& folder);
 
-// Makes a folder durable, and returns its path. `fill` writes the tensor files into the folder that
-// it is given, and enters them in `manifest`.
-absl::StatusOr<std::string> WriteVersionFolder(
-    FileSystem& files, const std::string& parent, int64_t number, CheckpointManifest& manifest,
-    absl::FunctionRef<absl::Status(const std::string& folder)> fill);
+// Writes and syncs the file of a track, or else of the constants, with this metadata.
+using TensorFileWriter = absl::FunctionRef<absl::StatusOr<FileSum>(
+    const std::string& path, std::optional<size_t> track, std::map<std::string, std::string>)>;
+
+struct ConstantsFile {
+  std::string path;
+  FileSum sum;
+};
+
+// Makes a folder durable, enters its files in `manifest`, and returns its path. It links to
+// `same_constants`, if given and if it can, instead of writing them again.
+absl::StatusOr<std::string> WriteVersionFolder(FileSystem& files, const std::string& parent,
+                                               int64_t number, CheckpointManifest& manifest,
+                                               TensorFileWriter write_file,
+                                               const std::optional<ConstantsFile>& same_constants);
 
 absl::Status RemoveVersionFolder(FileSystem& files, const std::string& parent,
                                  const std::string& folder);

@@ -1,0 +1,198 @@
+#include "server/storage/archive/model_archive.h"
+
+#include <algorithm>
+#include <bit>
+#include <ranges>
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/base/stopwatch.h"
+#include "common/base/text.h"
+#include "common/os/process_limits.h"
+#include "common/tensor/shards.h"
+#include "server/log/log.h"
+
+namespace ema {
+namespace {
+
+// The budget is for the whole model. Equal shares keep the shards' archives alike.
+int64_t BudgetOf(const Registration& run) {
+  const int64_t budget = run.tracks.front().schedule.archive->budget_bytes;
+  return budget > 0 ? std::max<int64_t>(budget / ShardName::Parse(run.name).count, 1) : 0;
+}
+
+// A run that has loaded a state can be asked for a step of the run that it left, until its first
+// push removes those entries.
+const Lineage& LineageUpTo(std::optional<int64_t> step, const SavedRun& present,
+                           const ArchiveEntries& entries) {
+  const Lineage& own = present.registration.saved->lineage;
+  if (!step || *step <= present.mark.last_step) return own;
+  for (const auto& entry : std::views::reverse(entries)) {
+    const Lineage& other = entry->run().saved->lineage;
+    if (entry->step() == *step && own.IsRelatedTo(other)) return other;
+  }
+  return own;
+}
+
+void LogRemoved(const char* event, const std::string& name, const absl::StatusOr<int>& removed) {
+  if (!removed.ok()) {
+    Log(LogLevel::kError, "archive_removal_failed",
+        {{"model", name}, {"error", removed.status().message()}});
+  } else if (*removed > 0) {
+    Log(LogLevel::kInfo, event, {{"model", name}, {"removed", *removed}});
+  }
+}
+
+}  // namespace
+
+absl::Status ModelArchive::LoadFolder() {
+  const size_t known = damage_.size();
+  absl::Status status = folder_->Load(damage_);
+  for (size_t i = known; i < damage_.size(); ++i) {
+    Log(LogLevel::kWarning, "archive_damaged", {{"model", name_}, {"error", damage_[i]}});
+  }
+  return status;
+}
+
+void ModelArchive::Publish() {
+  ArchiveEntries entries = folder_->entries();
+  const MutexLock lock(mutex_);
+  entries_.swap(entries);
+}
+
+void ModelArchive::Load() {
+  const MutexLock disk(disk_);
+  if (const absl::Status status = LoadFolder(); !status.ok()) {
+    Log(LogLevel::kError, "archive_unreadable", {{"model", name_}, {"error", status.message()}});
+  }
+  Publish();
+}
+
+int64_t ModelArchive::Begin(const std::string& run_id) {
+  const MutexLock lock(mutex_);
+  if (std::exchange(run_id_, run_id) != run_id) {
+    missed_ = 0;
+    error_.clear();
+  }
+  return erasures_;
+}
+
+void ModelArchive::Do(const Job& job) {
+  const MutexLock disk(disk_);
+  if (erasures_ != job.erasures) return;
+  const absl::Status loaded = LoadFolder();
+  if (loaded.ok())
+    LogRemoved("archive_rewound", name_, folder_->Rewind(job.lineage, job.rewind_to));
+  if (job.run) Write(job, loaded);
+  Publish();
+}
+
+void ModelArchive::Write(const Job& job, const absl::Status& loaded) {
+  const Stopwatch time;
+  ArchiveFolder& folder = *folder_;
+  const absl::StatusOr<std::shared_ptr<const ArchiveEntry>> entry =
+      loaded.ok() ? CatchBadAlloc([&] { return folder.Write(*job.run, host_); }) : loaded;
+  if (!entry.ok()) return NoteMissed(job.run->mark.step, entry.status().message());
+  Log(LogLevel::kInfo, "archived",
+      {{"model", name_},
+       {"step", (*entry)->step()},
+       {"bytes", (*entry)->manifest.bytes()},
+       {"seconds", time.Seconds()}});
+  if (const int64_t budget = BudgetOf(job.run->registration); budget > 0) {
+    LogRemoved("archive_thinned", name_, folder.Thin(job.lineage, budget));
+  }
+  const MutexLock lock(mutex_);
+  error_.clear();
+}
+
+void ModelArchive::NoteMissed(int64_t step, absl::string_view reason) {
+  Log(LogLevel::kError, "archive_missed", {{"model", name_}, {"step", step}, {"error", reason}});
+  const MutexLock lock(mutex_);
+  error_ = Printable(reason);
+  // The trainer hears of the first, second, fourth and so on.
+  if (!std::has_single_bit(static_cast<uint64_t>(++missed_))) return;
+  warnings_.push_back(
+      absl::StrCat("step ", step, " is missing from the archive (", missed_, " so far): ", error_));
+}
+
+std::vector<std::string> ModelArchive::TakeWarnings() {
+  const MutexLock lock(mutex_);
+  return std::exchange(warnings_, {});
+}
+
+absl::StatusOr<Synthesized> ModelArchive::Synthesize(const SavedRun& present,
+                                                     const SynthesisRequest& request,
+                                                     MixProgress progress) {
+  std::vector<std::string> damage;
+  while (true) {
+    std::optional<Synthesis> synthesis;
+    absl::Status status;
+    {
+      const MutexLock disk(disk_);
+      EMA_RETURN_IF_ERROR(LoadFolder());
+      Publish();
+      for (std::string& text : std::exchange(damage_, {})) damage.push_back(std::move(text));
+      const ArchiveEntries& all = folder_->entries();
+      absl::StatusOr<Synthesis> planned = Synthesis::Plan(
+          present, ArchiveFolder::Of(all, LineageUpTo(request.step, present, all)), request);
+      if (!planned.ok()) {
+        return damage.empty() ? planned.status() : WithContext(planned.status(), damage.back());
+      }
+      status = synthesis.emplace(*std::move(planned)).Open(state_.files());
+    }
+    absl::StatusOr<Synthesized> result = status.ok() ? synthesis->Run(host_, progress) : status;
+    if (result.ok()) {
+      for (Synthesized::Quality& average : result->averages) {
+        for (const std::string& text : damage) average.warnings.push_back(Printable(text));
+      }
+    }
+    if (synthesis->damaged().empty()) return result;
+    const MutexLock disk(disk_);
+    damage.push_back(folder_->SetAside(synthesis->damaged(), result.status().message()));
+    Log(LogLevel::kWarning, "archive_damaged", {{"model", name_}, {"error", damage.back()}});
+  }
+}
+
+absl::StatusOr<bool> ModelArchive::Erase(absl::FunctionRef<absl::StatusOr<bool>()> erase) {
+  const MutexLock disk(disk_);
+  absl::StatusOr<bool> erased = erase();
+  ++erasures_;
+  folder_.emplace(state_, name_);
+  damage_.clear();
+  Publish();
+  return erased;
+}
+
+void ModelArchive::Audit() {
+  std::string oldest;
+  {
+    const MutexLock lock(mutex_);
+    if (!entries_.empty()) oldest = entries_.front()->path;
+  }
+  // It stands for all, since the rest are looked at whenever they are used.
+  if (oldest.empty() || !IsRemoved(state_.files(), oldest)) return;
+  const MutexLock disk(disk_);
+  for (const auto& entry : ArchiveEntries(folder_->entries())) {
+    if (!IsRemoved(state_.files(), entry->path)) continue;
+    folder_->Forget(entry->path);
+    NoteMissed(entry->step(), entry->path + " was removed");
+  }
+  Publish();
+}
+
+void ModelArchive::Describe(const Lineage& lineage, ModelStats& stats) const {
+  ArchiveEntries entries;
+  {
+    const MutexLock lock(mutex_);
+    entries = entries_;
+    if (run_id_ == stats.run_id) {
+      stats.archive_missed = missed_;
+      stats.archive_error = error_;
+    }
+  }
+  entries = ArchiveFolder::Of(entries, lineage);
+  for (const auto& entry : entries) stats.archived_steps.push_back(entry->step());
+  stats.archive_bytes = BytesOnDisk(entries);
+}
+
+}  // namespace ema

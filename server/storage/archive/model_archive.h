@@ -1,0 +1,81 @@
+#ifndef EMA_SERVER_STORAGE_ARCHIVE_MODEL_ARCHIVE_H_
+#define EMA_SERVER_STORAGE_ARCHIVE_MODEL_ARCHIVE_H_
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "common/base/mutex.h"
+#include "server/storage/archive/synthesis.h"
+
+namespace ema {
+
+// The archive of one name, as its writer, its readers and the stats share it. Thread-safe. The
+// calls that a push makes, Begin, NoteMissed and TakeWarnings, never wait for the disk.
+class ModelArchive {
+ public:
+  struct Job {
+    int64_t erasures = 0;  // Of the archive, when the job was made.
+    Lineage lineage;
+    std::optional<int64_t> rewind_to;
+    std::optional<SavedRun> run;  // With archived tracks alone.
+  };
+
+  // `state` and `host` outlive it.
+  ModelArchive(StateFolder& state, HostDevice& host, std::string name)
+      : state_(state), host_(host), name_(std::move(name)), folder_(std::in_place, state, name_) {}
+
+  // Reads what the name has on the disk, for the stats.
+  void Load();
+
+  // Gives a job its `erasures`. What is missed from now on counts for this run.
+  int64_t Begin(const std::string& run_id);
+  void Do(const Job& job);
+  void NoteMissed(int64_t step, absl::string_view reason);
+  // For the trainer.
+  std::vector<std::string> TakeWarnings();
+
+  // `present` has its version if the request is for the present. A damaged entry is set aside, and
+  // the rest are used.
+  absl::StatusOr<Synthesized> Synthesize(const SavedRun& present, const SynthesisRequest& request,
+                                         MixProgress progress);
+
+  // For a model that has left the registry. Voids the jobs that were made, and lets `erase` remove
+  // the folder while nothing is written to it.
+  absl::StatusOr<bool> Erase(absl::FunctionRef<absl::StatusOr<bool>()> erase);
+  // Finds the entries that somebody has removed from the disk, and counts them as missed.
+  void Audit();
+  // Fills in the fields about the archive.
+  void Describe(const Lineage& lineage, ModelStats& stats) const;
+
+ private:
+  absl::Status LoadFolder() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  void Write(const Job& job, const absl::Status& loaded) ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  // Shows the folder's entries to those who cannot wait for the disk.
+  void Publish() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+
+  StateFolder& state_;
+  HostDevice& host_;
+  const std::string name_;
+  std::atomic<int64_t> erasures_ = 0;  // Changed under `disk_`.
+
+  Mutex disk_;  // Taken before `mutex_`.
+  std::optional<ArchiveFolder> folder_ ABSL_GUARDED_BY(disk_);
+  // Found while loading, and not yet told to a reader.
+  std::vector<std::string> damage_ ABSL_GUARDED_BY(disk_);
+
+  mutable Mutex mutex_;
+  ArchiveEntries entries_ ABSL_GUARDED_BY(mutex_);
+  std::string run_id_ ABSL_GUARDED_BY(mutex_);  // Which the next three are about.
+  int64_t missed_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::string error_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> warnings_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_STORAGE_ARCHIVE_MODEL_ARCHIVE_H_

@@ -1,0 +1,279 @@
+#include "server/storage/checkpoint/model_checkpoints.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/base/status.h"
+#include "common/os/process_limits.h"
+#include "server/log/log.h"
+
+namespace ema {
+namespace {
+
+// A new run is often replaced at once, by the state that its trainer loads.
+constexpr double kNewRunSeconds = 10;
+// After a failure, the wait doubles from the one to the other.
+constexpr double kFirstRetrySeconds = 1;
+constexpr double kLongestRetrySeconds = 60;
+
+constexpr const char* kNewCheckpoint = "checkpoint";
+
+bool IsSameVersion(const RunMark& a, const RunMark& b) {
+  return !a.version.owner_before(b.version) && !b.version.owner_before(a.version);
+}
+
+bool IsSameTrainerAndState(const RunMark& a, const RunMark& b) {
+  return a.identity.tracker_id == b.identity.tracker_id && a.state == b.state;
+}
+
+bool IsSame(const RunMark& a, const RunMark& b) {
+  return IsSameVersion(a, b) && IsSameTrainerAndState(a, b) && a.last_step == b.last_step;
+}
+
+absl::StatusOr<std::shared_ptr<Model>> Install(Registry& registry,
+                                               const ModelFolder::Loaded& loaded, bool on_host) {
+  Registration run = loaded.checkpoint.manifest.run;
+  run.restored = loaded.checkpoint.manifest.state;
+  if (on_host) run.device = "cpu";
+  const auto admitted = registry.Admit(run);
+  const absl::Status status =
+      admitted.ok() ? registry.Install(run, std::get<Placement>(*admitted), loaded.version).status()
+                    : admitted.status();
+  if (status.ok()) return registry.Find(run.name);
+  if (run.device == "cpu") return WithContext(status, loaded.checkpoint.path);
+  Log(LogLevel::kWarning, "restoring_to_host", {{"model", run.name}, {"reason", status.message()}});
+  return Install(registry, loaded, /*on_host=*/true);
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Model>> FindToSave(const Registry& registry,
+                                                  const std::string& name) {
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, registry.Find(name));
+  if (!model->run().Mark().transient) return model;
+  return InvalidError("it is transient, and so has no checkpoints");
+}
+
+absl::StatusOr<std::shared_ptr<ModelCheckpoints>> ModelCheckpoints::Restore(Shared& shared,
+                                                                            const std::string& path,
+                                                                            ThreadPool& threads) {
+  const Stopwatch time;
+  ModelFolder folder(shared.state, path, shared.options.retention);
+  std::vector<std::string> damage;
+  const auto loaded = folder.Load(shared.registry.devices().host(), threads, damage);
+  for (const std::string& text : damage)
+    Log(LogLevel::kWarning, "checkpoint_damaged", {{"error", text}});
+  EMA_RETURN_IF_ERROR(loaded.status());
+  if (!loaded->has_value()) {
+    if (damage.empty()) return nullptr;
+    return absl::DataLossError(path + " has no checkpoint that is whole");
+  }
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
+                       Install(shared.registry, **loaded, shared.options.read_only));
+  folder.Adopt(**loaded);
+  const auto last = std::make_shared<const Last>(Last{(*loaded)->checkpoint, model->run().Mark()});
+  const CheckpointManifest& manifest = last->checkpoint.manifest;
+  if (last->mark.archived) shared.archiver.Of(manifest.run.name)->Load();
+  Log(LogLevel::kInfo, "restored",
+      {{"model", manifest.run.name},
+       {"run_id", manifest.run.recovery->run_id},
+       {"step", manifest.step()},
+       {"state", RunStateName(manifest.state)},
+       {"bytes", manifest.bytes()},
+       {"seconds", time.Seconds()},
+       {"path", last->checkpoint.path}});
+  auto restored = std::make_shared<ModelCheckpoints>(shared, manifest.run.name, std::move(folder));
+  const MutexLock lock(restored->mutex_);
+  restored->last_ = last;
+  restored->ProgressOf(last->mark);
+  return restored;
+}
+
+ModelCheckpoints::Progress& ModelCheckpoints::ProgressOf(const RunMark& run) {
+  if (progress_.run_id != run.identity.run_id) progress_ = {run.identity.run_id};
+  return progress_;
+}
+
+std::shared_ptr<const ModelCheckpoints::Last> ModelCheckpoints::Newest() const {
+  const MutexLock lock(mutex_);
+  return last_;
+}
+
+ModelCheckpoints::Need ModelCheckpoints::NeedOf(const RunMark& now) {
+  const MutexLock lock(mutex_);
+  const Progress& progress = ProgressOf(now);
+  const RunMark& last = last_->mark;
+  if (IsSame(now, last)) return Need::kNone;
+  const auto when = [](bool is_due) { return is_due ? Need::kNow : Need::kLater; };
+  if (progress.retry_seconds > 0)
+    return when(progress.since_failed.Seconds() >= progress.retry_seconds);
+  const bool has_one = last.identity.run_id == progress.run_id;
+  const double waited = progress.since_saved.Seconds();
+  if (shared_.options.seconds > 0 && waited >= shared_.options.seconds) return Need::kNow;
+  if (const int64_t steps = shared_.options.steps;
+      steps > 0 && now.step / steps > (has_one ? last.step / steps : 0)) {
+    return Need::kNow;
+  }
+  if (has_one) return when(!IsSameTrainerAndState(now, last));
+  return when(now.state != RunState::kRunning || waited >= kNewRunSeconds);
+}
+
+absl::StatusOr<ModelCheckpoints::Written> ModelCheckpoints::Write(ModelFolder& folder, Model& model,
+                                                                  const SavedRun* pinned) const {
+  const std::shared_ptr<const Last> last = Newest();
+  const auto is_there = [&](const RunMark& mark) {
+    return IsSameVersion(mark, last->mark) && folder.Has(last->checkpoint);
+  };
+  if (pinned != nullptr) {
+    const std::string& run_id = pinned->mark.identity.run_id;
+    if (is_there(pinned->mark)) return Written{last};
+    if (run_id != model.run().Mark().identity.run_id ||
+        (run_id == last->mark.identity.run_id && pinned->mark.step < last->mark.step)) {
+      return absl::AbortedError("it has gone on past the step that was reserved");
+    }
+  } else if (const SavedRun now = model.pins().Describe(); is_there(now.mark)) {
+    if (IsSame(now.mark, last->mark)) return Written{last};
+    const auto amended = std::make_shared<Last>(Last{last->checkpoint, now.mark});
+    amended->checkpoint.manifest.run = now.registration;
+    amended->checkpoint.manifest.state = now.mark.state;
+    EMA_RETURN_IF_ERROR(folder.Amend(amended->checkpoint));
+    return Written{amended, "checkpoint_amended"};
+  }
+  EMA_ASSIGN_OR_RETURN(SavedRun run, pinned != nullptr ? *pinned : model.pins().Capture());
+  shared_.registry.RequestTending();
+  absl::StatusOr<Checkpoint> written;
+  const auto write = [&](const std::atomic<bool>& cancel) {
+    written = folder.Write({std::move(run.registration), run.mark.state}, run.version, cancel);
+  };
+  shared_.at_rest ? write(/*cancel=*/false) : RunGently([&] { write(shared_.interrupted); });
+  EMA_RETURN_IF_ERROR(written.status());
+  run.version = {};
+  if (const absl::Status rotated = folder.Rotate(); !rotated.ok()) {
+    Log(LogLevel::kWarning, "rotation_failed", {{"model", name_}, {"error", rotated.message()}});
+  }
+  return Written{std::make_shared<Last>(Last{*std::move(written), run.mark}), kNewCheckpoint};
+}
+
+absl::StatusOr<Durable> ModelCheckpoints::Save(const SavedRun* pinned) {
+  const MutexLock disk(disk_);
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindToSave(shared_.registry, name_));
+  const Stopwatch time;
+  NoteIfLost();
+  ModelFolder& folder = folder_;
+  absl::StatusOr<Written> written = CatchBadAlloc([&] { return Write(folder, *model, pinned); });
+  shared_.registry.RequestTending();
+  const absl::Status status = written.status();
+  // The daemon is stopping, or the model is being replaced. Neither is the disk's fault.
+  if (absl::IsCancelled(status) || absl::IsAborted(status)) return status;
+
+  shared_.archiver.Flush(name_);
+  const RunMark mark = model->run().Mark();
+  if (!status.ok()) {
+    Log(LogLevel::kError, "checkpoint_failed", {{"model", name_}, {"error", status.message()}});
+    const MutexLock lock(mutex_);
+    Progress& progress = ProgressOf(mark);
+    ++progress.failures;
+    progress.error = std::string(status.message());
+    progress.since_failed = Stopwatch();
+    progress.retry_seconds =
+        std::clamp(2 * progress.retry_seconds, kFirstRetrySeconds, kLongestRetrySeconds);
+    // These two would be taken to be about the model.
+    const bool misleads = absl::IsNotFound(status) || absl::IsAlreadyExists(status);
+    return misleads ? absl::InternalError(progress.error) : status;
+  }
+  const auto& [path, manifest] = written->last->checkpoint;
+  if (written->event != nullptr) {
+    Log(LogLevel::kInfo, written->event,
+        {{"model", name_},
+         {"step", manifest.step()},
+         {"state", RunStateName(manifest.state)},
+         {"bytes", manifest.bytes()},
+         {"seconds", time.Seconds()},
+         {"path", path}});
+  }
+  const MutexLock lock(mutex_);
+  last_.swap(written->last);  // The old manifest is freed outside the lock.
+  Progress& progress = ProgressOf(mark);
+  if (written->event == kNewCheckpoint) {
+    ++progress.checkpoints;
+    progress.seconds = time.Seconds();
+  }
+  progress.since_saved = Stopwatch();
+  progress.retry_seconds = 0;
+  progress.error.clear();
+  return Durable{name_, manifest.step(), manifest.bytes()};
+}
+
+void ModelCheckpoints::StartAfresh() {
+  const MutexLock lock(mutex_);
+  last_ = std::make_shared<Last>();
+  progress_ = {};
+}
+
+absl::Status ModelCheckpoints::Delete(bool checkpoints) {
+  const MutexLock disk(disk_);
+  absl::Status deleted = shared_.registry.Delete(name_);
+  StartAfresh();
+  ModelFolder& folder = folder_;
+  const absl::StatusOr<bool> found =
+      checkpoints ? shared_.archiver.Of(name_)->Erase([&] { return folder.Erase(); })
+                  : folder.MarkDeleted();
+  if (found.ok()) return *found ? absl::OkStatus() : deleted;
+  return absl::InternalError(absl::StrCat("it is not served now, but the next start may restore ",
+                                          "it: ", found.status().message()));
+}
+
+absl::Status ModelCheckpoints::MarkIfGone(absl::FunctionRef<void()> forget) {
+  if (FindToSave(shared_.registry, name_).ok()) return absl::OkStatus();
+  const MutexLock disk(disk_);
+  if (FindToSave(shared_.registry, name_).ok()) return absl::OkStatus();
+  EMA_RETURN_IF_ERROR(AboutModel(folder_.MarkDeleted().status(), name_));
+  StartAfresh();
+  forget();
+  return absl::OkStatus();
+}
+
+bool ModelCheckpoints::IsLost(const Last& last, const absl::Status& claim) const {
+  const std::string& path = last.checkpoint.path;
+  return !path.empty() && (absl::IsAlreadyExists(claim) || IsRemoved(shared_.state.files(), path));
+}
+
+void ModelCheckpoints::NoteIfLost() {
+  const std::shared_ptr<const Last> last = Newest();
+  if (!IsLost(*last, shared_.state.Claim())) return;
+  folder_.ForgetContents();
+  Log(LogLevel::kWarning, "checkpoint_lost", {{"model", name_}, {"path", last->checkpoint.path}});
+  const MutexLock lock(mutex_);
+  last_ = std::make_shared<Last>();
+  progress_.error = last->checkpoint.path + " was removed";
+  // Not at once, since whoever removes the folder may still be at it.
+  progress_.since_failed = Stopwatch();
+  progress_.retry_seconds = kFirstRetrySeconds;
+}
+
+void ModelCheckpoints::Audit(const absl::Status& claim) {
+  const absl::StatusOr<std::shared_ptr<Model>> model = shared_.registry.Find(name_);
+  // Without `disk_`, which a long checkpoint may hold.
+  if (!model.ok() || !DurableStep((*model)->run().Mark().identity.run_id) ||
+      !IsLost(*Newest(), claim))
+    return;
+  const MutexLock disk(disk_);
+  NoteIfLost();
+}
+
+std::optional<int64_t> ModelCheckpoints::DurableStep(const std::string& run_id) const {
+  const MutexLock lock(mutex_);
+  return last_->mark.identity.run_id == run_id ? std::optional(last_->mark.step) : std::nullopt;
+}
+
+void ModelCheckpoints::Describe(ModelStats& stats) const {
+  const MutexLock lock(mutex_);
+  if (last_->mark.identity.run_id == stats.run_id) stats.durable_step = last_->mark.step;
+  if (progress_.run_id != stats.run_id) return;
+  stats.checkpoints = progress_.checkpoints;
+  stats.checkpoint_failures = progress_.failures;
+  stats.checkpoint_error = progress_.error;
+  stats.last_checkpoint_seconds = progress_.seconds;
+}
+
+}  // namespace ema

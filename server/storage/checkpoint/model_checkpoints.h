@@ -1,0 +1,120 @@
+// Keeps the checkpoints of one name in step with the model that has it.
+
+#ifndef EMA_SERVER_STORAGE_CHECKPOINT_MODEL_CHECKPOINTS_H_
+#define EMA_SERVER_STORAGE_CHECKPOINT_MODEL_CHECKPOINTS_H_
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "server/storage/archive/archiver.h"
+#include "server/storage/checkpoint/model_folder.h"
+
+namespace ema {
+
+struct CheckpointOptions {
+  std::string folder;    // Absolute. Empty means that nothing is restored or written.
+  double seconds = 300;  // 0 means never by time.
+  int64_t steps = 0;     // 0 means never by steps.
+  Retention retention;
+  bool read_only = false;  // Restores the folder, even one that is in use, and changes nothing.
+  // Called before a folder that has been removed is made again. It may make it itself.
+  std::function<absl::Status()> prepare_folder;
+};
+
+struct Durable {
+  std::string name;
+  int64_t step = 0;
+  int64_t bytes = 0;
+};
+
+// The model, unless it is transient.
+absl::StatusOr<std::shared_ptr<Model>> FindToSave(const Registry& registry,
+                                                  const std::string& name);
+
+// Thread-safe. The const methods and NeedOf never wait for the disk.
+class ModelCheckpoints {
+ public:
+  // What all names share. It outlives them.
+  struct Shared {
+    Registry& registry;
+    const CheckpointOptions options;
+    StateFolder state;
+    Archiver archiver{registry, state};
+    std::atomic<bool> interrupted = false;  // Ends the writes under way,
+    std::atomic<bool> at_rest = false;      // but for those of a stop, when no push can come.
+  };
+
+  enum class Need : uint8_t { kNone, kLater, kNow };
+
+  ModelCheckpoints(Shared& shared, std::string name, ModelFolder folder)
+      : shared_(shared), name_(std::move(name)), folder_(std::move(folder)) {}
+
+  // Registers the newest whole checkpoint of the model's folder at `path`. Null if it has none.
+  static absl::StatusOr<std::shared_ptr<ModelCheckpoints>> Restore(Shared& shared,
+                                                                   const std::string& path,
+                                                                   ThreadPool& threads);
+
+  const std::string& name() const { return name_; }
+
+  // When the run needs its next checkpoint.
+  Need NeedOf(const RunMark& now);
+  // Both as Checkpointer's.
+  absl::StatusOr<Durable> Save(const SavedRun* pinned);
+  absl::Status Delete(bool checkpoints);
+  // A model also goes without Delete: a transient one takes its name, or a trainer makes it one.
+  // Then this keeps a restore from bringing it back, and calls `forget` before any other use.
+  absl::Status MarkIfGone(absl::FunctionRef<void()> forget);
+  // Notices if the run's checkpoint will not be restored, given the state folder's claim.
+  void Audit(const absl::Status& claim);
+
+  std::optional<int64_t> DurableStep(const std::string& run_id) const;
+  // Fills in the fields about checkpoints.
+  void Describe(ModelStats& stats) const;
+
+ private:
+  // The newest checkpoint, and the run as it was then.
+  struct Last {
+    Checkpoint checkpoint;
+    RunMark mark;
+  };
+  struct Written {
+    std::shared_ptr<const Last> last;
+    const char* event = nullptr;  // To log. Null if there was nothing to write.
+  };
+  // About the run that has the name now.
+  struct Progress {
+    std::string run_id;
+    Stopwatch since_saved;  // Or since the run was first seen.
+    Stopwatch since_failed;
+    double retry_seconds = 0;
+    int64_t checkpoints = 0;
+    int64_t failures = 0;
+    std::string error;
+    double seconds = 0;
+  };
+
+  absl::StatusOr<Written> Write(ModelFolder& folder, Model& model, const SavedRun* pinned) const;
+  bool IsLost(const Last& last, const absl::Status& claim) const;
+  void NoteIfLost() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  void StartAfresh() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  Progress& ProgressOf(const RunMark& run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<const Last> Newest() const;
+
+  Shared& shared_;
+  const std::string name_;
+  // The model is looked up under it, so checkpoints and deletions reach the disk in the order in
+  // which they happened. Taken before `mutex_`.
+  Mutex disk_;
+  ModelFolder folder_ ABSL_GUARDED_BY(disk_);
+  mutable Mutex mutex_;
+  std::shared_ptr<const Last> last_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Last>();
+  Progress progress_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace ema
+
+#endif  // EMA_SERVER_STORAGE_CHECKPOINT_MODEL_CHECKPOINTS_H_
