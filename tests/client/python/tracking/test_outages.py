@@ -131,6 +131,8 @@ def test_a_hang_that_a_snapshot_meets_is_not_waited_for_again(start):
     # A push that was sent would not fail until a later call.
     with costs(0), pytest.raises(es.Unavailable):
         tracker.push()
+    with costs(0):
+        tracker.close()
 
 
 def test_a_daemon_that_stays_dead_costs_one_timeout_and_a_saved_state_goes_on(start):
