@@ -1,4 +1,6 @@
-# Dependencies point one way: emad -> rpc -> storage -> core -> compute -> libtorch.
+# Each library comes after those that it may include.
+
+ema_library(ema_log FOLDERS log PUBLIC ema_common PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 
 ema_library(ema_libtorch FOLDERS compute/libtorch PUBLIC ema_common)
 if(EMA_BUILD_TESTS OR EMA_BUILD_FUZZERS)
@@ -15,8 +17,6 @@ ema_library(ema_run FOLDERS core/run PUBLIC ema_shadow PRIVATE PkgConfig::XXHASH
 ema_library(ema_intake FOLDERS core/intake PUBLIC ema_run)
 ema_library(ema_pins FOLDERS core/pins PUBLIC ema_run)
 ema_library(ema_model FOLDERS core/model PUBLIC ema_intake ema_pins PRIVATE ema_log)
-
-ema_library(ema_log FOLDERS log PUBLIC ema_common PRIVATE nlohmann_json::nlohmann_json spdlog::spdlog)
 
 ema_library(ema_files FOLDERS storage/files
   PUBLIC ema_run PRIVATE ema_log nlohmann_json::nlohmann_json PkgConfig::XXHASH)

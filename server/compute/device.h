@@ -68,13 +68,13 @@ struct BlendInput {
 // to = from + rate * (weights - from). At rate 1, `to` gets the weights exactly.
 struct BlendTrack {
   const std::byte* from;
-  std::byte* to;  // On the host it overlaps no `from`. On a GPU it is `from`.
+  std::byte* to;  // `from` itself, for an update in place. Otherwise it overlaps no `from`.
   double rate;
 };
 
 struct BlendResult {
   // An input that holds NaN or infinity, or a value too large for the shadow. If there is one,
-  // the `from` buffers are as they were, and any other `to` buffer holds nothing of use.
+  // the `to` buffers hold nothing of use. But a GPU scans before it writes, and changes nothing.
   std::optional<size_t> non_finite;
   // For each track, the sum of (weights - to)^2 over the averaged inputs.
   std::vector<double> squared_distance;

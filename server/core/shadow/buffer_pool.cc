@@ -37,13 +37,17 @@ absl::StatusOr<std::shared_ptr<Buffer>> BufferPool::Acquire() {
 
 std::shared_ptr<Buffer> BufferPool::Lease(Entry& entry) {
   entry.acquired = true;
-  // A lease keeps its own buffer alive, and not the pool with all the others.
+  return GiveOut(entry, entry.buffer, [](Entry& back) { back.acquired = false; });
+}
+
+// The result keeps its own buffer alive, and not the pool with all the others.
+std::shared_ptr<Buffer> BufferPool::GiveOut(Entry& entry, Claim owner, void (*take_back)(Entry&)) {
   return {entry.buffer.get(),
-          [pool = weak_from_this(), &entry, owner = entry.buffer](Buffer* /*buffer*/) {
+          [pool = weak_from_this(), &entry, owner = std::move(owner), take_back](Buffer* /*same*/) {
             const std::shared_ptr<BufferPool> self = pool.lock();
             if (!self) return;
             const MutexLock lock(self->mutex_);
-            entry.acquired = false;
+            take_back(entry);
           }};
 }
 
@@ -61,13 +65,7 @@ absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Pin(
     ++entry->pins;
     NoteSurplus();
   }
-  std::shared_ptr<const Buffer> pinned(
-      buffer.get(), [pool = weak_from_this(), entry, lease = buffer](const Buffer* /*same*/) {
-        const std::shared_ptr<BufferPool> self = pool.lock();
-        if (!self) return;
-        const MutexLock lock(self->mutex_);
-        --entry->pins;
-      });
+  std::shared_ptr<const Buffer> pinned = GiveOut(*entry, buffer, [](Entry& back) { --back.pins; });
   EMA_RETURN_IF_ERROR(WithContext(Replenish(budget), kRefusal));
   return pinned;
 }

@@ -75,6 +75,7 @@ class BufferPool final : public Cache, public std::enable_shared_from_this<Buffe
   std::list<Entry> TakeFree(int count) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int CountWithoutReaders() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::shared_ptr<Buffer> Lease(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::shared_ptr<Buffer> GiveOut(Entry& entry, Claim owner, void (*take_back)(Entry&));
   std::shared_ptr<Buffer> TakeUntouched();
 
   Device& device_;

@@ -9,7 +9,8 @@ namespace ema {
 
 absl::StatusOr<Placement> Placement::On(Devices& devices, const std::string& device) {
   EMA_ASSIGN_OR_RETURN(GpuDevice* const gpu, devices.FindGpu(device));
-  // A GPU's memory is too dear for spare buffers.
+  // A GPU's memory is too dear for spare buffers. The host's Blend does not scan before it writes,
+  // as one in place must.
   const UpdateMode mode = gpu != nullptr ? UpdateMode::kInPlace : UpdateMode::kSwapped;
   return Placement{&devices.host(), gpu, mode};
 }

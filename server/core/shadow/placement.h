@@ -14,7 +14,7 @@
 namespace ema {
 
 enum class UpdateMode : uint8_t {
-  kSwapped,  // Into spare buffers, which then take the tracks' place. Dropping it changes nothing.
+  kSwapped,  // Into spare buffers, which then take the tracks' place. Readers map those buffers.
   kInPlace,  // Over the tracks. That cannot be undone, and readers take turns with it.
 };
 

@@ -14,6 +14,7 @@
 #include <chrono>
 #include <future>
 #include <latch>
+#include <set>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
@@ -28,7 +29,6 @@
 #include "ema/v1/service.grpc.pb.h"
 #include "server/log/log.h"
 #include "server/rpc/handlers/handlers.h"
-#include "server/rpc/service/releases.h"
 #include "server/rpc/service/watched_calls.h"
 
 namespace ema {
@@ -44,6 +44,9 @@ constexpr std::chrono::milliseconds kStopPoll(5);
 // Over TCP, a trainer whose machine has vanished is noticed within the sum of these.
 constexpr int kKeepaliveMilliseconds = 60'000;
 constexpr int kKeepaliveTimeoutMilliseconds = 240'000;
+// A client chooses the text of its release, and must not fill the memory or the log with it.
+constexpr size_t kMostReleases = 64;
+constexpr size_t kMaxReleaseBytes = 64;
 
 // Empty if the client has not sent it.
 absl::string_view FieldOf(const Context& context, const char* name) {
@@ -85,15 +88,97 @@ auto WriterOf(auto* stream) {
   return [stream](const auto& message) { return stream->Write(message); };
 }
 
-class Service final : public v1::EmaService::Service {
+// gRPC's health service starts as SERVING, and can be changed only once the server runs. This keeps
+// calls waiting for that instant, and intercepts none. It sees every call, health checks and
+// unknown methods too, so it is also what names the daemon's release.
+class StartLine final : public grpc::experimental::ServerInterceptorFactoryInterface {
  public:
-  Service(Registry& registry, Connections& connections, Checkpointer& checkpointer)
+  static void AddTo(grpc::ServerBuilder& builder, std::latch& open) {
+    std::vector<std::unique_ptr<ServerInterceptorFactoryInterface>> factories;
+    factories.push_back(std::make_unique<StartLine>(open));
+    builder.experimental().SetInterceptorCreators(std::move(factories));
+  }
+
+  explicit StartLine(std::latch& open) : open_(open) {}
+
+  grpc::experimental::Interceptor* CreateServerInterceptor(
+      grpc::experimental::ServerRpcInfo* call) override {
+    open_.wait();
+    call->server_context()->AddInitialMetadata(kReleaseField, Release());
+    return nullptr;
+  }
+
+ private:
+  std::latch& open_;
+};
+
+// Reflection would take no notice of Authorize, and each of its streams takes a thread. Its library
+// adds it to every server.
+class NoReflection final : public grpc::ServerBuilderOption {
+ public:
+  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    std::erase_if(*plugins,
+                  [](const auto& one) { return one->name() == "proto_server_reflection"; });
+  }
+};
+
+class Server final : public GrpcServer, public v1::EmaService::Service {
+ public:
+  Server(Registry& registry, Connections& connections, Checkpointer& checkpointer)
       : registry_(registry), connections_(connections), checkpointer_(checkpointer) {}
 
-  void BeginServing() { refusal_ = nullptr; }
-  void StopServing() { refusal_ = "it is stopping"; }
+  void Stop() override {
+    refusal_ = "it is stopping";
+    server_->GetHealthCheckService()->Shutdown();
+    // gRPC waits up to 20 s for an idle client to answer its goodbye, which is longer than a
+    // container has for its last checkpoint. So it is left to that.
+    std::packaged_task<void()> shut_down(
+        [this] { server_->Shutdown(std::chrono::system_clock::now() + kStopGrace); });
+    const std::future<void> done = shut_down.get_future();
+    std::thread(std::move(shut_down)).detach();
+    done.wait_for(2 * kStopGrace);
+    while (!CallsIfQuiet()) std::this_thread::sleep_for(kStopPoll);
+  }
 
-  std::optional<uint64_t> CallsIfQuiet() const {
+  absl::Status Listen(const Address& address, const Access& access) {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    if (access.needs_token() || access.needs_certificate()) {
+      builder.SetOption(std::make_unique<NoReflection>());
+    }
+    // With SO_REUSEPORT, a second daemon would silently get half of the clients.
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    if (!address.is_local()) {
+      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
+      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMilliseconds);
+    }
+    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
+    int port = 0;
+    builder.AddListeningPort(address.grpc_target(), CredentialsFor(access), &port);
+    builder.RegisterService(this);
+    StartLine::AddTo(builder, health_is_set_);
+    server_ = builder.BuildAndStart();
+    if (!server_) {
+      return absl::AlreadyExistsError(absl::StrCat(
+          "cannot listen on ", address.text, ": it is in use, or is not this machine's address"));
+    }
+    server_->GetHealthCheckService()->SetServingStatus(v1::EmaService::service_full_name(), false);
+    server_->GetHealthCheckService()->SetServingStatus(false);
+    health_is_set_.count_down();
+    address_ = address.is_local() ? address.text : absl::StrCat(address.host, ":", port);
+    return absl::OkStatus();
+  }
+
+  void BeginServing() override {
+    refusal_ = nullptr;
+    server_->GetHealthCheckService()->SetServingStatus(true);
+  }
+
+  std::string address() const override { return address_; }
+
+  std::optional<uint64_t> CallsIfQuiet() const override {
     const uint64_t ended = ended_;
     return ended == begun_ ? std::optional(ended) : std::nullopt;
   }
@@ -184,6 +269,16 @@ class Service final : public v1::EmaService::Service {
                 [&](CallContext& call) { return handler(call, arguments...); });
   }
 
+  // Logs each release of a client that is not the daemon's, once. Generated stubs name none.
+  void NoteRelease(absl::string_view release) {
+    if (release.empty() || release == Release()) return;
+    release = release.substr(0, kMaxReleaseBytes);
+    const MutexLock lock(mutex_);
+    if (logged_releases_.size() == kMostReleases || !logged_releases_.emplace(release).second)
+      return;
+    Log(LogLevel::kWarning, "release_mismatch", {{"client", release}, {"daemon", Release()}});
+  }
+
   // Checks the caller's right, counts the call, and names the model in its error and logs that.
   grpc::Status Call(Context* context, const char* rpc, Right needed,
                     absl::FunctionRef<absl::Status(CallContext&)> handler) {
@@ -198,7 +293,7 @@ class Service final : public v1::EmaService::Service {
     const auto cancelled = [&] { return context->IsCancelled() || watched_.IsGivenUp(id); };
     CallContext call{registry_, connections_, checkpointer_, cancelled};
     absl::Status status = Authorize(connections_.access(), *context, rpc, needed);
-    if (status.ok()) releases_.Note(FieldOf(*context, kReleaseField));
+    if (status.ok()) NoteRelease(FieldOf(*context, kReleaseField));
     if (status.ok() && checkpointer_.read_only() && needed > Right::kRead) {
       status = Because(
           kReadOnly,
@@ -222,106 +317,12 @@ class Service final : public v1::EmaService::Service {
   Registry& registry_;
   Connections& connections_;
   Checkpointer& checkpointer_;
-  ClientReleases releases_;
   WatchedCalls watched_;
   std::atomic<const char*> refusal_ = "it is restoring its checkpoints";
   std::atomic<uint64_t> begun_ = 0;
   std::atomic<uint64_t> ended_ = 0;
-};
-
-// gRPC's health service starts as SERVING, and can be changed only once the server runs. This keeps
-// calls waiting for that instant, and intercepts none. It sees every call, health checks and
-// unknown methods too, so it is also what names the daemon's release.
-class StartLine final : public grpc::experimental::ServerInterceptorFactoryInterface {
- public:
-  static void AddTo(grpc::ServerBuilder& builder, std::latch& open) {
-    std::vector<std::unique_ptr<ServerInterceptorFactoryInterface>> factories;
-    factories.push_back(std::make_unique<StartLine>(open));
-    builder.experimental().SetInterceptorCreators(std::move(factories));
-  }
-
-  explicit StartLine(std::latch& open) : open_(open) {}
-
-  grpc::experimental::Interceptor* CreateServerInterceptor(
-      grpc::experimental::ServerRpcInfo* call) override {
-    open_.wait();
-    call->server_context()->AddInitialMetadata(kReleaseField, Release());
-    return nullptr;
-  }
-
- private:
-  std::latch& open_;
-};
-
-// Reflection would take no notice of Authorize, and each of its streams takes a thread. Its library
-// adds it to every server.
-class NoReflection final : public grpc::ServerBuilderOption {
- public:
-  void UpdateArguments(grpc::ChannelArguments* /*arguments*/) override {}
-  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
-    std::erase_if(*plugins,
-                  [](const auto& one) { return one->name() == "proto_server_reflection"; });
-  }
-};
-
-class RunningServer final : public GrpcServer {
- public:
-  RunningServer(Registry& registry, Connections& connections, Checkpointer& checkpointer)
-      : service_(registry, connections, checkpointer) {}
-
-  void Stop() override {
-    service_.StopServing();
-    server_->GetHealthCheckService()->Shutdown();
-    // gRPC waits up to 20 s for an idle client to answer its goodbye, which is longer than a
-    // container has for its last checkpoint. So it is left to that.
-    std::packaged_task<void()> shut_down(
-        [this] { server_->Shutdown(std::chrono::system_clock::now() + kStopGrace); });
-    const std::future<void> done = shut_down.get_future();
-    std::thread(std::move(shut_down)).detach();
-    done.wait_for(2 * kStopGrace);
-    while (!service_.CallsIfQuiet()) std::this_thread::sleep_for(kStopPoll);
-  }
-
-  absl::Status Listen(const Address& address, const Access& access) {
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    grpc::ServerBuilder builder;
-    if (access.needs_token() || access.needs_certificate()) {
-      builder.SetOption(std::make_unique<NoReflection>());
-    }
-    // With SO_REUSEPORT, a second daemon would silently get half of the clients.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    if (!address.is_local()) {
-      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMilliseconds);
-      builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepaliveTimeoutMilliseconds);
-    }
-    builder.SetMaxReceiveMessageSize(kMaxRequestBytes);
-    int port = 0;
-    builder.AddListeningPort(address.grpc_target(), CredentialsFor(access), &port);
-    builder.RegisterService(&service_);
-    StartLine::AddTo(builder, health_is_set_);
-    server_ = builder.BuildAndStart();
-    if (!server_) {
-      return absl::AlreadyExistsError(absl::StrCat(
-          "cannot listen on ", address.text, ": it is in use, or is not this machine's address"));
-    }
-    server_->GetHealthCheckService()->SetServingStatus(v1::EmaService::service_full_name(), false);
-    server_->GetHealthCheckService()->SetServingStatus(false);
-    health_is_set_.count_down();
-    address_ = address.is_local() ? address.text : absl::StrCat(address.host, ":", port);
-    return absl::OkStatus();
-  }
-
-  void BeginServing() override {
-    service_.BeginServing();
-    server_->GetHealthCheckService()->SetServingStatus(true);
-  }
-
-  std::string address() const override { return address_; }
-  std::optional<uint64_t> CallsIfQuiet() const override { return service_.CallsIfQuiet(); }
-
- private:
-  Service service_;
+  Mutex mutex_;
+  std::set<std::string> logged_releases_ ABSL_GUARDED_BY(mutex_);
   std::latch health_is_set_{1};
   std::unique_ptr<grpc::Server> server_;
   std::string address_;
@@ -332,7 +333,7 @@ class RunningServer final : public GrpcServer {
 absl::StatusOr<GrpcServer::Running> GrpcServer::Start(const Address& address, Registry& registry,
                                                       Connections& connections,
                                                       Checkpointer& checkpointer) {
-  auto server = std::make_unique<RunningServer>(registry, connections, checkpointer);
+  auto server = std::make_unique<Server>(registry, connections, checkpointer);
   EMA_RETURN_IF_ERROR(server->Listen(address, connections.access()));
   // Where the leak checker finds it.
   [[maybe_unused]] static const GrpcServer* volatile kept = server.get();

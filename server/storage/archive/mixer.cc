@@ -21,25 +21,15 @@ constexpr double kProgressSeconds = 0.1;
 // The disk is asked for this many batches of a file at once, one such stretch ahead.
 constexpr size_t kBatchesAhead = 8;
 
-// Pieces that together are no larger than one may be.
-using Batch = std::vector<Piece>;
+// Pieces that together are about as large as one may be, and less than twice that.
+using Batch = std::span<const Slice>;
 
-std::vector<Batch> BatchesOf(const Layout& layout, bool with_constants) {
-  std::vector<Batch> batches;
-  int64_t room = 0;
+Chunks BatchesOf(const Layout& layout, bool with_constants) {
+  Chunks batches(kPieceScalars);
   for (size_t i = 0; i < layout.manifest.size(); ++i) {
     const Rule rule = layout.manifest[i].rule;
-    if (!IsPushed(rule) && !(with_constants && rule == Rule::kOnce)) continue;
-    const int64_t scalars = ScalarsOf(layout, i);
-    for (int64_t first = 0; first < scalars; first += kPieceScalars) {
-      const int64_t count = std::min(kPieceScalars, scalars - first);
-      if (count > room) {
-        batches.emplace_back();
-        room = kPieceScalars;
-      }
-      batches.back().push_back({i, first, count});
-      room -= count;
-    }
+    if (IsPushed(rule) || (with_constants && rule == Rule::kOnce))
+      batches.Add(i, ScalarsOf(layout, i));
   }
   return batches;
 }
@@ -101,35 +91,35 @@ class Mixer {
   }
 
   void Prefetch(size_t first) const {
-    Batch stretch;
+    std::vector<Slice> stretch;
     for (size_t i = first; i < std::min(first + kBatchesAhead, batches_.size()); ++i) {
       stretch.insert(stretch.end(), batches_[i].begin(), batches_[i].end());
     }
     for (const Ingredient& one : recipe_.ingredients) one.reader->Prefetch(stretch);
   }
 
-  bool IsAveraged(const Piece& piece) const {
+  bool IsAveraged(const Slice& piece) const {
     return layout_.manifest[piece.tensor].rule == Rule::kAverage;
   }
 
-  std::byte* ResultOf(size_t track, const Piece& piece, Dtype dtype) const {
+  std::byte* ResultOf(size_t track, const Slice& piece, Dtype dtype) const {
     return result_.DataOf(track, piece.tensor) + piece.first * DtypeSize(dtype);
   }
 
-  absl::Status Read(const Ingredient& from, const Batch& batch, Scratch& to) {
+  absl::Status Read(const Ingredient& from, Batch batch, Scratch& to) {
     const absl::StatusOr<int64_t> bytes = from.reader->Read(batch, to.read, to.values);
     read_bytes_ += bytes.value_or(0);
     return Fail(bytes.status(), from.reader->entry());
   }
 
-  absl::Status Widen(const Batch& batch, Scratch& anchor) {
+  absl::Status Widen(Batch batch, Scratch& anchor) {
     int64_t offset = 0;
     for (size_t i = 0; i < batch.size(); ++i) {
       PieceValues& values = anchor.values[i];
       if (!IsAveraged(batch[i]) || values.dtype == layout_.shadow) continue;
-      anchor.widened.resize(kPieceScalars * DtypeSize(layout_.shadow));
+      anchor.widened.resize(2 * kPieceScalars * DtypeSize(layout_.shadow));
       const Conversion cast{values.data, values.dtype, anchor.widened.data() + offset,
-                            layout_.shadow, batch[i].scalars};
+                            layout_.shadow, batch[i].count};
       EMA_RETURN_IF_ERROR(host_.CopyOut({&cast, 1}).status());
       values = {cast.to, layout_.shadow};
       offset += cast.elements * DtypeSize(layout_.shadow);
@@ -137,20 +127,20 @@ class Mixer {
     return absl::OkStatus();
   }
 
-  void Start(const Batch& batch, std::span<const Scratch> anchors) const {
+  void Start(Batch batch, std::span<const Scratch> anchors) const {
     for (size_t i = 0; i < batch.size(); ++i) {
       const bool constant = layout_.manifest[batch[i].tensor].rule == Rule::kOnce;
       for (size_t track = 0; track < (constant ? 1 : anchor_of_.size()); ++track) {
         const auto& [data, dtype] = anchors[IsAveraged(batch[i]) ? anchor_of_[track] : 0].values[i];
         std::byte* to = ResultOf(track, batch[i], dtype);
-        const int64_t bytes = batch[i].scalars * DtypeSize(dtype);
+        const int64_t bytes = batch[i].count * DtypeSize(dtype);
         TouchPages(to, bytes);
         std::memcpy(to, data, bytes);
       }
     }
   }
 
-  void Add(size_t ingredient, const Batch& batch, const Scratch& from,
+  void Add(size_t ingredient, Batch batch, const Scratch& from,
            std::span<const Scratch> anchors) const {
     for (size_t track = 0; track < anchor_of_.size(); ++track) {
       const double weight = recipe_.ingredients[ingredient].weights[track];
@@ -159,13 +149,13 @@ class Mixer {
         const auto& [data, dtype] = from.values[i];
         if (data == nullptr || !IsAveraged(batch[i])) continue;
         KernelAccumulate({data, dtype, anchors[anchor_of_[track]].values[i].data,
-                          ResultOf(track, batch[i], layout_.shadow), layout_.shadow,
-                          batch[i].scalars, weight});
+                          ResultOf(track, batch[i], layout_.shadow), layout_.shadow, batch[i].count,
+                          weight});
       }
     }
   }
 
-  absl::Status Mix(const Batch& batch) {
+  absl::Status Mix(Batch batch) {
     // Every thread here ends with the pass, and its memory with it.
     thread_local std::vector<Scratch> anchors;
     thread_local Scratch other;
@@ -187,7 +177,7 @@ class Mixer {
   const Layout& layout_;
   HostDevice& host_;
   std::string& damaged_ ABSL_GUARDED_BY(mutex_);
-  const std::vector<Batch> batches_;
+  const Chunks batches_;
   std::vector<size_t> anchor_of_;  // For each track of the result.
   int64_t total_bytes_ = 0;
   std::atomic<int64_t> read_bytes_ = 0;

@@ -20,10 +20,10 @@ int64_t TrackReader::bytes() const {
   return entry_.empty() ? 0 : map_->wanted_bytes[kTrack] + map_->wanted_bytes[kConstants];
 }
 
-std::vector<TrackReader::Range> TrackReader::RangesOf(std::span<const Piece> pieces) const {
+std::vector<TrackReader::Range> TrackReader::RangesOf(std::span<const Slice> pieces) const {
   std::vector<Range> ranges;
   int64_t last_width = 0;
-  for (const Piece& piece : pieces) {
+  for (const Slice& piece : pieces) {
     const Place& place = map_->places[piece.tensor];
     if (place.part == kNeither) continue;
     const int64_t width = DtypeSize(place.dtype);
@@ -33,17 +33,17 @@ std::vector<TrackReader::Range> TrackReader::RangesOf(std::span<const Piece> pie
         ranges.back().offset + ranges.back().bytes != offset) {
       ranges.push_back({place.part, offset, 0});
     }
-    ranges.back().bytes += piece.scalars * width;
+    ranges.back().bytes += piece.count * width;
   }
   return ranges;
 }
 
-void TrackReader::Prefetch(std::span<const Piece> pieces) const {
+void TrackReader::Prefetch(std::span<const Slice> pieces) const {
   if (entry_.empty()) return;
   for (const auto& [part, offset, bytes] : RangesOf(pieces)) files_[part]->Prefetch(offset, bytes);
 }
 
-absl::StatusOr<int64_t> TrackReader::Read(std::span<const Piece> pieces,
+absl::StatusOr<int64_t> TrackReader::Read(std::span<const Slice> pieces,
                                           std::vector<std::byte>& buffer,
                                           std::vector<PieceValues>& values) {
   values.assign(pieces.size(), {});
@@ -68,7 +68,7 @@ absl::StatusOr<int64_t> TrackReader::Read(std::span<const Piece> pieces,
     for (int64_t taken = 0; taken < bytes; ++i) {
       const Place& place = map_->places[pieces[i].tensor];
       if (place.part == kNeither) continue;
-      const int64_t size = pieces[i].scalars * DtypeSize(place.dtype);
+      const int64_t size = pieces[i].count * DtypeSize(place.dtype);
       values[i] = {to + taken, place.dtype};
       checksum += PieceChecksum(to + taken, size, pieces[i].first / kPieceScalars);
       taken += size;

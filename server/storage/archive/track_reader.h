@@ -14,23 +14,18 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/protocol/chunks.h"
 #include "server/storage/archive/archive_folder.h"
 
 namespace ema {
-
-// At most kPieceScalars of one tensor, from a multiple of that.
-struct Piece {
-  size_t tensor;  // In the layout that is wanted.
-  int64_t first;
-  int64_t scalars;
-};
 
 struct PieceValues {
   const std::byte* data = nullptr;  // Null if the track has no such values.
   Dtype dtype = Dtype::kUInt8;
 };
 
-// Thread-safe.
+// A piece is a slice of at most kPieceScalars scalars, from a multiple of that, of a tensor in the
+// layout that is wanted. Thread-safe.
 class TrackReader {
  public:
   class Factory;
@@ -40,9 +35,9 @@ class TrackReader {
   // What reading every piece takes from the disk.
   int64_t bytes() const;
 
-  void Prefetch(std::span<const Piece> pieces) const;
+  void Prefetch(std::span<const Slice> pieces) const;
   // Fills `values`, which may point into `buffer`, and returns the bytes that came from the disk.
-  absl::StatusOr<int64_t> Read(std::span<const Piece> pieces, std::vector<std::byte>& buffer,
+  absl::StatusOr<int64_t> Read(std::span<const Slice> pieces, std::vector<std::byte>& buffer,
                                std::vector<PieceValues>& values);
   // Once every piece has been read once: DATA_LOSS unless they were those that were written.
   absl::Status Verify() const;
@@ -67,7 +62,7 @@ class TrackReader {
   };
 
   // Neighbours in a file are joined.
-  std::vector<Range> RangesOf(std::span<const Piece> pieces) const;
+  std::vector<Range> RangesOf(std::span<const Slice> pieces) const;
 
   std::shared_ptr<const Map> map_;
   std::array<const std::byte*, 2> memory_{};

@@ -124,8 +124,9 @@ absl::Status Checkpointer::Delete(const std::string& name, bool checkpoints) {
 
 ModelStats Checkpointer::StatsOf(const Model& model) const {
   ModelStats stats = model.Stats();
-  if (const auto archive = shared_.archiver.archives().Find(stats.name))
+  if (const auto archive = shared_.archiver.archives().Find(stats.name)) {
     archive->Describe(model.run().lineage(), stats);
+  }
   if (const auto checkpoints = models_.Find(stats.name)) checkpoints->Describe(stats);
   return stats;
 }
