@@ -22,6 +22,7 @@ class Borrow {
   // `word` is aligned to kWordBytes, and outlives it. `is_abandoned` says whether the trainer has
   // gone, so that no verdict will come.
   Borrow(std::byte* word, uint32_t ticket, std::function<bool()> is_abandoned);
+  Borrow(Borrow&&) = default;
 
   // How the push arrived: with live weights, or taken back already. Those must not be read.
   bool arrived_lent() const { return arrived_ == PushState::kLent; }

@@ -76,7 +76,7 @@ class InPlaceShadow final : public Shadow {
   std::optional<Version> HandOver(size_t tracks, int64_t track_bytes,
                                   absl::FunctionRef<void()> retire) override {
     const ShadowGate::Turn turn = TrainersTurn();
-    const Version now = *version();
+    Version now = *version();
     if (now.tracks.size() != tracks || now.layout->track_bytes != track_bytes ||
         handed_over_.exchange(true)) {
       return std::nullopt;

@@ -159,10 +159,10 @@ absl::StatusOr<Durable> ModelCheckpoints::Save(const SavedRun* pinned) {
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindToSave(shared_.registry, name_));
   const Stopwatch time;
   NoteIfLost();
-  ModelFolder& folder = folder_;
-  absl::StatusOr<Written> written = CatchBadAlloc([&] { return Write(folder, *model, pinned); });
+  absl::StatusOr<Written> written =
+      CatchBadAlloc([&, folder = &folder_] { return Write(*folder, *model, pinned); });
   shared_.registry.RequestTending();
-  const absl::Status status = written.status();
+  absl::Status status = written.status();
   // The daemon is stopping, or the model is being replaced. Neither is the disk's fault.
   if (absl::IsCancelled(status) || absl::IsAborted(status)) return status;
 
@@ -214,10 +214,9 @@ absl::Status ModelCheckpoints::Delete(bool checkpoints) {
   const MutexLock disk(disk_);
   absl::Status deleted = shared_.registry.Delete(name_);
   StartAfresh();
-  ModelFolder& folder = folder_;
+  const auto erase = [folder = &folder_] { return folder->Erase(); };
   const absl::StatusOr<bool> found =
-      checkpoints ? shared_.archiver.Of(name_)->Erase([&] { return folder.Erase(); })
-                  : folder.MarkDeleted();
+      checkpoints ? shared_.archiver.Of(name_)->Erase(erase) : folder_.MarkDeleted();
   if (found.ok()) return *found ? absl::OkStatus() : deleted;
   return absl::InternalError(absl::StrCat("it is not served now, but the next start may restore ",
                                           "it: ", found.status().message()));

@@ -9,9 +9,9 @@
 #include <cstdlib>
 #include <fstream>
 #include <functional>
+#include <future>
 #include <list>
 #include <optional>
-#include <semaphore>
 #include <string>
 #include <thread>
 #include <vector>
@@ -42,7 +42,7 @@ class Visitor {
           id_ = gettid();
           const ShadowGate::Turn turn(gate, caller);
           inside_ = true;
-          may_leave_.acquire();
+          may_leave_.wait();
           inside_ = false;
         }) {
     Await("a visitor came to the gate", [&] { return id_ != 0 && IsAsleep(); });
@@ -54,7 +54,7 @@ class Visitor {
   void Leave() {
     if (!thread_.joinable()) return;
     Await("a visitor got in", [&] { return inside(); });
-    may_leave_.release();
+    leave_.set_value();
     thread_.join();
   }
 
@@ -67,7 +67,8 @@ class Visitor {
 
   std::atomic<pid_t> id_ = 0;
   std::atomic<bool> inside_ = false;
-  std::binary_semaphore may_leave_{0};
+  std::promise<void> leave_;
+  const std::future<void> may_leave_ = leave_.get_future();
   std::thread thread_;
 };
 
