@@ -26,7 +26,8 @@ add_library(ema_client INTERFACE)
 target_link_libraries(ema_client INTERFACE ema_client_files ema_client_tracker)
 add_library(ema_sidecar::client ALIAS ema_client)
 
-ema_library(ema_cli_display FOLDERS cli/display PUBLIC ema_client)
+ema_library(ema_cli_display FOLDERS cli/display
+  PUBLIC ema_client PRIVATE nlohmann_json::nlohmann_json)
 ema_library(ema_cli FOLDERS cli cli/doctor PUBLIC ema_cli_display PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(emactl cli/main/emactl.cc)
