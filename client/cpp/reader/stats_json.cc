@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "common/protocol/stats_fields.h"
 #include "ema/client.h"
 
 namespace ema {
@@ -7,11 +8,15 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-Json ToJson(const TrackStats& track) {
-  return {{"name", track.name},       {"schedule", track.schedule},   {"step", track.step},
-          {"decay", track.decay},     {"half_life", track.half_life}, {"applied", track.applied},
-          {"skipped", track.skipped}, {"distance", track.distance},   {"bytes", track.bytes}};
-}
+// Adds fields to an object.
+struct Writer {
+  void operator()(const char* name, const auto& value) const { json[name] = value; }
+  void operator()(const char* name, std::optional<int64_t> value) const {
+    json[name] = value ? Json(*value) : Json();
+  }
+
+  Json& json;
+};
 
 Json ToJson(const ShardStats& shard) {
   return {{"rank", shard.rank},
@@ -24,46 +29,20 @@ Json ToJson(const ShardStats& shard) {
 }
 
 Json ToJson(const ModelStats& model) {
-  Json shards = Json::array();
-  for (const ShardStats& shard : model.shards) shards.push_back(ToJson(shard));
-  Json tracks = Json::array();
-  for (const TrackStats& track : model.tracks) tracks.push_back(ToJson(track));
-  return {{"name", model.name},
-          {"run_id", model.run_id},
-          {"state", RunStateName(model.state)},
-          {"step", model.step},
-          {"tensors", model.tensors},
-          {"applied", model.applied},
-          {"repeated", model.repeated},
-          {"skipped", model.skipped},
-          {"rejected", model.rejected},
-          {"revoked", model.revoked},
-          {"disturbed", model.disturbed},
-          {"last_update_seconds", model.last_update_seconds},
-          {"total_update_seconds", model.total_update_seconds},
-          {"trainer_wait_seconds", model.trainer_wait_seconds},
-          {"trainer_stall_seconds", model.trainer_stall_seconds},
-          {"bytes_held", model.bytes_held},
-          {"reader_bytes", model.reader_bytes},
-          {"transport", model.transport},
-          {"capture", model.capture},
-          {"device", model.device},
-          {"shadow_dtype", std::string(DtypeName(model.shadow_dtype))},
-          {"durable_step", model.durable_step ? Json(*model.durable_step) : Json()},
-          {"checkpoints", model.checkpoints},
-          {"checkpoint_failures", model.checkpoint_failures},
-          {"checkpoint_error", model.checkpoint_error},
-          {"last_checkpoint_seconds", model.last_checkpoint_seconds},
-          {"archived_steps", model.archived_steps},
-          {"archive_bytes", model.archive_bytes},
-          {"archive_missed", model.archive_missed},
-          {"archive_error", model.archive_error},
-          {"answered_step", model.answered_step},
-          {"last_push_bytes", model.last_push_bytes},
-          {"shards", shards},
-          {"late_ranks", model.late_ranks},
-          {"missing_ranks", model.missing_ranks},
-          {"tracks", tracks}};
+  Json json;
+  EachModelStat(model, Writer{json});
+  json.update({{"state", RunStateName(model.state)},
+               {"shadow_dtype", std::string(DtypeName(model.shadow_dtype))},
+               {"archived_steps", model.archived_steps},
+               {"shards", Json::array()},
+               {"late_ranks", model.late_ranks},
+               {"missing_ranks", model.missing_ranks},
+               {"tracks", Json::array()}});
+  for (const ShardStats& shard : model.shards) json["shards"].push_back(ToJson(shard));
+  for (const TrackStats& track : model.tracks) {
+    EachTrackStat(track, Writer{json["tracks"].emplace_back()});
+  }
+  return json;
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ namespace ema::python {
 // Every method, and destruction, needs the GIL.
 class Census {
  public:
-  // `scan` is an ema_sidecar._weights.Scan.
+  // `scan` is an ema_sidecar._torch._weights.Scan.
   explicit Census(nb::handle scan);
 
   // Whether every container has the same members, every tensor lies where and how it did, and no

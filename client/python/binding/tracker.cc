@@ -1,4 +1,4 @@
-// The tracker, as ema_sidecar/_tracker.py uses it.
+// The tracker, as ema_sidecar/_tracking/ uses it.
 
 #include "ema/tracker.h"
 
@@ -16,7 +16,7 @@
 namespace ema::python {
 namespace {
 
-// Calls the methods of an ema_sidecar._weights.Weights.
+// Calls the methods of an ema_sidecar._torch._weights.Weights.
 class PythonSource final : public WeightSource {
  public:
   explicit PythonSource(nb::object weights) : weights_(std::move(weights)) {}

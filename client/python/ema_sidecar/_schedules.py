@@ -165,13 +165,16 @@ class PostHoc(Mapping[str, Schedule]):
     """`PowerFunction` tracks that the daemon archives, so that any width can be had afterwards.
 
     It is a mapping of tracks, which are named as in ``"0.05"``. So it goes beside others as
-    ``{"classic": Constant(0.999), **PostHoc()}``.
+    ``{"classic": Constant(0.999), **PostHoc()}``. It needs a daemon with a state folder.
 
     Attributes:
         sigma_rels: The widths of the tracks.
-        archive_every: The steps between two entries of the archive.
-        archive_dtype: A tensor that does not fit it keeps the shadow's dtype.
+        archive_every: The steps between two entries of the archive. An entry is made at the first
+            update at or after each multiple.
+        archive_dtype: A float dtype, no wider than the shadow's. A tensor that would overflow it, or
+            is subnormal throughout, keeps the shadow's.
         archive_budget: Bytes, or a text such as ``"50GiB"``. Entries are thinned to stay within it.
+            The newest always stays, and shards get equal shares.
         start: As in `Schedule`, and so is ``every``.
     """
 

@@ -1,6 +1,7 @@
 #include "common/protocol/wire/wire.h"
 
 #include "common/base/status.h"
+#include "common/protocol/stats_fields.h"
 #include "common/schedule/curves.h"
 
 namespace ema {
@@ -19,31 +20,49 @@ absl::StatusOr<Enum> KnownValue(absl::string_view kind, int value, int largest) 
 using Field = google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-void Set(Message& out, const Field* field, double value) {
-  out.GetReflection()->SetDouble(&out, field, value);
-}
-void Set(Message& out, const Field* field, int64_t value) {
-  out.GetReflection()->SetInt64(&out, field, value);
-}
-void Set(Message& out, const Field* field, bool value) {
-  out.GetReflection()->SetBool(&out, field, value);
-}
-void Set(Message& out, const Field* field, std::optional<double> value) {
-  if (value) Set(out, field, *value);
-}
+// Sets the fields of a message by their names.
+struct Writer {
+  template <class T>
+  void operator()(const char* name, const T& value) const {
+    const auto& fields = *out.GetReflection();
+    const Field* field = out.GetDescriptor()->FindFieldByName(name);
+    if constexpr (std::is_same_v<T, double>) {
+      fields.SetDouble(&out, field, value);
+    } else if constexpr (std::is_same_v<T, int64_t>) {
+      fields.SetInt64(&out, field, value);
+    } else if constexpr (std::is_same_v<T, bool>) {
+      fields.SetBool(&out, field, value);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      fields.SetString(&out, field, value);
+    } else if (value.has_value()) {
+      (*this)(name, *value);
+    }
+  }
 
-void Get(const Message& in, const Field* field, double& value) {
-  value = in.GetReflection()->GetDouble(in, field);
-}
-void Get(const Message& in, const Field* field, int64_t& value) {
-  value = in.GetReflection()->GetInt64(in, field);
-}
-void Get(const Message& in, const Field* field, bool& value) {
-  value = in.GetReflection()->GetBool(in, field);
-}
-void Get(const Message& in, const Field* field, std::optional<double>& value) {
-  if (in.GetReflection()->HasField(in, field)) Get(in, field, value.emplace());
-}
+  Message& out;
+};
+
+// Gets them.
+struct Reader {
+  template <class T>
+  void operator()(const char* name, T& value) const {
+    const auto& fields = *in.GetReflection();
+    const Field* field = in.GetDescriptor()->FindFieldByName(name);
+    if constexpr (std::is_same_v<T, double>) {
+      value = fields.GetDouble(in, field);
+    } else if constexpr (std::is_same_v<T, int64_t>) {
+      value = fields.GetInt64(in, field);
+    } else if constexpr (std::is_same_v<T, bool>) {
+      value = fields.GetBool(in, field);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      value = fields.GetString(in, field);
+    } else if (fields.HasField(in, field)) {
+      (*this)(name, value.emplace());
+    }
+  }
+
+  const Message& in;
+};
 
 const google::protobuf::OneofDescriptor& CurveFields() {
   return *v1::Schedule::descriptor()->FindOneofByName("curve");
@@ -53,10 +72,8 @@ void Fill(Curve curve, v1::Schedule& schedule) {
   for (int i = 0; i < CurveFields().field_count(); ++i) {
     const Field* field = CurveFields().field(i);
     if (field->message_type()->name() != NameOf(curve)) continue;
-    Message& out = *v1::Schedule::GetReflection()->MutableMessage(&schedule, field);
-    EachParameter(curve, [&](const Parameter& parameter, const auto& value) {
-      Set(out, out.GetDescriptor()->FindFieldByName(parameter.name), value);
-    });
+    const Writer write{*v1::Schedule::GetReflection()->MutableMessage(&schedule, field)};
+    EachParameter(curve, [&](const Parameter& one, const auto& value) { write(one.name, value); });
   }
 }
 
@@ -66,10 +83,8 @@ std::optional<Curve> CurveFromWire(const v1::Schedule& schedule) {
   std::optional<Curve> curve =
       field == nullptr ? std::nullopt : CurveNamed(field->message_type()->name());
   if (!curve) return std::nullopt;
-  const Message& in = reflection.GetMessage(schedule, field);
-  EachParameter(*curve, [&](const Parameter& parameter, auto& value) {
-    Get(in, in.GetDescriptor()->FindFieldByName(parameter.name), value);
-  });
+  const Reader read{reflection.GetMessage(schedule, field)};
+  EachParameter(*curve, [&](const Parameter& one, auto& value) { read(one.name, value); });
   return curve;
 }
 
@@ -117,53 +132,14 @@ v1::TrackProgress ToWire(const TrackProgress& progress) {
 
 v1::ModelStats ToWire(const ModelStats& stats) {
   v1::ModelStats message;
-  message.set_name(stats.name);
-  message.set_run_id(stats.run_id);
+  EachModelStat(stats, Writer{message});
   message.set_state(ToWire(stats.state));
-  message.set_step(stats.step);
-  message.set_tensors(stats.tensors);
-  message.set_applied(stats.applied);
-  message.set_repeated(stats.repeated);
-  message.set_skipped(stats.skipped);
-  message.set_rejected(stats.rejected);
-  message.set_revoked(stats.revoked);
-  message.set_disturbed(stats.disturbed);
-  message.set_last_update_seconds(stats.last_update_seconds);
-  message.set_total_update_seconds(stats.total_update_seconds);
-  message.set_trainer_wait_seconds(stats.trainer_wait_seconds);
-  message.set_trainer_stall_seconds(stats.trainer_stall_seconds);
-  message.set_bytes_held(stats.bytes_held);
-  message.set_reader_bytes(stats.reader_bytes);
-  message.set_transport(stats.transport);
-  message.set_capture(stats.capture);
-  message.set_device(stats.device);
   message.set_shadow_dtype(ToWire(stats.shadow_dtype));
-  if (stats.durable_step) message.set_durable_step(*stats.durable_step);
-  message.set_checkpoints(stats.checkpoints);
-  message.set_checkpoint_failures(stats.checkpoint_failures);
-  message.set_checkpoint_error(stats.checkpoint_error);
-  message.set_last_checkpoint_seconds(stats.last_checkpoint_seconds);
-  message.set_last_push_bytes(stats.last_push_bytes);
-  message.set_answered_step(stats.answered_step);
   message.set_since(stats.since);
   message.set_awaits_trainer(stats.awaits_trainer);
   message.set_transient(stats.transient);
   message.mutable_archived_steps()->Add(stats.archived_steps.begin(), stats.archived_steps.end());
-  message.set_archive_bytes(stats.archive_bytes);
-  message.set_archive_missed(stats.archive_missed);
-  message.set_archive_error(stats.archive_error);
-  for (const TrackStats& track : stats.tracks) {
-    v1::TrackStats& out = *message.add_tracks();
-    out.set_name(track.name);
-    out.set_schedule(track.schedule);
-    out.set_step(track.step);
-    out.set_decay(track.decay);
-    out.set_half_life(track.half_life);
-    out.set_applied(track.applied);
-    out.set_skipped(track.skipped);
-    out.set_distance(track.distance);
-    out.set_bytes(track.bytes);
-  }
+  for (const TrackStats& track : stats.tracks) EachTrackStat(track, Writer{*message.add_tracks()});
   return message;
 }
 
@@ -227,45 +203,16 @@ TrackProgress FromWire(const v1::TrackProgress& message) {
 
 absl::StatusOr<ModelStats> FromWire(const v1::ModelStats& message) {
   ModelStats stats{
-      .name = message.name(),
-      .run_id = message.run_id(),
-      .step = message.step(),
-      .tensors = message.tensors(),
-      .applied = message.applied(),
-      .repeated = message.repeated(),
-      .skipped = message.skipped(),
-      .rejected = message.rejected(),
-      .revoked = message.revoked(),
-      .disturbed = message.disturbed(),
-      .last_update_seconds = message.last_update_seconds(),
-      .total_update_seconds = message.total_update_seconds(),
-      .trainer_wait_seconds = message.trainer_wait_seconds(),
-      .bytes_held = message.bytes_held(),
-      .reader_bytes = message.reader_bytes(),
-      .transport = message.transport(),
-      .capture = message.capture(),
-      .device = message.device(),
-      .checkpoints = message.checkpoints(),
-      .checkpoint_failures = message.checkpoint_failures(),
-      .checkpoint_error = message.checkpoint_error(),
-      .last_checkpoint_seconds = message.last_checkpoint_seconds(),
-      .last_push_bytes = message.last_push_bytes(),
-      .answered_step = message.answered_step(),
       .since = message.since(),
       .awaits_trainer = message.awaits_trainer(),
       .transient = message.transient(),
-      .archived_steps = {message.archived_steps().begin(), message.archived_steps().end()},
-      .archive_bytes = message.archive_bytes(),
-      .archive_missed = message.archive_missed(),
-      .archive_error = message.archive_error(),
-      .trainer_stall_seconds = StallSeconds(message)};
-  if (message.has_durable_step()) stats.durable_step = message.durable_step();
+      .archived_steps = {message.archived_steps().begin(), message.archived_steps().end()}};
+  EachModelStat(stats, Reader{message});
+  stats.trainer_stall_seconds = StallSeconds(message);
   EMA_ASSIGN_OR_RETURN(stats.state, FromWire(message.state()));
   EMA_ASSIGN_OR_RETURN(stats.shadow_dtype, FromWire(message.shadow_dtype()));
   for (const v1::TrackStats& track : message.tracks()) {
-    stats.tracks.push_back({track.name(), track.schedule(), track.step(), track.decay(),
-                            track.half_life(), track.applied(), track.skipped(), track.distance(),
-                            track.bytes()});
+    EachTrackStat(stats.tracks.emplace_back(), Reader{track});
   }
   return stats;
 }
