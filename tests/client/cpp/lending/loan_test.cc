@@ -4,10 +4,13 @@
 
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <barrier>
 #include <future>
 #include <map>
 #include <thread>
+
+#include "common/base/stopwatch.h"
 
 namespace ema {
 namespace {
@@ -47,23 +50,32 @@ class LoanTest : public testing::Test {
   // Starts both at once on each of many new loans, and calls `check` when both have returned.
   void Race(const std::function<void(const Loan&)>& one,
             const std::function<void(const Loan&)>& other,
-            const std::function<void(const Loan&)>& check) const {
+            const std::function<void(const Loan&)>& check,
+            Reader reader = Reader::kSideStream) const {
     std::optional<Loan> loan;
     std::barrier both(2);
+    // A barrier wakes its threads microseconds apart, and the races are nanoseconds wide.
+    std::atomic<int> ready = 0;
+    const auto start = [&](int round, int delay) {
+      both.arrive_and_wait();
+      ++ready;
+      for (const Stopwatch spin; ready < 2 * (round + 1) && spin.Seconds() < 50e-6;) {
+      }
+      for (std::atomic<int> left = delay; left > 0;) --left;
+    };
     const std::jthread second([&] {
       for (int i = 0; i < kRaces; ++i) {
-        both.arrive_and_wait();
+        start(i, i % 16);
         other(*loan);
         both.arrive_and_wait();
       }
     });
     for (int i = 0; i < kRaces; ++i) {
-      loan.emplace(slot_, kTicket, Reader::kSideStream);
-      both.arrive_and_wait();
-      if (i % 2 == 0) std::this_thread::yield();  // With one core, this gives both orders.
+      loan.emplace(slot_, kTicket, reader);
+      start(i, i / 16 % 16);
       one(*loan);
       both.arrive_and_wait();
-      check(*loan);
+      if (!HasFailure()) check(*loan);
     }
   }
 
@@ -208,18 +220,13 @@ TEST_F(LoanTest, ALoanThatIsRevokedInsteadOfConfirmedIsNeverCommitted) {
 TEST_F(LoanTest, OfARevokeAndTheDaemonsCommitJustOneWinsAndBothKnowWhich) {
   bool revoked = false;
   bool committed = false;
-  int round = 0;
-  Race(
-      [&](const Loan& loan) {
-        loan.Confirm();
-        if (++round % 3 == 0) std::this_thread::yield();
-        revoked = loan.Revoke();
-      },
-      [&](const Loan& /*loan*/) { committed = PlayDaemon(); },
-      [&](const Loan& loan) {
-        ASSERT_NE(revoked, committed);
-        ASSERT_EQ(loan.is_committed(), committed);
-      });
+  Race([&](const Loan& loan) { revoked = loan.Revoke(); },
+       [&](const Loan& /*loan*/) { committed = word_.Advance(kConfirmed, kCommitted); },
+       [&](const Loan& loan) {
+         ASSERT_NE(revoked, committed);
+         ASSERT_EQ(loan.is_committed(), committed);
+       },
+       Reader::kNobody);
 }
 
 }  // namespace
