@@ -17,8 +17,8 @@ absl::Status Named(const absl::Status& status, const std::string& name) {
   return Has(status, kAboutModel) ? status : AboutModel(status, name);
 }
 
-const absl::Status& StatusOf(const absl::Status& status) { return status; }
-const absl::Status& StatusOf(const auto& result) { return result.status(); }
+absl::Status StatusOf(const absl::Status& status) { return status; }
+absl::Status StatusOf(const auto& result) { return result.status(); }
 
 // Lets one call at a time through to the tracker, and none after a close or a fork.
 class GuardedTracker final : public Tracker {

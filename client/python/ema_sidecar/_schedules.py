@@ -171,8 +171,8 @@ class PostHoc(Mapping[str, Schedule]):
         sigma_rels: The widths of the tracks.
         archive_every: The steps between two entries of the archive. An entry is made at the first
             update at or after each multiple.
-        archive_dtype: A float dtype, no wider than the shadow's. A tensor that would overflow it, or
-            is subnormal throughout, keeps the shadow's.
+        archive_dtype: A float dtype, no wider than the shadow's. A tensor that would overflow it,
+            or is subnormal throughout, keeps the shadow's.
         archive_budget: Bytes, or a text such as ``"50GiB"``. Entries are thinned to stay within it.
             The newest always stays, and shards get equal shares.
         start: As in `Schedule`, and so is ``every``.
