@@ -10,7 +10,6 @@
 #include "client/cli/parse_schedule.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
-#include "common/base/units.h"
 #include "common/tensor/shards.h"
 
 namespace ema::cli {

@@ -1,7 +1,6 @@
 #include "common/tensor/shards.h"
 
 #include <algorithm>
-#include <numeric>
 #include <tuple>
 #include <unordered_map>
 

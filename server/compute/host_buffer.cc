@@ -5,7 +5,6 @@
 #include "server/compute/host_buffer.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <atomic>

@@ -1,6 +1,5 @@
 #include "server/compute/memory_budget.h"
 
-#include <algorithm>
 #include <utility>
 #include <vector>
 

@@ -2,7 +2,6 @@
 // exception between any two of its own instructions, those of a `finally` or an `__exit__` too.
 
 #include <exception>
-#include <utility>
 
 #include "client/python/binding/boundary.h"
 

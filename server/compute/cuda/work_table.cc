@@ -1,7 +1,5 @@
 #include "server/compute/cuda/work_table.h"
 
-#include <utility>
-
 namespace ema {
 namespace {
 

@@ -1,6 +1,5 @@
 #include "server/core/shadow/placement.h"
 
-#include <utility>
 #include <vector>
 
 #include "common/base/status.h"

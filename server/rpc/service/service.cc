@@ -25,7 +25,6 @@
 #include "common/base/text.h"
 #include "common/os/process_limits.h"
 #include "common/protocol/wire/grpc_status.h"
-#include "common/protocol/wire/wire.h"
 #include "ema/v1/service.grpc.pb.h"
 #include "server/log/log.h"
 #include "server/rpc/handlers/handlers.h"
