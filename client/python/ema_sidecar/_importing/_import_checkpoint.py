@@ -67,7 +67,8 @@ def import_checkpoint(
         bare = {_native.bare_name(name) for name in entries}
         place = _arguments.optional_text("key", key)
         saved = find_average(checkpoint, place, lambda name: _native.bare_name(name) in bare)
-        values, rules = _values(_named(saved, source, entries), saved, entries, core)
+        named = _named(saved, source, entries)
+        values, rules = _values(named, saved, entries, core) if core.leads else ({}, {})
         core.load_averages(_step(saved, step), values, rules)
 
 

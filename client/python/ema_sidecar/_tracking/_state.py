@@ -135,6 +135,9 @@ def load_averages(
     shadow_dtype: torch.dtype,
 ) -> None:
     """Starts each of `tracks` from averages that were made elsewhere."""
+    if isinstance(tracker, Following):
+        tracker.step, tracker.samples = step, 0  # Its leader sends them.
+        return
     alive: list[torch.Tensor] = []
     track = {"schedule": "", "step": step, "samples": 0, "samples_at_start": 0, "tensors": tensors}
     saved = _read_track("", track, rules, shadow_dtype, alive, {})[1:]

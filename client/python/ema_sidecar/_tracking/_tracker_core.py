@@ -40,6 +40,7 @@ class TrackerCore:
     at whoever called the owner's method.
 
     Attributes:
+        leads: Whether this rank pushes. Otherwise another pushes the same weights for it.
         swaps: Those of the model that are under way. Meanwhile a push is refused.
     """
 
@@ -76,7 +77,7 @@ class TrackerCore:
             with contextlib.suppress(Error):
                 old.wait()
         self._seat = seat = ranks.take_seat(client, name, schedules, weights)
-        self._leads = seat is None or seat.leads
+        self.leads = seat is None or seat.leads
         self._open(client, options)
         self._resumed_at = seat.furthest_step() if seat and resumes else 0
         # The old one is closed only now, so that a mistake in the arguments costs nothing.
@@ -152,7 +153,7 @@ class TrackerCore:
         """Returns the names of the tensors that have changed, in the rank that pushes."""
         with self._announcing():
             names = self._call(self._native.refresh)
-        if not self._leads:
+        if not self.leads:
             self.weights.scan()
         return names
 
@@ -226,7 +227,7 @@ class TrackerCore:
 
     def _open(self, client: Client, options: _native.TrackerOptions) -> None:
         self._native: _state.AnyTracker
-        if (seat := self._seat) is not None and not self._leads:
+        if (seat := self._seat) is not None and not self.leads:
             self.weights.scan()
             self._native = Following(seat, client, self._everys)
             return
@@ -243,7 +244,7 @@ class TrackerCore:
 
     def _announcing(self) -> contextlib.AbstractContextManager[None]:
         """For what begins a run, which the ranks that follow this one wait for."""
-        if self._seat is None or not self._leads:
+        if self._seat is None or not self.leads:
             return contextlib.nullcontext()
         return self._seat.announcing(lambda: describe(cast(_native.Tracker, self._native)))
 

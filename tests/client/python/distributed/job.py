@@ -129,6 +129,16 @@ def ddp():
         assert (stats.state, stats.applied, stats.repeated, stats.shards) == ("finished", 3, 0, [])
 
 
+def ddp_import():
+    run = Run("ddp_import", nn.parallel.DistributedDataParallel(Net()))
+    saved = Net(seed=7).state_dict() | {"last.bias": run.whole["last.bias"]}  # That is frozen.
+    torch.save(saved, FOLDER / f"ema-{RANK}.pt")
+    es.import_checkpoint(FOLDER / f"ema-{RANK}.pt", run.tracker, step=40)
+    assert run.tracker.step == 40
+    run.oracle.values, run.oracle.step = Oracle(saved, SCHEDULE).values, 40
+    run.check().train(2).check().finish()
+
+
 def fsdp2():
     run = Run("fsdp2", fully_sharded(Net())).train(5).check()
     with torch.no_grad():

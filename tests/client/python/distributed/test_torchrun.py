@@ -33,7 +33,8 @@ def torchrun(name, tmp_path):
 def test_two_ranks_on_one_daemon_and_then_three_on_two_from_their_checkpoint(
     torchrun, daemon, tcp_daemon
 ):
-    torchrun(2, [daemon], "ddp", "fsdp2", "tp", "refusals", "second_thoughts", "failures")
+    scenarios = "ddp", "ddp_import", "fsdp2", "tp", "refusals", "second_thoughts", "failures"
+    torchrun(2, [daemon], *scenarios)
     torchrun(3, [daemon, tcp_daemon], "resume_from_two", "fsdp2")
 
 
