@@ -29,17 +29,17 @@ void FollowSteps(const std::vector<Record>& records) {
     tensors.push_back({{std::exchange(next, next + kElements * size), size}, kElements});
   }
   DeltaEncoder encoder;
-  std::vector<std::byte> mirror;
+  std::vector<std::byte> delta_base;
   for (const Record& record : records) {
     std::ranges::copy(std::as_bytes(std::span(record.bytes)), weights.begin() + 3 * record.kind);
-    if (!encoder.Absorb(tensors)) mirror.resize(encoder.flat().size());
+    if (!encoder.Absorb(tensors)) delta_base.resize(encoder.flat().size());
     for (const Patch& patch : encoder.Changes()) {
-      Require(ValidatePatch(patch, mirror.size()).ok(), "its own patches are valid");
-      ApplyPatch(patch, mirror.data());
+      Require(ValidatePatch(patch, delta_base.size()).ok(), "its own patches are valid");
+      ApplyPatch(patch, delta_base.data());
     }
     DeltaEncoder fresh;
     fresh.Absorb(tensors);
-    Require(std::ranges::equal(mirror, fresh.flat()), "the mirror has the weights");
+    Require(std::ranges::equal(delta_base, fresh.flat()), "the delta_base has the weights");
   }
 }
 

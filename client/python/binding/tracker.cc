@@ -93,7 +93,7 @@ class PythonSource final : public WeightSource {
   absl::StatusOr<std::shared_ptr<const void>> Hold(const std::vector<size_t>& indices) override {
     PyObject* storages = nullptr;
     EMA_RETURN_IF_ERROR(
-        InPython([&] { storages = weights_.attr("hold")(indices).release().ptr(); }));
+        InPython([&] { storages = weights_.attr("keep_allocated")(indices).release().ptr(); }));
     return std::shared_ptr<PyObject>(storages, [](PyObject* held) {
       if (Py_IsInitialized() == 0) return;
       const nb::gil_scoped_acquire acquired;

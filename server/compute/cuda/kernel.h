@@ -224,7 +224,7 @@ EMA_DEVICE double BlendOneByOne(const Args& args, const Share& share, const Trac
 }
 
 template <class S, class T, class Reduce, class Share>
-EMA_DEVICE void AverageIntoTracks(const Args& args, const Share& share, int slot) {
+EMA_DEVICE void AverageIntoTracks(const Args& args, const Share& share, int sum_part) {
   Scalars<T, Share> given;
   given.LoadInput(args, share);
   Scalars<S, Share> weights;
@@ -249,12 +249,13 @@ EMA_DEVICE void AverageIntoTracks(const Args& args, const Share& share, int slot
       left |= uint64_t{1} << t;
       squares = 0;
     }
-    Reduce::AddTogether(args.sums + t * kSumSlots + slot, squares);
+    Reduce::AddTogether(args.sums + t * kSumParts + sum_part, squares);
   }
   EMA_NO_UNROLL
   for (uint32_t t = 0; left != 0; ++t, left >>= 1) {
     if ((left & 1) == 0) continue;
-    Reduce::Add(args.sums + t * kSumSlots + slot, BlendOneByOne<S, T>(args, share, args.tracks[t]));
+    Reduce::Add(args.sums + t * kSumParts + sum_part,
+                BlendOneByOne<S, T>(args, share, args.tracks[t]));
   }
 }
 
@@ -280,7 +281,7 @@ EMA_DEVICE void BlendThread(const Args& args, int64_t number, int thread) {
     using T = decltype(type);
     if (tile.segment.action != Action::kAverage) return CopyToTracks<T>(args, tile, thread);
     ForShares<T, S>(tile, thread, [&](const auto& share) {
-      AverageIntoTracks<S, T, Reduce>(args, share, static_cast<int>(number % kSumSlots));
+      AverageIntoTracks<S, T, Reduce>(args, share, static_cast<int>(number % kSumParts));
     });
   });
 }

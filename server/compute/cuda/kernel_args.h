@@ -22,7 +22,7 @@ inline constexpr int64_t kStretchTiles = 64;
 inline constexpr int64_t kWidestLoad = 16;
 
 // A track's sum is spread over this many addresses, so that atomic adds do not queue.
-inline constexpr int kSumSlots = 256;
+inline constexpr int kSumParts = 256;
 inline constexpr uint32_t kNoFault = UINT32_MAX;
 
 // What is only copied passes as the type of its size.
@@ -63,7 +63,7 @@ struct Args {
   const Track* tracks;
   uint32_t track_count;
   uint32_t* fault;  // The first segment with a value that is not finite, or that overflows.
-  double* sums;     // For each track, kSumSlots parts of the sum of (weights - old average)^2.
+  double* sums;     // For each track, kSumParts parts of the sum of (weights - old average)^2.
 };
 
 // Their names in kernel.cu.

@@ -10,11 +10,11 @@
 namespace ema {
 namespace {
 
-using gpu_kernel::kSumSlots;
+using gpu_kernel::kSumParts;
 
 static_assert(kMaxTracks <= 64, "the blend kernel keeps a bit for each track");
 
-constexpr int64_t kResultBytes = (kMaxTracks * kSumSlots + 1) * sizeof(double);
+constexpr int64_t kResultBytes = (kMaxTracks * kSumParts + 1) * sizeof(double);
 
 // Appends `items` to what will be copied to the GPU, and returns their offset.
 template <class T>
@@ -66,7 +66,7 @@ absl::StatusOr<Launcher::Outcome> Launcher::Run(std::initializer_list<void*> ker
 
   // The sums and the fault come first, and are read back together.
   uint32_t fault = gpu_kernel::kNoFault;
-  std::vector<std::byte> image(tracks.size() * kSumSlots * sizeof(double));
+  std::vector<std::byte> image(tracks.size() * kSumParts * sizeof(double));
   const int64_t fault_at = Append<uint32_t>(image, {&fault, 1});
   const int64_t tracks_at = Append(image, tracks);
   const int64_t segments_at = Append<gpu_kernel::Segment>(image, table.segments);
@@ -90,11 +90,11 @@ absl::StatusOr<Launcher::Outcome> Launcher::Run(std::initializer_list<void*> ker
   EMA_RETURN_IF_ERROR(ToHost(results_.data(), base, fault_at + sizeof(fault)));
   EMA_RETURN_IF_ERROR(Wait());
 
-  const auto* slots = reinterpret_cast<const double*>(results_.data());
+  const auto* parts = reinterpret_cast<const double*>(results_.data());
   std::memcpy(&fault, results_.data() + fault_at, sizeof(fault));
   if (fault != gpu_kernel::kNoFault) outcome.fault = table.tags.at(fault);
   for (size_t i = 0; i < tracks.size(); ++i) {
-    outcome.sums[i] = std::accumulate(&slots[i * kSumSlots], &slots[(i + 1) * kSumSlots], 0.0);
+    outcome.sums[i] = std::accumulate(&parts[i * kSumParts], &parts[(i + 1) * kSumParts], 0.0);
   }
   return outcome;
 }

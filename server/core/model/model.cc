@@ -10,7 +10,7 @@ Model::Model(const Placement& placement, const Registration& registration, Versi
              TrainerOrder& order, std::function<void()> on_change)
     : shadow_(Shadow::Create(placement, std::move(first))),
       run_(registration, *shadow_, order, [this, on_change = std::move(on_change)] {
-        DropMirrorIfOver();
+        DropDeltaBaseIfOver();
         on_change();
       }) {}
 
@@ -36,28 +36,28 @@ absl::StatusOr<PushResult> Model::FinishPush(const PushSpec& push, Update& updat
   return result;
 }
 
-Model::MirrorInUse::MirrorInUse(Model& model) : model_(model) {
+Model::DeltaBaseInUse::DeltaBaseInUse(Model& model) : model_(model) {
   const MutexLock lock(model_.mutex_);
-  mirror_.swap(model_.mirror_);
+  delta_base_.swap(model_.delta_base_);
 }
 
-Model::MirrorInUse::~MirrorInUse() {
+Model::DeltaBaseInUse::~DeltaBaseInUse() {
   const MutexLock lock(model_.mutex_);
-  if (mirror_ && model_.run_.is_training()) model_.mirror_.swap(mirror_);
-  model_.mirror_bytes_ = model_.mirror_ ? std::ssize(model_.mirror_->flat()) : 0;
+  if (delta_base_ && model_.run_.is_training()) model_.delta_base_.swap(delta_base_);
+  model_.delta_base_bytes_ = model_.delta_base_ ? std::ssize(model_.delta_base_->flat()) : 0;
 }
 
-void Model::DropMirrorIfOver() {
+void Model::DropDeltaBaseIfOver() {
   const MutexLock lock(mutex_);
   if (run_.is_training()) return;
-  mirror_.reset();
-  mirror_bytes_ = 0;
+  delta_base_.reset();
+  delta_base_bytes_ = 0;
 }
 
 ModelStats Model::Stats() const {
   ModelStats stats = run_.Stats();
   const MutexLock lock(mutex_);
-  stats.bytes_held += mirror_bytes_;
+  stats.bytes_held += delta_base_bytes_;
   return stats;
 }
 

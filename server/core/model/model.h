@@ -9,7 +9,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "server/core/intake/borrow.h"
-#include "server/core/intake/mirror.h"
+#include "server/core/intake/delta_base.h"
 #include "server/core/pins/pins.h"
 #include "server/core/run/run.h"
 
@@ -19,16 +19,16 @@ namespace ema {
 class Model {
  public:
   // Has the weights that the last delta left, if any, and gives back whatever it then has.
-  class MirrorInUse {
+  class DeltaBaseInUse {
    public:
-    explicit MirrorInUse(Model& model);
-    ~MirrorInUse();
+    explicit DeltaBaseInUse(Model& model);
+    ~DeltaBaseInUse();
 
-    std::unique_ptr<Mirror>& get() { return mirror_; }
+    std::unique_ptr<DeltaBase>& get() { return delta_base_; }
 
    private:
     Model& model_;
-    std::unique_ptr<Mirror> mirror_;
+    std::unique_ptr<DeltaBase> delta_base_;
   };
 
   // `first` is on the placement's device. The last two are as for Run.
@@ -50,15 +50,15 @@ class Model {
   ModelStats Stats() const;
 
  private:
-  // A run that is over needs no mirror.
-  void DropMirrorIfOver();
+  // A run that is over needs no delta base.
+  void DropDeltaBaseIfOver();
 
   const std::unique_ptr<Shadow> shadow_;
   Run run_;
   Pins pins_{*shadow_, run_};
   mutable Mutex mutex_;  // Taken before the run's.
-  std::unique_ptr<Mirror> mirror_ ABSL_GUARDED_BY(mutex_);
-  int64_t mirror_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Also while it is in use.
+  std::unique_ptr<DeltaBase> delta_base_ ABSL_GUARDED_BY(mutex_);
+  int64_t delta_base_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Also while it is in use.
 };
 
 }  // namespace ema

@@ -8,7 +8,7 @@
 namespace ema {
 namespace {
 
-absl::Status Apply(const v1::Changes& changes, Mirror& mirror) {
+absl::Status Apply(const v1::Changes& changes, DeltaBase& delta_base) {
   std::vector<Patch> patches;
   for (const v1::Patch& patch : changes.patches()) {
     patches.push_back({patch.offset(), patch.unit(), patch.data()});
@@ -22,7 +22,7 @@ absl::Status Apply(const v1::Changes& changes, Mirror& mirror) {
                                                         static_cast<size_t>(addition.rows_size())},
                                                        addition.first()});
   }
-  return mirror.Change(patches, additions);
+  return delta_base.Change(patches, additions);
 }
 
 }  // namespace
@@ -30,28 +30,28 @@ absl::Status Apply(const v1::Changes& changes, Mirror& mirror) {
 absl::StatusOr<bool> ReceiveDelta(const Placement& placement, const Version& base,
                                   const std::shared_ptr<const Layout>& layout,
                                   const v1::PushHeader& header, Reader<v1::PushRequest> read,
-                                  std::unique_ptr<Mirror>& mirror) {
+                                  std::unique_ptr<DeltaBase>& delta_base) {
   const bool has_base = header.delta().has_base_step();
   const int64_t base_step = header.delta().base_step();
-  if (!has_base || !mirror || mirror->step != base_step || !mirror->Fits(*layout)) {
+  if (!has_base || !delta_base || delta_base->step != base_step || !delta_base->Fits(*layout)) {
     const bool is_first = base_step == 0 && base.tracks[0].progress.step == 0 &&
                           base.layout->pushed == layout->pushed;
     if (has_base && !is_first) return false;
-    mirror.reset();
-    EMA_ASSIGN_OR_RETURN(mirror, Mirror::Create(*placement.host, layout));
-    if (has_base) EMA_RETURN_IF_ERROR(mirror->TakeFirstWeights(placement, base));
+    delta_base.reset();
+    EMA_ASSIGN_OR_RETURN(delta_base, DeltaBase::Create(*placement.host, layout));
+    if (has_base) EMA_RETURN_IF_ERROR(delta_base->TakeFirstWeights(placement, base));
   }
   std::optional<uint64_t> checksum;
   for (v1::PushRequest message; read(message);) {
     if (checksum || !message.has_changes()) {
       return InvalidError("a delta takes changes alone, and ends with its checksum");
     }
-    EMA_RETURN_IF_ERROR(Apply(message.changes(), *mirror));
+    EMA_RETURN_IF_ERROR(Apply(message.changes(), *delta_base));
     if (message.changes().has_checksum()) checksum = message.changes().checksum();
   }
   if (!checksum) return InvalidError("the delta ended with no checksum");
-  if (*checksum != Checksum(mirror->flat())) return false;
-  mirror->step = header.step();
+  if (*checksum != Checksum(delta_base->flat())) return false;
+  delta_base->step = header.step();
   return true;
 }
 

@@ -55,12 +55,12 @@ absl::StatusOr<PushResult> PushStreamed(CallContext& call, Model& model, PushSpe
 absl::StatusOr<PushResult> PushDelta(Model& model, PushSpec& push, Update& update,
                                      const v1::PushHeader& header, Reader<v1::PushRequest> read) {
   push.delivery.transport = "delta";
-  Model::MirrorInUse mirror(model);
+  Model::DeltaBaseInUse delta_base(model);
   EMA_ASSIGN_OR_RETURN(const bool whole,
                        ReceiveDelta(update.placement(), *update.base(), update.next().layout,
-                                    header, Counting(read, push.delivery), mirror.get()));
+                                    header, Counting(read, push.delivery), delta_base.get()));
   if (!whole) return PushResult{PushOutcome::kNeedsWeights};
-  return model.FinishPush(push, update, mirror.get()->Parts());
+  return model.FinishPush(push, update, delta_base.get()->Parts());
 }
 
 absl::StatusOr<PushResult> PushShared(CallContext& call, Model& model, PushSpec& push,
@@ -120,7 +120,7 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
     // The next delta builds on this one. If that fails, it is the next that asks for the weights.
     const std::shared_ptr<const Version> version = model->shadow().version();
     return ReceiveDelta(model->shadow().placement(), *version, version->layout, header, read,
-                        Model::MirrorInUse(*model).get())
+                        Model::DeltaBaseInUse(*model).get())
         .status();
   }
 

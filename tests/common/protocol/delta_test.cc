@@ -11,7 +11,7 @@
 namespace ema {
 namespace {
 
-// A trainer's weights, and a mirror that sees nothing but patches.
+// A trainer's weights, and a delta base that sees nothing but patches.
 class Link {
  public:
   void Add(int64_t element_size, int64_t elements) {
@@ -41,16 +41,16 @@ class Link {
       while (expected.size() % std::gcd(sizes_[t], 8) != 0) expected.emplace_back();
       expected.insert(expected.end(), tensors_[t].begin(), tensors_[t].end());
     }
-    if (!encoder_.Absorb(streamed) || whole) mirror_.assign(expected.size(), std::byte{0});
+    if (!encoder_.Absorb(streamed) || whole) delta_base_.assign(expected.size(), std::byte{0});
     double bytes = 0;
     for (const Patch& patch : whole ? encoder_.Whole() : encoder_.Changes()) {
-      EXPECT_TRUE(IsOk(ValidatePatch(patch, mirror_.size())));
+      EXPECT_TRUE(IsOk(ValidatePatch(patch, delta_base_.size())));
       EXPECT_LT(std::ssize(patch.data), 2 * kMessageBytes);
-      ApplyPatch(patch, mirror_.data());
+      ApplyPatch(patch, delta_base_.data());
       bytes += static_cast<double>(patch.data.size());
     }
-    EXPECT_TRUE(mirror_ == expected);
-    EXPECT_EQ(Checksum(mirror_), Checksum(encoder_.flat()));
+    EXPECT_TRUE(delta_base_ == expected);
+    EXPECT_EQ(Checksum(delta_base_), Checksum(encoder_.flat()));
     return bytes / static_cast<double>(std::max<size_t>(expected.size(), 1));
   }
 
@@ -59,10 +59,10 @@ class Link {
   std::vector<int64_t> sizes_;
   std::vector<std::vector<std::byte>> tensors_;
   DeltaEncoder encoder_;
-  std::vector<std::byte> mirror_;
+  std::vector<std::byte> delta_base_;
 };
 
-TEST(Delta, TheMirrorHasTheWeightsAfterAnyChangesAndNoDeltaIsLargerThanThey) {
+TEST(Delta, TheDeltaBaseHasTheWeightsAfterAnyChangesAndNoDeltaIsLargerThanThey) {
   for (unsigned seed = 0; seed < 40; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);

@@ -46,7 +46,7 @@ void Run(HostKernel kernel, Args args, int gpu, int64_t tiles) {
   const uint32_t last = args.stretches[stretches];
   if (!Translate(gpu, args.segments, last + 1) || !Translate(gpu, args.tracks, args.track_count) ||
       !Translate(gpu, args.fault, 1) ||
-      !Translate(gpu, args.sums, args.track_count * gpu_kernel::kSumSlots) ||
+      !Translate(gpu, args.sums, args.track_count * gpu_kernel::kSumParts) ||
       !Translate(gpu, args.axes, args.segments[last].first_axis + args.segments[last].axes)) {
     return;
   }

@@ -170,7 +170,7 @@ class Weights:
     def current_stream(self, gpu: int) -> int:
         return _cuda.current_stream(gpu)
 
-    def hold(self, indices: list[int]) -> list[torch.UntypedStorage]:
+    def keep_allocated(self, indices: list[int]) -> list[torch.UntypedStorage]:
         return [self.scanned[index].tensor.untyped_storage() for index in indices]
 
     def plan_move(self, indices: list[int]) -> Move:

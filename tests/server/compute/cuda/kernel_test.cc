@@ -69,7 +69,7 @@ BlendInput Input(const void* data, Dtype dtype, int64_t count, int64_t offset = 
 
 struct Grid {
   void Run(gpu_kernel::HostKernel kernel, int64_t first = 0, int64_t end = -1) {
-    sums.resize(tracks.size() * gpu_kernel::kSumSlots);
+    sums.resize(tracks.size() * gpu_kernel::kSumParts);
     gpu_kernel::RunTiles(kernel,
                          {table.segments.data(), table.stretches.data(), table.axes.data(),
                           tracks.data(), static_cast<uint32_t>(tracks.size()), &fault, sums.data()},
@@ -164,8 +164,8 @@ void CheckAgainstFloat64(Dtype shadow, double tolerance) {
       ASSERT_NEAR(now[i], (1 - kRates[t]) * old[i] + kRates[t] * weights[i], tolerance) << i;
       sum += (weights[i] - old[i]) * (weights[i] - old[i]);
     }
-    const double* slots = &grid.sums[t * gpu_kernel::kSumSlots];
-    EXPECT_NEAR(std::accumulate(slots, slots + gpu_kernel::kSumSlots, 0.0) / sum, 1, 1e-6);
+    const double* parts = &grid.sums[t * gpu_kernel::kSumParts];
+    EXPECT_NEAR(std::accumulate(parts, parts + gpu_kernel::kSumParts, 0.0) / sum, 1, 1e-6);
   }
 }
 

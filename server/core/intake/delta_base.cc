@@ -1,4 +1,4 @@
-#include "server/core/intake/mirror.h"
+#include "server/core/intake/delta_base.h"
 
 #include <algorithm>
 #include <utility>
@@ -7,7 +7,7 @@
 
 namespace ema {
 
-Mirror::Mirror(std::shared_ptr<const Layout> layout)
+DeltaBase::DeltaBase(std::shared_ptr<const Layout> layout)
     : layout_(std::move(layout)), offsets_(layout_->manifest.size()) {
   for (const size_t i : layout_->pushed) {
     const TensorSpec& tensor = layout_->manifest[i];
@@ -16,17 +16,18 @@ Mirror::Mirror(std::shared_ptr<const Layout> layout)
   }
 }
 
-absl::StatusOr<std::unique_ptr<Mirror>> Mirror::Create(HostDevice& host,
-                                                       std::shared_ptr<const Layout> layout) {
-  std::unique_ptr<Mirror> mirror(new Mirror(std::move(layout)));
-  EMA_RETURN_IF_ERROR(WithContext(host.CheckRoom(mirror->bytes_), "cannot keep the weights"));
-  EMA_ASSIGN_OR_RETURN(mirror->memory_, Mapping::Anonymous(std::max<int64_t>(mirror->bytes_, 1)));
-  mirror->memory_.Prefault();
-  mirror->charge_ = host.budget().Charge(mirror->bytes_);
-  return mirror;
+absl::StatusOr<std::unique_ptr<DeltaBase>> DeltaBase::Create(HostDevice& host,
+                                                             std::shared_ptr<const Layout> layout) {
+  std::unique_ptr<DeltaBase> delta_base(new DeltaBase(std::move(layout)));
+  EMA_RETURN_IF_ERROR(WithContext(host.CheckRoom(delta_base->bytes_), "cannot keep the weights"));
+  EMA_ASSIGN_OR_RETURN(delta_base->memory_,
+                       Mapping::Anonymous(std::max<int64_t>(delta_base->bytes_, 1)));
+  delta_base->memory_.Prefault();
+  delta_base->charge_ = host.budget().Charge(delta_base->bytes_);
+  return delta_base;
 }
 
-absl::Status Mirror::TakeFirstWeights(const Placement& placement, const Version& version) {
+absl::Status DeltaBase::TakeFirstWeights(const Placement& placement, const Version& version) {
   std::vector<Conversion> copies;
   for (const size_t i : layout_->pushed) {
     const TensorSpec& tensor = layout_->manifest[i];
@@ -41,8 +42,8 @@ absl::Status Mirror::TakeFirstWeights(const Placement& placement, const Version&
   return absl::OkStatus();
 }
 
-absl::Status Mirror::Change(std::span<const Patch> patches,
-                            std::span<const std::pair<int64_t, Addition>> additions) {
+absl::Status DeltaBase::Change(std::span<const Patch> patches,
+                               std::span<const std::pair<int64_t, Addition>> additions) {
   const Manifest& manifest = layout_->manifest;
   for (const Patch& patch : patches) EMA_RETURN_IF_ERROR(ValidatePatch(patch, bytes_));
   for (const auto& [tensor, addition] : additions) {
@@ -59,7 +60,7 @@ absl::Status Mirror::Change(std::span<const Patch> patches,
   return absl::OkStatus();
 }
 
-std::vector<WeightsPart> Mirror::Parts() const {
+std::vector<WeightsPart> DeltaBase::Parts() const {
   std::vector<WeightsPart> parts;
   parts.reserve(layout_->pushed.size());
   for (const size_t i : layout_->pushed) {

@@ -1,7 +1,7 @@
 // The daemon's copy of a trainer's last weights, which deltas are applied to.
 
-#ifndef EMA_SERVER_CORE_INTAKE_MIRROR_H_
-#define EMA_SERVER_CORE_INTAKE_MIRROR_H_
+#ifndef EMA_SERVER_CORE_INTAKE_DELTA_BASE_H_
+#define EMA_SERVER_CORE_INTAKE_DELTA_BASE_H_
 
 #include <memory>
 #include <optional>
@@ -16,11 +16,11 @@
 namespace ema {
 
 // Flat weights on the host, wherever the shadow is. For one thread.
-class Mirror {
+class DeltaBase {
  public:
   // Zeros, for the tensors that `layout` pushes. As a push's own memory, it may pass the budget.
-  static absl::StatusOr<std::unique_ptr<Mirror>> Create(HostDevice& host,
-                                                        std::shared_ptr<const Layout> layout);
+  static absl::StatusOr<std::unique_ptr<DeltaBase>> Create(HostDevice& host,
+                                                           std::shared_ptr<const Layout> layout);
 
   // Whether `layout` pushes the same tensors.
   bool Fits(const Layout& layout) const { return layout.pushed == layout_->pushed; }
@@ -40,7 +40,7 @@ class Mirror {
   std::optional<int64_t> step;
 
  private:
-  explicit Mirror(std::shared_ptr<const Layout> layout);
+  explicit DeltaBase(std::shared_ptr<const Layout> layout);
 
   std::shared_ptr<const Layout> layout_;
   std::vector<int64_t> offsets_;  // For each tensor of the manifest.
@@ -51,4 +51,4 @@ class Mirror {
 
 }  // namespace ema
 
-#endif  // EMA_SERVER_CORE_INTAKE_MIRROR_H_
+#endif  // EMA_SERVER_CORE_INTAKE_DELTA_BASE_H_
