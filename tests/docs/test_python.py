@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import ema_sidecar as es
 import pages
-from harness import ROOT
+from harness import ROOT, wait_until
 from training import reset_accelerate
 
 pytestmark = [
@@ -84,6 +84,8 @@ def test_the_tutorial_prints_what_it_shows(shell):
         pages.code("docs/tutorial.md", "$ emactl list"),
     ):
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", session, re.MULTILINE):
+            if command == "emactl list":  # The run's spare buffer goes a moment after its end.
+                wait_until(lambda: es.Client().stats("tutorial").bytes_held < 40 << 10)
             assert shell(command) == re.sub("started emad .*\n", "", shown)  # Ours was running.
 
 
