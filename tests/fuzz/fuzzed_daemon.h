@@ -46,7 +46,7 @@ class FuzzedDaemon {
   // Its threads are too slow to start for each input.
   static Registry& SharedRegistry() {
     static Registry* const registry = [] {
-      StartLog(LogLevel::kError);
+      StartLog(LogLevel::kError, LogFormat::kText);
       google::protobuf::SetLogHandler(nullptr);
       return new Registry(*new Devices("cpu", 1, nullptr, kBudgetBytes));
     }();

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <string>
 
+#include "common/protocol/layout.h"
 #include "server/storage/files/manifest.h"
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
