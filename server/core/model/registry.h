@@ -68,6 +68,8 @@ class Registry {
   // A number that rises whenever a model comes, goes, takes a step or changes state.
   uint64_t changes() const;
   void WaitForChange(uint64_t seen, std::chrono::milliseconds time) const;
+  // Raises it, for a change that the registry does not see by itself.
+  void NoteChange();
 
   // Has the background thread look after the models' buffers, until nothing is left to do, and trim
   // the heap. Call it after a snapshot, a checkpoint and the end of a run.
@@ -90,7 +92,6 @@ class Registry {
                                                  const Device& device, int64_t track_bytes);
   // For an imported model: one with the same average, and the tensors and shadow of `trainer`.
   absl::StatusOr<std::shared_ptr<Model>> Successor(Model& imported, const Registration& trainer);
-  void NoteChange();
   // For models that have left `models_`. The caller's copy frees their memory outside the lock.
   void Retire(const Models& gone, const absl::Status& reason);
   bool Tend(bool requested);

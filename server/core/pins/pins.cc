@@ -96,10 +96,8 @@ absl::StatusOr<std::shared_ptr<Reservation>> Pins::Reserve(std::optional<int64_t
     EMA_RETURN_IF_ERROR(now.retired);
     std::erase_if(pinned_, [](const auto& run) { return run.expired(); });
     if (step && *step < now.last_step) {
-      for (const std::weak_ptr<const SavedRun>& weak : pinned_) {
-        const std::shared_ptr<const SavedRun> run = weak.lock();
-        if (run && run->mark.last_step == *step)
-          return std::make_shared<Reservation>(host, *step, run);
+      if (const std::shared_ptr<const SavedRun> run = FindLocked(*step)) {
+        return std::make_shared<Reservation>(host, *step, run);
       }
       return StepError("step ", *step, " is gone, since it is at step ", now.last_step);
     }
@@ -130,12 +128,27 @@ bool Pins::PinReserved() {
     return true;
   }
   const auto run = std::make_shared<const SavedRun>(*std::move(captured));
-  {
-    const MutexLock lock(mutex_);
-    pinned_.push_back(run);
-  }
+  Share(run);
   for (const std::shared_ptr<Reservation>& one : due) one->Pin(run);
   return true;
+}
+
+void Pins::Share(const std::shared_ptr<const SavedRun>& run) {
+  const MutexLock lock(mutex_);
+  pinned_.push_back(run);
+}
+
+std::shared_ptr<const SavedRun> Pins::FindPinned(int64_t step) {
+  const MutexLock lock(mutex_);
+  return FindLocked(step);
+}
+
+std::shared_ptr<const SavedRun> Pins::FindLocked(int64_t step) {
+  for (const std::weak_ptr<const SavedRun>& weak : pinned_) {
+    std::shared_ptr<const SavedRun> run = weak.lock();
+    if (run && run->mark.last_step == step) return run;
+  }
+  return nullptr;
 }
 
 }  // namespace ema

@@ -64,7 +64,14 @@ class Pins {
   // Call it after each push. Returns whether a reservation was due.
   bool PinReserved();
 
+  // Lets Reserve find an earlier step of the run, for as long as somebody has it.
+  void Share(const std::shared_ptr<const SavedRun>& run);
+  // Null unless somebody has that step pinned.
+  std::shared_ptr<const SavedRun> FindPinned(int64_t step);
+
  private:
+  std::shared_ptr<const SavedRun> FindLocked(int64_t step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   Shadow& shadow_;
   const Run& run_;
   Mutex mutex_;  // Taken before the run's.

@@ -69,9 +69,9 @@ std::vector<Setting> CheckpointSettings(Options& options) {
   CheckpointOptions& checkpoints = options.checkpoints;
   return {
       {"checkpoint-seconds", bind::Seconds(checkpoints.seconds),
-       "Checkpoint a model that has changed this often; 0 is never"},
+       "Checkpoint a model that has changed this often, its shards at one step; 0 is never"},
       {"checkpoint-steps", bind::Count(checkpoints.steps, 0, kMostCount),
-       "Checkpoint a model when it passes a multiple of this step; 0 is never"},
+       "Checkpoint a model at exactly each multiple of this step; 0 is never"},
       {"checkpoint-keep", bind::Count(checkpoints.retention.checkpoints, 1, kMostCount),
        "How many of a model's newest checkpoints stay"},
       {"checkpoint-keep-runs", bind::CountOrAll(checkpoints.retention.runs, kMostCount),

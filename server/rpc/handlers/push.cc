@@ -82,11 +82,14 @@ absl::StatusOr<PushResult> PushShared(CallContext& call, Model& model, PushSpec&
   });
 }
 
-void Answer(CallContext& call, Model& model, PushOutcome outcome, v1::PushResponse& response) {
+// `before` is the step that was answered last.
+void Answer(CallContext& call, const std::shared_ptr<Model>& model, int64_t before,
+            PushOutcome outcome, v1::PushResponse& response) {
   response.set_outcome(static_cast<v1::PushOutcome>(outcome));
   // Now, since the trainer's next push may follow the answer at once.
-  if (model.pins().PinReserved()) call.registry.RequestTending();
-  if (const auto step = call.checkpointer.DurableStep(call.model, model))
+  if (model->pins().PinReserved()) call.registry.RequestTending();
+  call.checkpointer.AfterPush(call.model, model, before);
+  if (const auto step = call.checkpointer.DurableStep(call.model, *model))
     response.set_durable_step(*step);
 }
 
@@ -113,9 +116,10 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
   call.model = header.name();
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(header.name()));
   EMA_ASSIGN_OR_RETURN(PushSpec push, FromHeader(header, call.registry.limits()));
+  const int64_t before = model->run().Mark().last_step;
   EMA_ASSIGN_OR_RETURN(auto begun, model->run().BeginPush(push));
   if (const auto* outcome = std::get_if<PushOutcome>(&begun)) {
-    Answer(call, *model, *outcome, response);
+    Answer(call, model, before, *outcome, response);
     if (*outcome != PushOutcome::kNotDue || !header.has_delta()) return absl::OkStatus();
     // The next delta builds on this one. If that fails, it is the next that asks for the weights.
     const std::shared_ptr<const Version> version = model->shadow().version();
@@ -129,7 +133,7 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
                        header.has_shared() ? PushShared(call, *model, push, update, header.shared())
                        : header.has_delta() ? PushDelta(*model, push, update, header, read)
                                             : PushStreamed(call, *model, push, update, read));
-  Answer(call, *model, result.outcome, response);
+  Answer(call, model, before, result.outcome, response);
   LogPush(call.model, push.step, result, update.seconds());
   if (Archiver* archiver = call.checkpointer.archiver()) {
     for (const std::string& warning : archiver->AfterPush(call.model, *model)) {

@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "common/protocol/wire/wire.h"
@@ -130,6 +131,22 @@ absl::StatusOr<Registered> Register(CallContext& call, const Registration& regis
   return registered;
 }
 
+absl::Status GoBack(CallContext& call, const Registration& registration, const v1::GoBack& back) {
+  if (registration.if_exists != IfExists::kResume || registration.saved || registration.recovery) {
+    return InvalidError("go_back is for a plain resume");
+  }
+  EMA_RETURN_IF_ERROR(ValidateRegistration(registration));
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(call.model));
+  // So that a resume which would be refused changes nothing.
+  const Registration present = model->pins().Describe().registration;
+  EMA_RETURN_IF_ERROR(CheckSameTracks(registration.tracks, present.tracks));
+  EMA_RETURN_IF_ERROR(CheckSameTensors(registration.manifest, present.manifest));
+  if (registration.shadow != present.shadow) {
+    return MismatchError("the shadow is ", DtypeName(present.shadow));
+  }
+  return call.checkpointer.GoBack(call.model, back.tracker_id(), back.step());
+}
+
 void SendFirstVersion(CallContext& call, uint64_t connection_id, const Registered& registered) {
   const auto connection = call.connections.FindLocal(connection_id);
   const auto model = call.registry.Find(call.model);
@@ -167,6 +184,9 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   call.connections.AdmitTrainer(connection);
   EMA_ASSIGN_OR_RETURN(registration.manifest,
                        ReadManifest(call.registry, read, first.header().tensor_count()));
+  if (first.header().has_go_back()) {
+    EMA_RETURN_IF_ERROR(GoBack(call, registration, first.header().go_back()));
+  }
   EMA_ASSIGN_OR_RETURN(const Registered registered, Register(call, registration, read));
   malloc_trim(0);  // The heap would keep the upload's messages, though pushes may never need it.
   // A trainer that died during the upload had no run yet when its connection closed.
@@ -190,6 +210,8 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   response.set_max_step_gap(call.registry.limits().step_gap.value);
   response.set_device(registered.device);
   response.set_gpu_uuid(registered.gpu_uuid);
+  const std::set<int64_t> steps = call.checkpointer.StepsOf(call.model, registered.run_id);
+  response.mutable_checkpoint_steps()->Add(steps.begin(), steps.end());
   for (const Rule rule : registered.rules) response.add_rules(ToWire(rule));
   response.mutable_warnings()->Add(registered.warnings.begin(), registered.warnings.end());
   const std::optional<std::string> unrestored = call.checkpointer.WarningFor(call.model);

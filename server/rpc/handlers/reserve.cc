@@ -1,6 +1,7 @@
 // The Reserve RPC.
 
 #include <memory>
+#include <set>
 
 #include "common/protocol/wire/wire.h"
 #include "server/rpc/handlers/handlers.h"
@@ -22,6 +23,23 @@ absl::Status Describe(const Reservation& reservation, const std::shared_ptr<Mode
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::shared_ptr<Reservation>> Reserve(CallContext& call, Model& model,
+                                                     const v1::ReserveRequest& request) {
+  absl::StatusOr<std::shared_ptr<Reservation>> reserved =
+      model.pins().Reserve(request.has_step() ? std::optional(request.step()) : std::nullopt);
+  if (!request.from_checkpoint() || !absl::IsOutOfRange(reserved.status())) return reserved;
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> run,
+                       call.checkpointer.Load(call.model, model, request.step()));
+  return std::make_shared<Reservation>(call.registry.devices().host(), request.step(), run);
+}
+
+void DescribeCheckpoints(const CallContext& call, const RunMark& now,
+                         v1::ReserveResponse& response) {
+  const std::set<int64_t> steps = call.checkpointer.StepsOf(call.model, now.identity.run_id);
+  response.mutable_checkpoint_steps()->Add(steps.begin(), steps.end());
+  response.set_restored(call.checkpointer.IsAsRestored(call.model, now));
+}
+
 }  // namespace
 
 absl::Status HandleReserve(CallContext& call, Reader<v1::ReserveRequest> read,
@@ -32,13 +50,13 @@ absl::Status HandleReserve(CallContext& call, Reader<v1::ReserveRequest> read,
   EMA_ASSIGN_OR_RETURN(const Claim stream, call.connections.AdmitStream());
   EMA_ASSIGN_OR_RETURN(const Claim held, call.connections.AdmitSnapshot());
   EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> found, call.registry.Find(call.model));
-  EMA_ASSIGN_OR_RETURN(
-      const std::shared_ptr<Reservation> reservation,
-      found->pins().Reserve(request.has_step() ? std::optional(request.step()) : std::nullopt));
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Reservation> reservation,
+                       Reserve(call, *found, request));
   call.registry.RequestTending();
+  v1::ReserveResponse response;
+  DescribeCheckpoints(call, found->run().Mark(), response);
   const std::weak_ptr<Model> model = std::exchange(found, nullptr);
 
-  v1::ReserveResponse response;
   response.set_reservation_id(call.connections.AddReservation(reservation));
   do {
     EMA_RETURN_IF_ERROR(Describe(*reservation, model.lock(), response));

@@ -1,11 +1,13 @@
 #include "server/storage/checkpoint/checkpointer.h"
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
 #include "common/os/process_limits.h"
+#include "common/tensor/shards.h"
 #include "server/log/log.h"
 
 namespace ema {
@@ -18,9 +20,15 @@ constexpr double kLockSeconds = 2;
 constexpr std::chrono::milliseconds kPause(20);
 constexpr std::chrono::milliseconds kLongestSleep(500);
 constexpr std::chrono::milliseconds kUntilChange = std::chrono::days(1);
+// While shards are agreeing on a step. A pause in their pushes is no change, and wakes nobody.
+constexpr std::chrono::milliseconds kAlignInterval(100);
 // While there is a model, the folder is looked at this often. No notice of a removal would come
 // from a network's file system.
 constexpr std::chrono::seconds kAuditInterval(1);
+// A shard that is not at its job's step after the checkpoints' interval, within these bounds, is
+// written as it is. It still takes that step when it gets there.
+constexpr double kLeastLateSeconds = 1;
+constexpr double kMostLateSeconds = 10;
 
 absl::Status TurnedOff() {
   return InvalidError("this daemon writes no checkpoints; start it without --no-checkpoints");
@@ -86,6 +94,11 @@ void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
   unrestored_[path] = restored.status();
 }
 
+void Checkpointer::AfterPush(const std::string& name, const std::shared_ptr<Model>& model,
+                             int64_t before) {
+  if (enabled()) shared_.backlog.AfterPush(name, model, before);
+}
+
 absl::StatusOr<Durable> Checkpointer::Save(const std::string& name, const SavedRun* pinned) {
   if (!enabled()) return TurnedOff();
   EMA_RETURN_IF_ERROR(FindToSave(registry_, name).status());  // So that a stray name is not kept.
@@ -111,6 +124,24 @@ absl::StatusOr<std::vector<Durable>> Checkpointer::SaveAll() {
   status.Update(ForgetTheGone());
   EMA_RETURN_IF_ERROR(status);
   return saved;
+}
+
+bool Checkpointer::IsAsRestored(const std::string& name, const RunMark& now) const {
+  const std::shared_ptr<ModelCheckpoints> checkpoints = models_.Find(name);
+  return checkpoints && checkpoints->IsAsRestored(now);
+}
+
+absl::StatusOr<std::shared_ptr<const SavedRun>> Checkpointer::Load(const std::string& name,
+                                                                   Model& model, int64_t step) {
+  const std::shared_ptr<ModelCheckpoints> checkpoints = models_.Find(name);
+  if (!checkpoints) return StepError("its run has no checkpoints");
+  return checkpoints->Load(model, step);
+}
+
+absl::Status Checkpointer::GoBack(const std::string& name, uint64_t tracker_id, int64_t step) {
+  const std::shared_ptr<ModelCheckpoints> checkpoints = models_.Find(name);
+  if (!checkpoints) return StepError("its run has no checkpoints");
+  return checkpoints->GoBack(tracker_id, step);
 }
 
 absl::Status Checkpointer::Delete(const std::string& name, bool checkpoints) {
@@ -172,6 +203,65 @@ void Checkpointer::SaveOrder() {
   Log(LogLevel::kWarning, "order_not_kept", {{"error", saved.message()}});
 }
 
+void Checkpointer::Align(const Models& shards, std::set<std::string>& due) {
+  Backlog& backlog = shared_.backlog;
+  backlog.SettleForPause(shards);
+  const double seconds = shared_.options.seconds;
+  const double late =
+      seconds > 0 ? std::clamp(seconds, kLeastLateSeconds, kMostLateSeconds) : kMostLateSeconds;
+  bool needs_target = false;
+  for (const auto& [name, shard] : shards) {
+    if (!due.contains(name)) continue;
+    // In this order, since a target becomes a pin.
+    const std::optional<double> aimed = backlog.SecondsAimed(shard);
+    const bool has_pins = backlog.HasPins(shard);
+    needs_target |= !aimed && !has_pins;
+    if (has_pins || aimed.value_or(0) < late) due.erase(name);
+  }
+  if (needs_target) backlog.Aim(shards);
+}
+
+std::chrono::milliseconds Checkpointer::SaveRound() {
+  using Need = ModelCheckpoints::Need;
+  Backlog& backlog = shared_.backlog;
+  std::chrono::milliseconds sleep = kUntilChange;
+  const auto wake_within = [&](std::chrono::milliseconds time) { sleep = std::min(sleep, time); };
+  std::set<std::string> changed;
+  std::set<std::string> timed;
+  std::map<std::string, std::weak_ptr<Model>> all;  // A write must not keep a deleted model.
+  std::map<std::pair<std::string, std::string>, Models> jobs;  // By name and run.
+  for (const auto& [name, model] : registry_.All()) {
+    const RunMark now = model->run().Mark();
+    if (now.transient) continue;
+    all[name] = model;
+    const Need need = Of(name)->NeedOf(now);
+    wake_within(need == Need::kNone ? kAuditInterval : kLongestSleep);
+    if (need == Need::kNow) changed.insert(name);
+    if (need == Need::kSoon) timed.insert(name);
+    if (need == Need::kSoon) wake_within(kAlignInterval);
+    if (const ShardName shard = ShardName::Parse(name);
+        shard.count > 1 && model->run().is_training()) {
+      jobs[{shard.model, now.identity.run_id}][name] = model;
+    }
+  }
+  for (const auto& [job, shards] : std::exchange(jobs, {})) {
+    if (shards.size() > 1) Align(shards, timed);
+  }
+  // A failure is in the log and the stats, and a later round tries again.
+  for (const auto& [name, model] : all) {
+    if (shared_.interrupted) break;
+    if (!changed.contains(name) && backlog.HasPins(model.lock())) {
+      Of(name)->SaveFromBacklog();
+      wake_within({});
+    } else if (changed.contains(name) || timed.contains(name)) {
+      Save(name).IgnoreError();
+    }
+  }
+  backlog.Sweep();
+  if (!ForgetTheGone().ok()) wake_within(kLongestSleep);
+  return sleep;
+}
+
 void Checkpointer::SaveWhenDue() {
   Stopwatch since_audit;
   while (true) {
@@ -182,25 +272,10 @@ void Checkpointer::SaveWhenDue() {
       Audit();
       since_audit = Stopwatch();
     }
-    std::vector<std::string> due;
-    bool any = false;
-    bool settled = true;
-    for (const auto& [name, model] : registry_.All()) {
-      const RunMark now = model->run().Mark();
-      if (now.transient) continue;
-      any = true;
-      const ModelCheckpoints::Need need = Of(name)->NeedOf(now);
-      settled &= need == ModelCheckpoints::Need::kNone;
-      if (need == ModelCheckpoints::Need::kNow) due.push_back(name);
-    }
-    // A failure is in the log and the stats, and a later round tries again.
-    for (const std::string& name : due) {
-      if (!shared_.interrupted) Save(name).IgnoreError();
-    }
-    settled &= ForgetTheGone().ok();
+    const std::chrono::milliseconds sleep = SaveRound();
+    if (sleep.count() == 0) continue;
     std::this_thread::sleep_for(kPause);
-    const std::chrono::milliseconds at_rest = any ? kAuditInterval : kUntilChange;
-    registry_.WaitForChange(seen, settled ? at_rest : kLongestSleep);
+    registry_.WaitForChange(seen, sleep);
   }
 }
 

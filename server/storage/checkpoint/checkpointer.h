@@ -4,10 +4,12 @@
 #ifndef EMA_SERVER_STORAGE_CHECKPOINT_CHECKPOINTER_H_
 #define EMA_SERVER_STORAGE_CHECKPOINT_CHECKPOINTER_H_
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <thread>
 #include <vector>
@@ -33,11 +35,28 @@ class Checkpointer {
   // only if another daemon has the folder: other trouble is logged. Call it once, before the rest.
   absl::Status Start(int threads);
 
-  // Returns once the model's archive and newest version are durable, or else `pinned`. That is
-  // ABORTED if it would take the place of a later one.
+  // Call it after each push, before the answer, with the step that was answered before it. It pins
+  // the version if a checkpoint must have just this step.
+  void AfterPush(const std::string& name, const std::shared_ptr<Model>& model, int64_t before);
+
+  // Returns once the model's archive and newest version are durable, or else `pinned`, and the
+  // steps that were due before it. That is ABORTED if it would take the place of a later one.
   absl::StatusOr<Durable> Save(const std::string& name, const SavedRun* pinned = nullptr);
   // For every model that is not transient. One that fails does not keep the others from it.
   absl::StatusOr<std::vector<Durable>> SaveAll();
+
+  // The steps of a shard's run that are in checkpoints. A model that is not sharded gives none.
+  std::set<int64_t> StepsOf(const std::string& name, const std::string& run_id) const {
+    return shared_.shard_steps.Of(name, run_id);
+  }
+  // Whether the model has taken no step since the daemon restored it.
+  bool IsAsRestored(const std::string& name, const RunMark& now) const;
+  // Reads one of those steps for a reader, within the budget, and shares it among the model's pins.
+  // OUT_OF_RANGE if the run has no checkpoint of it.
+  absl::StatusOr<std::shared_ptr<const SavedRun>> Load(const std::string& name, Model& model,
+                                                       int64_t step);
+  // Puts one of those steps in the model's place, for its trainer to resume.
+  absl::Status GoBack(const std::string& name, uint64_t tracker_id, int64_t step);
 
   // Deletes a model from the registry, so that no restore brings it back. With `checkpoints` it
   // removes those too, even of a model that is gone already.
@@ -63,6 +82,11 @@ class Checkpointer {
   // Looks for what others have done to the folder.
   void Audit();
   void SaveOrder();
+  // Writes at most one checkpoint of each model, and returns how long the next round can wait.
+  std::chrono::milliseconds SaveRound();
+  // Has the running shards of one job pin a step, if any in `due` is waiting for that. It takes
+  // those out of `due`, but for the ones that are too late.
+  void Align(const Models& shards, std::set<std::string>& due);
   void SaveWhenDue();
 
   Registry& registry_;

@@ -1,10 +1,12 @@
 #include "server/storage/checkpoint/model_checkpoints.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "common/base/status.h"
 #include "common/os/process_limits.h"
+#include "common/tensor/shards.h"
 #include "server/log/log.h"
 
 namespace ema {
@@ -54,6 +56,12 @@ absl::StatusOr<std::shared_ptr<Model>> FindToSave(const Registry& registry,
   return InvalidError("it is transient, and so has no checkpoints");
 }
 
+ModelCheckpoints::ModelCheckpoints(Shared& shared, std::string name, ModelFolder folder)
+    : shared_(shared),
+      name_(std::move(name)),
+      is_shard_(ShardName::Parse(name_).count > 1),
+      folder_(std::move(folder)) {}
+
 absl::StatusOr<std::shared_ptr<ModelCheckpoints>> ModelCheckpoints::Restore(Shared& shared,
                                                                             const std::string& path,
                                                                             ThreadPool& threads) {
@@ -83,8 +91,11 @@ absl::StatusOr<std::shared_ptr<ModelCheckpoints>> ModelCheckpoints::Restore(Shar
        {"seconds", time.Seconds()},
        {"path", last->checkpoint.path}});
   auto restored = std::make_shared<ModelCheckpoints>(shared, manifest.run.name, std::move(folder));
+  const MutexLock disk(restored->disk_);
+  restored->NoteSteps();
   const MutexLock lock(restored->mutex_);
   restored->last_ = last;
+  restored->restored_ = last->mark;
   restored->ProgressOf(last->mark);
   return restored;
 }
@@ -104,31 +115,61 @@ ModelCheckpoints::Need ModelCheckpoints::NeedOf(const RunMark& now) {
   const Progress& progress = ProgressOf(now);
   const RunMark& last = last_->mark;
   if (IsSame(now, last)) return Need::kNone;
-  const auto when = [](bool is_due) { return is_due ? Need::kNow : Need::kLater; };
-  if (progress.retry_seconds > 0)
-    return when(progress.since_failed.Seconds() >= progress.retry_seconds);
   const bool has_one = last.identity.run_id == progress.run_id;
-  const double waited = progress.since_saved.Seconds();
-  if (shared_.options.seconds > 0 && waited >= shared_.options.seconds) return Need::kNow;
-  if (const int64_t steps = shared_.options.steps;
-      steps > 0 && now.step / steps > (has_one ? last.step / steps : 0)) {
-    return Need::kNow;
+  const bool has_changed =
+      has_one ? !IsSameTrainerAndState(now, last) : now.state != RunState::kRunning;
+  const Need due = has_changed ? Need::kNow : Need::kSoon;
+  if (progress.retry_seconds > 0) {
+    return progress.since_failed.Seconds() >= progress.retry_seconds ? due : Need::kLater;
   }
-  if (has_one) return when(!IsSameTrainerAndState(now, last));
-  return when(now.state != RunState::kRunning || waited >= kNewRunSeconds);
+  const double waited = progress.since_saved.Seconds();
+  const bool is_time = (shared_.options.seconds > 0 && waited >= shared_.options.seconds) ||
+                       (!has_one && waited >= kNewRunSeconds);
+  return has_changed || is_time ? due : Need::kLater;
+}
+
+bool ModelCheckpoints::IsBackingOff() const {
+  const MutexLock lock(mutex_);
+  return progress_.since_failed.Seconds() < progress_.retry_seconds;
+}
+
+bool ModelCheckpoints::IsAsRestored(const RunMark& now) const {
+  const MutexLock lock(mutex_);
+  return IsSameVersion(now, restored_);
+}
+
+void ModelCheckpoints::NoteSteps() {
+  if (!is_shard_) return;
+  absl::StatusOr<RunCheckpoints> listed = folder_.ListRun();
+  if (listed.ok()) shared_.shard_steps.Set(name_, *std::move(listed));
+}
+
+absl::Status ModelCheckpoints::Rotate() {
+  const auto rotate = [folder = &folder_](const std::set<std::string>& needed) {
+    return CatchBadAlloc([&] { return folder->Rotate(needed); });
+  };
+  if (!is_shard_) return rotate({});
+  const MutexLock one_at_a_time(shared_.rotating);
+  NoteSteps();
+  absl::Status status = rotate(shared_.shard_steps.Needed(name_));
+  NoteSteps();
+  return status;
 }
 
 absl::StatusOr<ModelCheckpoints::Written> ModelCheckpoints::Write(ModelFolder& folder, Model& model,
-                                                                  const SavedRun* pinned) const {
+                                                                  Source source) const {
   const std::shared_ptr<const Last> last = Newest();
   const auto is_there = [&](const RunMark& mark) {
-    return IsSameVersion(mark, last->mark) && folder.Has(last->checkpoint);
+    // Shards are matched by the step that was answered, so a checkpoint of one keeps its own.
+    return IsSameVersion(mark, last->mark) &&
+           (!is_shard_ || mark.last_step == last->mark.last_step) && folder.Has(last->checkpoint);
   };
-  if (pinned != nullptr) {
-    const std::string& run_id = pinned->mark.identity.run_id;
-    if (is_there(pinned->mark)) return Written{last};
+  if (source.is_exact) {
+    const RunMark& pinned = source.run->mark;
+    const std::string& run_id = pinned.identity.run_id;
+    if (is_there(pinned)) return Written{last};
     if (run_id != model.run().Mark().identity.run_id ||
-        (run_id == last->mark.identity.run_id && pinned->mark.step < last->mark.step)) {
+        (run_id == last->mark.identity.run_id && pinned.last_step < last->mark.last_step)) {
       return absl::AbortedError("it has gone on past the step that was reserved");
     }
   } else if (const SavedRun now = model.pins().Describe(); is_there(now.mark)) {
@@ -138,8 +179,10 @@ absl::StatusOr<ModelCheckpoints::Written> ModelCheckpoints::Write(ModelFolder& f
     amended->checkpoint.manifest.state = now.mark.state;
     EMA_RETURN_IF_ERROR(folder.Amend(amended->checkpoint));
     return Written{amended, "checkpoint_amended"};
+  } else if (source.run != nullptr && is_there(source.run->mark)) {
+    return Written{last};
   }
-  EMA_ASSIGN_OR_RETURN(SavedRun run, pinned != nullptr ? *pinned : model.pins().Capture());
+  EMA_ASSIGN_OR_RETURN(SavedRun run, source.run != nullptr ? *source.run : model.pins().Capture());
   shared_.registry.RequestTending();
   absl::StatusOr<Checkpoint> written;
   const auto write = [&](const std::atomic<bool>& cancel) {
@@ -147,27 +190,61 @@ absl::StatusOr<ModelCheckpoints::Written> ModelCheckpoints::Write(ModelFolder& f
   };
   shared_.at_rest ? write(/*cancel=*/false) : RunGently([&] { write(shared_.interrupted); });
   EMA_RETURN_IF_ERROR(written.status());
-  run.version = {};
-  if (const absl::Status rotated = folder.Rotate(); !rotated.ok()) {
-    Log(LogLevel::kWarning, "rotation_failed", {{"model", name_}, {"error", rotated.message()}});
-  }
   return Written{std::make_shared<Last>(Last{*std::move(written), run.mark}), kNewCheckpoint};
+}
+
+bool ModelCheckpoints::SaveEarliest(const std::shared_ptr<Model>& model, int64_t step) {
+  const std::shared_ptr<const SavedRun> run = shared_.backlog.Begin(model, step);
+  if (!run) return false;
+  // A disk that fails keeps no memory pinned. A write that a stop has cut short is made again.
+  if (!IsBackingOff() && absl::IsCancelled(SaveOne(*model, {run.get(), true}).status())) {
+    return false;
+  }
+  shared_.backlog.Finish(model);
+  return true;
+}
+
+void ModelCheckpoints::SaveFromBacklog() {
+  const MutexLock disk(disk_);
+  const absl::StatusOr<std::shared_ptr<Model>> model = FindToSave(shared_.registry, name_);
+  if (model.ok()) SaveEarliest(*model, std::numeric_limits<int64_t>::max());
 }
 
 absl::StatusOr<Durable> ModelCheckpoints::Save(const SavedRun* pinned) {
   const MutexLock disk(disk_);
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindToSave(shared_.registry, name_));
+  Source source{pinned, /*is_exact=*/pinned != nullptr};
+  // Checkpoints are written in the order of their steps. So the step is settled first, or a
+  // multiple could come while the backlog is being written, and be passed over.
+  absl::StatusOr<SavedRun> newest;
+  if (pinned == nullptr && shared_.options.steps > 0 && !shared_.at_rest &&
+      model->run().is_training()) {
+    newest = CatchBadAlloc([&] { return model->pins().Capture(); });
+    if (newest.ok()) source.run = &*newest;
+  }
+  const int64_t step = (source.run != nullptr ? source.run->mark : model->run().Mark()).last_step;
+  while (SaveEarliest(model, step)) {
+  }
+  return SaveOne(*model, source);
+}
+
+absl::StatusOr<Durable> ModelCheckpoints::SaveOne(Model& model, Source source) {
   const Stopwatch time;
   NoteIfLost();
   absl::StatusOr<Written> written =
-      CatchBadAlloc([&, folder = &folder_] { return Write(*folder, *model, pinned); });
+      CatchBadAlloc([&, folder = &folder_] { return Write(*folder, model, source); });
+  if (written.ok() && written->event == kNewCheckpoint) {
+    if (const absl::Status rotated = Rotate(); !rotated.ok()) {
+      Log(LogLevel::kWarning, "rotation_failed", {{"model", name_}, {"error", rotated.message()}});
+    }
+  }
   shared_.registry.RequestTending();
   absl::Status status = written.status();
   // The daemon is stopping, or the model is being replaced. Neither is the disk's fault.
   if (absl::IsCancelled(status) || absl::IsAborted(status)) return status;
 
   shared_.archiver.Flush(name_);
-  const RunMark mark = model->run().Mark();
+  const RunMark mark = model.run().Mark();
   if (!status.ok()) {
     Log(LogLevel::kError, "checkpoint_failed", {{"model", name_}, {"error", status.message()}});
     const MutexLock lock(mutex_);
@@ -204,7 +281,64 @@ absl::StatusOr<Durable> ModelCheckpoints::Save(const SavedRun* pinned) {
   return Durable{name_, manifest.step(), manifest.bytes()};
 }
 
+absl::StatusOr<ModelFolder::Loaded> ModelCheckpoints::LoadEarlier(const RunMark& now, int64_t step,
+                                                                  bool within_budget) {
+  EMA_ASSIGN_OR_RETURN(const RunCheckpoints run, folder_.ListRun());
+  const auto found = run.paths.find(step);
+  if (run.run_id != now.identity.run_id || found == run.paths.end()) {
+    NoteSteps();
+    return StepError("its run has no checkpoint of step ", step);
+  }
+  absl::StatusOr<ModelFolder::Loaded> loaded =
+      folder_.LoadEarlier(found->second, shared_.registry.devices().host(), within_budget);
+  if (absl::IsDataLoss(loaded.status())) {
+    Log(LogLevel::kWarning, "checkpoint_damaged", {{"error", loaded.status().message()}});
+    NoteSteps();
+  }
+  return loaded;
+}
+
+absl::StatusOr<std::shared_ptr<const SavedRun>> ModelCheckpoints::Load(Model& model, int64_t step) {
+  const MutexLock disk(disk_);
+  // Another reader may have had it read meanwhile.
+  if (std::shared_ptr<const SavedRun> shared = model.pins().FindPinned(step)) return shared;
+  RunMark mark = model.run().Mark();
+  EMA_ASSIGN_OR_RETURN(ModelFolder::Loaded loaded, LoadEarlier(mark, step, /*within_budget=*/true));
+  mark.step = loaded.version.step();
+  mark.last_step = step;
+  mark.version.reset();
+  auto run = std::make_shared<const SavedRun>(
+      SavedRun{mark, std::move(loaded.checkpoint.manifest.run), std::move(loaded.version)});
+  model.pins().Share(run);
+  return run;
+}
+
+absl::Status ModelCheckpoints::GoBack(uint64_t tracker_id, int64_t step) {
+  const MutexLock disk(disk_);
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, FindToSave(shared_.registry, name_));
+  const RunMark now = model->run().Mark();
+  if (now.identity.tracker_id != tracker_id) {
+    return absl::PermissionDeniedError("another trainer has taken it over");
+  }
+  EMA_ASSIGN_OR_RETURN(ModelFolder::Loaded loaded, LoadEarlier(now, step, /*within_budget=*/false));
+  // With the trainer that the checkpoint names, it could not take the place of the present one.
+  loaded.checkpoint.manifest.run.recovery = now.identity;
+  EMA_ASSIGN_OR_RETURN(model, Install(shared_.registry, loaded, /*on_host=*/false));
+  Log(LogLevel::kWarning, "went_back", {{"model", name_}, {"step", step}, {"from", now.last_step}});
+  // If that fails, the run counts as having no checkpoint, and so gets a new one.
+  auto last = std::make_shared<Last>();
+  if (folder_.Promote(loaded.checkpoint).ok()) {
+    folder_.Adopt(loaded);
+    *last = {std::move(loaded.checkpoint), model->run().Mark()};
+  }
+  NoteSteps();
+  const MutexLock lock(mutex_);
+  last_ = std::move(last);
+  return absl::OkStatus();
+}
+
 void ModelCheckpoints::StartAfresh() {
+  shared_.shard_steps.Forget(name_);
   const MutexLock lock(mutex_);
   last_ = std::make_shared<Last>();
   progress_ = {};
@@ -241,6 +375,7 @@ void ModelCheckpoints::NoteIfLost() {
   const std::shared_ptr<const Last> last = Newest();
   if (!IsLost(*last, shared_.state.Claim())) return;
   folder_.ForgetContents();
+  NoteSteps();
   Log(LogLevel::kWarning, "checkpoint_lost", {{"model", name_}, {"path", last->checkpoint.path}});
   const MutexLock lock(mutex_);
   last_ = std::make_shared<Last>();

@@ -11,7 +11,9 @@
 #include <string>
 
 #include "server/storage/archive/archiver.h"
+#include "server/storage/checkpoint/backlog.h"
 #include "server/storage/checkpoint/model_folder.h"
+#include "server/storage/checkpoint/shard_steps.h"
 
 namespace ema {
 
@@ -44,14 +46,21 @@ class ModelCheckpoints {
     const CheckpointOptions options;
     StateFolder state;
     Archiver archiver{registry, state};
+    Backlog backlog{registry, options.steps};
+    ShardSteps shard_steps{registry, options.steps, options.retention};
+    Mutex rotating;  // So that no shard removes a step while another comes to rely on it.
     std::atomic<bool> interrupted = false;  // Ends the writes under way,
     std::atomic<bool> at_rest = false;      // but for those of a stop, when no push can come.
   };
 
-  enum class Need : uint8_t { kNone, kLater, kNow };
+  enum class Need : uint8_t {
+    kNone,
+    kLater,
+    kSoon,  // It is time, and the shards of a job may first agree on a step.
+    kNow,   // The run has ended, or has another trainer.
+  };
 
-  ModelCheckpoints(Shared& shared, std::string name, ModelFolder folder)
-      : shared_(shared), name_(std::move(name)), folder_(std::move(folder)) {}
+  ModelCheckpoints(Shared& shared, std::string name, ModelFolder folder);
 
   // Registers the newest whole checkpoint of the model's folder at `path`. Null if it has none.
   static absl::StatusOr<std::shared_ptr<ModelCheckpoints>> Restore(Shared& shared,
@@ -60,10 +69,15 @@ class ModelCheckpoints {
 
   const std::string& name() const { return name_; }
 
-  // When the run needs its next checkpoint.
+  // When the run needs its next checkpoint, apart from those in the backlog.
   Need NeedOf(const RunMark& now);
-  // Both as Checkpointer's.
+  // Writes the model's earliest pin in the backlog, if it has one.
+  void SaveFromBacklog();
+  // The next five are as Checkpointer's.
   absl::StatusOr<Durable> Save(const SavedRun* pinned);
+  absl::StatusOr<std::shared_ptr<const SavedRun>> Load(Model& model, int64_t step);
+  absl::Status GoBack(uint64_t tracker_id, int64_t step);
+  bool IsAsRestored(const RunMark& now) const;
   absl::Status Delete(bool checkpoints);
   // A model also goes without Delete: a transient one takes its name, or a trainer makes it one.
   // Then this keeps a restore from bringing it back, and calls `forget` before any other use.
@@ -97,7 +111,24 @@ class ModelCheckpoints {
     double seconds = 0;
   };
 
-  absl::StatusOr<Written> Write(ModelFolder& folder, Model& model, const SavedRun* pinned) const;
+  // What to write: `run`, or if that is null the model as it is now.
+  struct Source {
+    const SavedRun* run = nullptr;
+    bool is_exact = false;  // Otherwise `run` only stands for the newest version.
+  };
+
+  absl::StatusOr<Written> Write(ModelFolder& folder, Model& model, Source source) const;
+  absl::StatusOr<Durable> SaveOne(Model& model, Source source) ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  // Returns whether the backlog had a pin up to `step`, and is now rid of it.
+  bool SaveEarliest(const std::shared_ptr<Model>& model, int64_t step)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  absl::StatusOr<ModelFolder::Loaded> LoadEarlier(const RunMark& now, int64_t step,
+                                                  bool within_budget)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  absl::Status Rotate() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  // Tells `shard_steps` what is in the folder.
+  void NoteSteps() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  bool IsBackingOff() const;
   bool IsLost(const Last& last, const absl::Status& claim) const;
   void NoteIfLost() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
   void StartAfresh() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
@@ -106,6 +137,7 @@ class ModelCheckpoints {
 
   Shared& shared_;
   const std::string name_;
+  const bool is_shard_;
   // The model is looked up under it, so checkpoints and deletions reach the disk in the order in
   // which they happened. Taken before `mutex_`.
   Mutex disk_;
@@ -113,6 +145,7 @@ class ModelCheckpoints {
   mutable Mutex mutex_;
   std::shared_ptr<const Last> last_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Last>();
   Progress progress_ ABSL_GUARDED_BY(mutex_);
+  RunMark restored_ ABSL_GUARDED_BY(mutex_);  // The run as the daemon found it at its start.
 };
 
 }  // namespace ema

@@ -1,6 +1,6 @@
 #include "server/storage/checkpoint/model_folder.h"
 
-#include <set>
+#include <limits>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -18,7 +18,8 @@ ModelFolder::ModelFolder(StateFolder& state, std::string path, Retention retenti
     : state_(state), files_(state.files()), path_(std::move(path)), retention_(retention) {}
 
 absl::StatusOr<ModelFolder::Loaded> ModelFolder::Read(const std::string& checkpoint,
-                                                      HostDevice& host, ThreadPool& threads) {
+                                                      HostDevice& host, ThreadPool& threads,
+                                                      bool within_budget) {
   EMA_ASSIGN_OR_RETURN(CheckpointManifest manifest, ReadManifest(files_, checkpoint));
   const Registration& run = manifest.run;
   if (state_.PathOf(run.name) != path_) {
@@ -27,8 +28,10 @@ absl::StatusOr<ModelFolder::Loaded> ModelFolder::Read(const std::string& checkpo
   }
   Layout layout(run.manifest, run.shadow);
   const int64_t bytes = layout.constant_bytes + std::ssize(run.tracks) * layout.track_bytes;
-  // It may overdraw the budget, unless it alone is over it.
-  if (bytes > host.budget().limit()) return host.budget().Reserve(bytes).status();
+  // A run may overdraw the budget, unless it alone is over it.
+  if (within_budget || bytes > host.budget().limit()) {
+    EMA_RETURN_IF_ERROR(host.budget().Reserve(bytes).status());
+  }
   EMA_ASSIGN_OR_RETURN(Version version,
                        AllocateUntouched(host, std::move(layout), run.saved->tracks));
   for (size_t i = 0; i < run.tracks.size(); ++i) {
@@ -69,6 +72,49 @@ void ModelFolder::Adopt(const Loaded& loaded) {
   NoteConstants(loaded.checkpoint, loaded.version);
 }
 
+const ModelFolder::Summary* ModelFolder::SummaryOf(const std::string& checkpoint) {
+  if (const auto found = summaries_.find(checkpoint); found != summaries_.end()) {
+    return &found->second;
+  }
+  const absl::StatusOr<CheckpointManifest> manifest = ReadManifest(files_, checkpoint);
+  if (!manifest.ok()) return nullptr;
+  const Registration& run = manifest->run;
+  return &(summaries_[checkpoint] = {run.recovery->run_id, manifest->step(), run.saved->step});
+}
+
+absl::StatusOr<RunCheckpoints> ModelFolder::ListRun() {
+  EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
+  RunCheckpoints run;
+  int64_t later = std::numeric_limits<int64_t>::max();
+  for (size_t i = 0; i < listing.live; ++i) {
+    const Summary* summary = SummaryOf(listing.versions[i]);
+    if (summary == nullptr) continue;
+    if (run.run_id.empty()) run.run_id = summary->run_id;
+    if (summary->run_id != run.run_id) break;
+    if (summary->last_step >= later) continue;
+    later = summary->last_step;
+    if (summary->step > 0) run.paths[later] = listing.versions[i];
+  }
+  return run;
+}
+
+absl::StatusOr<ModelFolder::Loaded> ModelFolder::LoadEarlier(const std::string& checkpoint,
+                                                             HostDevice& host, bool within_budget) {
+  ThreadPool one_thread(1);
+  absl::StatusOr<Loaded> loaded = Read(checkpoint, host, one_thread, within_budget);
+  if (loaded.ok()) return loaded;
+  if (absl::IsDataLoss(loaded.status())) state_.SetAside(checkpoint).IgnoreError();
+  return WithContext(loaded.status(), checkpoint);
+}
+
+absl::Status ModelFolder::Promote(Checkpoint& checkpoint) {
+  EMA_ASSIGN_OR_RETURN(const Listing listing, Prepare());
+  std::string path = VersionPath(path_, listing.next, checkpoint.manifest.step());
+  EMA_RETURN_IF_ERROR(files_.Rename(checkpoint.path, path));
+  summaries_.erase(std::exchange(checkpoint.path, std::move(path)));
+  return files_.SyncFolder(path_);
+}
+
 // Checkpoints take turns between two files, so that damage to one leaves the checkpoint before.
 size_t ModelFolder::CopiesOfConstants() const { return retention_.checkpoints > 1 ? 2 : 1; }
 
@@ -106,7 +152,7 @@ absl::StatusOr<Checkpoint> ModelFolder::Write(CheckpointManifest manifest, const
   EMA_ASSIGN_OR_RETURN(const std::string path,
                        WriteVersionFolder(files_, path_, listing.next, manifest, write,
                                           links ? std::optional(copies_.front()) : std::nullopt));
-  summaries_[path] = {manifest.run.recovery->run_id, manifest.step()};
+  summaries_[path] = {manifest.run.recovery->run_id, manifest.step(), manifest.run.saved->step};
   Checkpoint checkpoint{path, std::move(manifest)};
   NoteConstants(checkpoint, version);
   return checkpoint;
@@ -136,21 +182,18 @@ void ModelFolder::ForgetContents() {
   copies_.clear();
 }
 
-absl::Status ModelFolder::Rotate() {
+absl::Status ModelFolder::Rotate(const std::set<std::string>& needed) {
   EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
   std::set<std::string> runs;
   int newer = 0;
   for (const std::string& path : listing.versions) {
-    if (!summaries_.contains(path)) {
-      const absl::StatusOr<CheckpointManifest> manifest = ReadManifest(files_, path);
-      if (!manifest.ok()) continue;  // What is not understood is not removed.
-      summaries_[path] = {manifest->run.recovery->run_id, manifest->step()};
-    }
-    const auto& [run_id, step] = summaries_[path];
+    const Summary* summary = SummaryOf(path);
+    if (summary == nullptr) continue;  // What is not understood is not removed.
     // A run that never took a step holds no average.
-    const bool ends_run = (step > 0 || newer == 0) && runs.insert(run_id).second &&
+    const bool ends_run = (summary->step > 0 || newer == 0) &&
+                          runs.insert(summary->run_id).second &&
                           (retention_.runs == 0 || std::ssize(runs) - 1 <= retention_.runs);
-    if (newer++ < retention_.checkpoints || ends_run ||
+    if (newer++ < retention_.checkpoints || ends_run || needed.contains(path) ||
         !absl::IsNotFound(files_.Open(path + kKeepFile).status())) {
       continue;
     }

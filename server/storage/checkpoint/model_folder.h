@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,13 @@ struct Checkpoint {
   CheckpointManifest manifest;
 };
 
+// The checkpoints that lead up to a folder's newest one: those of its run, less any that the run
+// has gone back from. Step 0 holds no average, and is left out.
+struct RunCheckpoints {
+  std::string run_id;
+  std::map<int64_t, std::string> paths;  // By the last step that was answered.
+};
+
 // For one thread at a time.
 class ModelFolder {
  public:
@@ -51,6 +59,14 @@ class ModelFolder {
   // later one will, and the next Write marks them to be kept for good.
   void Adopt(const Loaded& loaded);
 
+  absl::StatusOr<RunCheckpoints> ListRun();
+  // Reads one that ListRun gave, and sets it aside if it is damaged. With `within_budget`, it is
+  // refused as a reader is.
+  absl::StatusOr<Loaded> LoadEarlier(const std::string& checkpoint, HostDevice& host,
+                                     bool within_budget);
+  // Makes it the newest, under another path.
+  absl::Status Promote(Checkpoint& checkpoint);
+
   // Adds a checkpoint of `version`, which is on the host. It fills in the manifest's files.
   absl::StatusOr<Checkpoint> Write(CheckpointManifest manifest, const Version& version,
                                    const std::atomic<bool>& cancel);
@@ -60,8 +76,8 @@ class ModelFolder {
   bool Has(const Checkpoint& checkpoint);
   // Forgets what it knows of the checkpoints here, after somebody else has changed them.
   void ForgetContents();
-  // Removes the checkpoints that the retention does not cover.
-  absl::Status Rotate();
+  // Removes the checkpoints that the retention does not cover, but for those that are `needed`.
+  absl::Status Rotate(const std::set<std::string>& needed = {});
 
   // Keeps Load from finding the checkpoints that are here. Returns whether it would have.
   absl::StatusOr<bool> MarkDeleted();
@@ -69,14 +85,19 @@ class ModelFolder {
   absl::StatusOr<bool> Erase();
 
  private:
-  struct RunAndStep {
+  struct Summary {
     std::string run_id;
     int64_t step;
+    int64_t last_step;  // The last that was answered.
   };
+
+  // Null if its manifest is not understood.
+  const Summary* SummaryOf(const std::string& checkpoint);
 
   // Readies the folder for a change.
   absl::StatusOr<Listing> Prepare();
-  absl::StatusOr<Loaded> Read(const std::string& checkpoint, HostDevice& host, ThreadPool& threads);
+  absl::StatusOr<Loaded> Read(const std::string& checkpoint, HostDevice& host, ThreadPool& threads,
+                              bool within_budget = false);
   void NoteConstants(const Checkpoint& checkpoint, const Version& version);
   size_t CopiesOfConstants() const;
 
@@ -85,8 +106,8 @@ class ModelFolder {
   const std::string path_;
   const Retention retention_;
   bool adopted_ = false;
-  std::vector<std::string> to_keep_;             // Checkpoints that the next Write marks.
-  std::map<std::string, RunAndStep> summaries_;  // By path, so that Rotate reads each just once.
+  std::vector<std::string> to_keep_;          // Checkpoints that the next Write marks.
+  std::map<std::string, Summary> summaries_;  // By path, so that Rotate reads each just once.
   std::weak_ptr<const Buffer> constants_;
   std::deque<ConstantsFile> copies_;  // Of `constants_`, in the last checkpoints, oldest first.
 };

@@ -51,6 +51,10 @@ bool HasConstants(const Manifest& tensors) {
   return std::ranges::count(tensors, Rule::kOnce, &TensorSpec::rule) > 0;
 }
 
+std::string VersionPath(const std::string& parent, int64_t number, int64_t step) {
+  return absl::StrFormat("%s/%08d-step-%d", parent, number, step);
+}
+
 absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& parent) {
   const absl::StatusOr<std::vector<std::string>> names = files.List(parent);
   if (absl::IsNotFound(names.status())) return Listing();
@@ -103,7 +107,7 @@ absl::StatusOr<std::string> WriteVersionFolder(FileSystem& files, const std::str
                                                int64_t number, CheckpointManifest& manifest,
                                                TensorFileWriter write_file,
                                                const std::optional<ConstantsFile>& same_constants) {
-  std::string path = absl::StrFormat("%s/%08d-step-%d", parent, number, manifest.step());
+  std::string path = VersionPath(parent, number, manifest.step());
   const std::string partial = path + kPartialSuffix;
   const auto write = [&]() -> absl::Status {
     EMA_RETURN_IF_ERROR(files.CreateFolder(partial));

@@ -31,6 +31,8 @@ struct Listing {
   int64_t next = 1;  // The number to give.
 };
 
+std::string VersionPath(const std::string& parent, int64_t number, int64_t step);
+
 // A folder that is not there is empty.
 absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& parent);
 
