@@ -8,6 +8,7 @@
 #include "client/cpp/launch/private_daemon.h"
 #include "client/cpp/reader/status_wait.h"
 #include "client/cpp/reader/synthesize.h"
+#include "client/cpp/reader/take_snapshot.h"
 #include "client/cpp/shards/assembly.h"
 #include "common/base/status.h"
 #include "common/base/typed.h"
@@ -49,8 +50,11 @@ absl::StatusOr<Durable> CheckpointFamily(Daemons daemons, const Family& family,
   }
 }
 
+}  // namespace
+
 absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
-                                      const SnapshotOptions& options, const Patience& patience) {
+                                      const SnapshotOptions& options, bool may_be_earlier,
+                                      const Patience& patience) {
   const auto pull = [&](Channel& daemon) {
     absl::StatusOr<Snapshot> snapshot;
     const absl::Status status = daemon.Reconnecting([&] {
@@ -59,6 +63,7 @@ absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
     });
     return status.ok() ? std::move(snapshot) : status;
   };
+  std::optional<ShardPins> pins;
   if (!options.step) {
     if (daemons.size() == 1) {
       absl::StatusOr<Snapshot> whole = pull(*daemons[0]);
@@ -66,17 +71,20 @@ absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
     }
     EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
     if (family.count == 1) return pull(*family.members[0].daemon);
+    if (may_be_earlier) {
+      EMA_ASSIGN_OR_RETURN(pins, PinRestoredStep(family, patience));
+    }
   }
-  EMA_ASSIGN_OR_RETURN(ShardPins pins, PinStep(daemons, name, options, patience));
-  const bool is_sharded = pins.size() > 1;
+  if (!pins) {
+    EMA_ASSIGN_OR_RETURN(pins, PinStep(daemons, name, options, patience));
+  }
+  const bool is_sharded = pins->size() > 1;
   EMA_ASSIGN_OR_RETURN(Snapshot snapshot,
-                       Assembly::Begin(std::make_shared<const ShardPins>(std::move(pins)), name,
+                       Assembly::Begin(std::make_shared<const ShardPins>(*std::move(pins)), name,
                                        options.selection, patience));
   if (is_sharded && options.selection.defer) return snapshot;
   return snapshot.Fetch();
 }
-
-}  // namespace
 
 Client::Client(ClientOptions options, std::vector<std::shared_ptr<Channel>> daemons)
     : options_(std::move(options)), daemons_(std::move(daemons)) {}
@@ -151,7 +159,9 @@ absl::StatusOr<std::vector<Snapshot>> Client::Take(const std::string& name,
     if (!sigma_rels.empty())
       return SynthesizeAverages(daemons_, name, sigma_rels, options, patience);
     std::vector<Snapshot> one;
-    EMA_ASSIGN_OR_RETURN(one.emplace_back(), TakeSnapshot(daemons_, name, options, patience));
+    const bool may_be_earlier = !options.min_step && !options.mixed_steps;
+    EMA_ASSIGN_OR_RETURN(one.emplace_back(),
+                         TakeSnapshot(daemons_, name, options, may_be_earlier, patience));
     return one;
   };
   if (!options.min_step) return take();

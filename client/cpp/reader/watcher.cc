@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "client/cpp/connection/warning.h"
 #include "client/cpp/reader/status_wait.h"
+#include "client/cpp/reader/take_snapshot.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
 #include "common/base/units.h"
@@ -130,7 +131,9 @@ absl::StatusOr<std::optional<Snapshot>> Watcher::Take(const RunStatus& status) {
     if (!stale_) stale_ = ended->since < began_ ? status : RunStatus{};
     if (options_.ignore_finished && IsStale(status)) return std::nullopt;
   }
-  absl::StatusOr<Snapshot> snapshot = client_.GetSnapshot(name_, {options_.selection});
+  absl::StatusOr<Snapshot> snapshot =
+      TakeSnapshot(client_.daemons_, name_, {options_.selection}, /*may_be_earlier=*/false,
+                   PatienceOf(client_.options_));
   // The daemon has ended meanwhile, and the next one may have only an older step so far.
   if (IsInterruptedByRestart(snapshot.status())) return std::nullopt;
   EMA_RETURN_IF_ERROR(snapshot.status());

@@ -24,7 +24,8 @@ struct InitialState {
   std::vector<Mapping> memory;  // Holds the data that is not the caller's.
   std::string run_id;           // Empty leaves it to the daemon.
   std::string lineage;
-  uint64_t call_id = 0;  // For Channel::GiveUp.
+  uint64_t call_id = 0;    // For Channel::GiveUp.
+  int64_t go_back_to = 0;  // For a resume from a checkpoint of the daemon's, its step.
 };
 
 // Both results point into their arguments.

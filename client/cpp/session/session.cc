@@ -82,6 +82,11 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   header.set_if_exists(replaced != 0 ? v1::IF_EXISTS_ERROR
                                      : static_cast<v1::IfExists>(options.if_exists));
   if (header.has_state()) header.mutable_state()->set_tracker_id(replaced);
+  if (initial.go_back_to > 0) {
+    header.set_if_exists(v1::IF_EXISTS_RESUME);
+    header.mutable_go_back()->set_step(initial.go_back_to);
+    header.mutable_go_back()->set_tracker_id(replaced);
+  }
   Patience named = patience;
   named.call_id = initial.call_id;
   EMA_ASSIGN_OR_RETURN(const v1::RegisterResponse response,
@@ -90,6 +95,8 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
 
   session->welcome_ = {response.run_id(), response.tracker_id(),   response.resumed(), /*rules=*/{},
                        response.since(),  response.max_step_gap(), response.lineage()};
+  session->welcome_.checkpoint_steps = {response.checkpoint_steps().begin(),
+                                        response.checkpoint_steps().end()};
   for (const TensorSpec& tensor : session->manifest_)
     session->welcome_.rules.push_back(tensor.rule);
   notify(Notice::Kind::kInfo,

@@ -39,6 +39,7 @@ class Session {
     int64_t since = 0;
     int64_t max_step_gap = 0;
     std::string lineage;
+    std::vector<int64_t> checkpoint_steps;
   };
 
   struct Answer {

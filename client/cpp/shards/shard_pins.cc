@@ -57,13 +57,16 @@ absl::Status TimedOut(const Family& family, int64_t step, double timeout) {
 // With `may_stall`, it gives up on a step that the job has paused short of.
 absl::StatusOr<Outcome> Try(const Family& family, std::optional<int64_t> step, bool may_stall,
                             absl::FunctionRef<bool()> out_of_time, const Patience& patience,
-                            ShardPins& pins) {
+                            ShardPins& pins, bool from_checkpoint = false) {
   pins = PinsFor(family);
   for (ShardPin& pin : pins) {
-    EMA_ASSIGN_OR_RETURN(pin.call, pin.daemon->Start("Reserve", patience));
+    EMA_ASSIGN_OR_RETURN(
+        pin.call, pin.daemon->Start(
+                      "Reserve", from_checkpoint ? pin.daemon->WhileAtWork(patience) : patience));
     v1::ReserveRequest request;
     request.set_name(pin.name);
     if (step) request.set_step(*step);
+    request.set_from_checkpoint(from_checkpoint);
     pin.call->Write(request, false);
   }
   Stopwatch since_progress;
@@ -81,6 +84,8 @@ absl::StatusOr<Outcome> Try(const Family& family, std::optional<int64_t> step, b
       pin.id = answer.reservation_id();
       pin.pinned = answer.pinned();
       pin.step = answer.answered_step();
+      pin.checkpoint_steps = {answer.checkpoint_steps().begin(), answer.checkpoint_steps().end()};
+      pin.restored = answer.restored();
       if (!pin.pinned && answer.state() != v1::RUN_STATE_RUNNING) return Outcome::kStalled;
     }
     if (std::ranges::all_of(pins, &ShardPin::pinned)) break;
@@ -132,6 +137,34 @@ absl::StatusOr<ShardPins> PinStep(Daemons daemons, const std::string& name,
     }
     lead = outcome == Outcome::kMissed ? 2 * std::min<int64_t>(lead, 1 << 20) + 1 : 0;
   }
+}
+
+absl::StatusOr<std::optional<ShardPins>> PinRestoredStep(const Family& family,
+                                                         const Patience& patience) {
+  bool is_apart = false;
+  for (const Family::Member& member : family.members) {
+    if (member.stats.state == RunState::kRunning) return std::nullopt;
+    is_apart |= member.stats.answered_step != family.members.front().stats.answered_step;
+  }
+  if (!is_apart || !family.CheckComplete().ok()) return std::nullopt;
+  const auto at_once = [] { return true; };
+  ShardPins pins;
+  EMA_ASSIGN_OR_RETURN(Outcome outcome, Try(family, std::nullopt, false, at_once, patience, pins));
+  if (outcome != Outcome::kPinned || std::ranges::none_of(pins, &ShardPin::restored)) {
+    return std::nullopt;
+  }
+  std::set<int64_t> common = pins.front().checkpoint_steps;
+  common.insert(pins.front().step);
+  for (const ShardPin& pin : pins) {
+    std::erase_if(common, [&](int64_t step) {
+      return step > pin.step || (step < pin.step && !pin.checkpoint_steps.contains(step));
+    });
+  }
+  if (common.empty()) return std::nullopt;
+  EMA_ASSIGN_OR_RETURN(outcome, Try(family, *common.rbegin(), false, at_once, patience, pins,
+                                    /*from_checkpoint=*/true));
+  if (outcome != Outcome::kPinned) return std::nullopt;
+  return pins;
 }
 
 }  // namespace ema

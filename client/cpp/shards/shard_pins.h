@@ -4,6 +4,8 @@
 #define EMA_CLIENT_CPP_SHARDS_SHARD_PINS_H_
 
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,6 +22,8 @@ struct ShardPin {
   uint64_t id = 0;
   bool pinned = false;
   int64_t step = 0;
+  std::set<int64_t> checkpoint_steps;
+  bool restored = false;
 };
 
 using ShardPins = std::vector<ShardPin>;  // By rank.
@@ -32,6 +36,11 @@ ShardPins PinsFor(const Family& family);
 // An error names the ranks that are missing, late or dead.
 absl::StatusOr<ShardPins> PinStep(Daemons daemons, const std::string& name,
                                   const SnapshotOptions& options, const Patience& patience);
+
+// For a job that was lost, and whose shards came back from their checkpoints at unequal steps: pins
+// the newest step that all of them have. Nothing for any other job, or if they have none.
+absl::StatusOr<std::optional<ShardPins>> PinRestoredStep(const Family& family,
+                                                         const Patience& patience);
 
 }  // namespace ema
 

@@ -59,9 +59,29 @@ absl::Status LiveTracker::ExpectStoredConstants() {
   return absl::IsCancelled(stored.status()) ? stored.status() : absl::OkStatus();
 }
 
+absl::Status LiveTracker::GoBackFor(const PushOptions& push) {
+  const int64_t from = pushed().step;
+  if (!run_->needs_step() || !push.step || *push.step < 1 || *push.step > from) {
+    return absl::OkStatus();
+  }
+  const int64_t step = *push.step - 1;
+  const Session::Welcome& welcome = run_->session().welcome();
+  if (!std::ranges::binary_search(welcome.checkpoint_steps, step)) return absl::OkStatus();
+  EMA_RETURN_IF_ERROR(Drain());
+  EMA_ASSIGN_OR_RETURN(
+      std::unique_ptr<Session> session,
+      Session::Open(client_, options_, model_, {.manifest = model_.manifest(), .go_back_to = step},
+                    welcome.tracker_id, notify_));
+  EMA_RETURN_IF_ERROR(TakeRun(std::move(session), std::nullopt));
+  notify_(Notice::Kind::kWarning, absl::StrCat("it was at step ", from,
+                                               ", and goes on from its checkpoint of step ", step));
+  return ExpectStoredConstants();
+}
+
 absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<TensorDelta>* deltas) {
   EMA_RETURN_IF_ERROR(SettleDoubt());
   EMA_RETURN_IF_ERROR(unregistered_);
+  EMA_RETURN_IF_ERROR(GoBackFor(push));
   EMA_ASSIGN_OR_RETURN(PushHeader header, run_->HeaderFor(push));
   if (header.step == header.previous_step) {
     if (header.step == 0 && !std::exchange(warned_of_step_zero_, true)) {

@@ -60,6 +60,9 @@ class LiveTracker {
   absl::StatusOr<bool> HasTakenEffect(const Load& load);
   // If a load was cut short, finds out which run the daemon has, and goes on with that one.
   absl::Status SettleDoubt();
+  // If the first push after a resume is not ahead, but follows on from a checkpoint of the shard,
+  // goes on from that.
+  absl::Status GoBackFor(const PushOptions& push);
   // Of a run that was taken over.
   absl::Status ExpectStoredConstants();
   // Ends the loan, and waits for every job.
