@@ -52,11 +52,17 @@ struct Snapshot {
   // The same snapshot with its data here, if it was deferred. Where one of `targets` is a part, its
   // tensor becomes just that part, and no more of it is fetched than need be.
   absl::StatusOr<Snapshot> Fetch(const Manifest& targets = {}) const;
+  // As Fetch, but the result has only the tensor of this name or alias.
+  absl::StatusOr<Snapshot> FetchOne(const std::string& name) const;
 
   // Writes a safetensors file, whole or not at all. Deferred data goes straight to the file, and
   // is reported to the client's on_progress. The writing of any other is reported to this one.
   absl::Status Save(const std::string& path,
                     const std::function<void(int64_t, int64_t)>& on_progress = nullptr) const;
+  // The same for one rank's snapshot of a sharded model. `whole_of` gives the row-major bytes of a
+  // whole tensor, which must stay valid until its next call.
+  using WholeOf = std::function<absl::StatusOr<const std::byte*>(const std::string& name)>;
+  absl::Status SaveWhole(const std::string& path, const WholeOf& whole_of) const;
 
   std::string model;
   std::string track;

@@ -92,7 +92,7 @@ absl::Status WriteAt(const Fd& fd, int64_t offset, absl::string_view bytes, cons
 
 absl::Status WriteFile(const Fd& fd, const Snapshot& snapshot, const std::string& header,
                        const std::vector<Entry>& entries, const std::string& path,
-                       ByteCount& count) {
+                       const Snapshot::WholeOf& whole_of, ByteCount& count) {
   const uint64_t length = header.size();
   EMA_RETURN_IF_ERROR(
       WriteAt(fd, 0, {reinterpret_cast<const char*>(&length), sizeof(length)}, path));
@@ -104,8 +104,11 @@ absl::Status WriteFile(const Fd& fd, const Snapshot& snapshot, const std::string
     if (snapshot.deferred) {
       wanted.push_back({static_cast<size_t>(entry.tensor - snapshot.tensors.data()), spec});
     } else {
-      const absl::string_view bytes(reinterpret_cast<const char*>(entry.tensor->data),
-                                    spec.bytes());
+      const std::byte* data = entry.tensor->data;
+      if (whole_of) {
+        EMA_ASSIGN_OR_RETURN(data, whole_of(entry.name));
+      }
+      const absl::string_view bytes(reinterpret_cast<const char*>(data), spec.bytes());
       EMA_RETURN_IF_ERROR(WriteAt(fd, offsets.back(), bytes, path, &count));
     }
     offsets.push_back(offsets.back() + spec.bytes());
@@ -117,12 +120,11 @@ absl::Status WriteFile(const Fd& fd, const Snapshot& snapshot, const std::string
   return fsync(fd.get()) == 0 ? absl::OkStatus() : ErrnoError("cannot write " + path);
 }
 
-}  // namespace
-
-absl::Status Snapshot::Save(const std::string& path,
-                            const std::function<void(int64_t, int64_t)>& on_progress) const {
-  const std::vector<Entry> entries = EntriesOf(*this);
-  EMA_ASSIGN_OR_RETURN(const std::string header, HeaderOf(*this, entries));
+absl::Status SaveFile(const Snapshot& snapshot, const std::string& path,
+                      const Snapshot::WholeOf& whole_of,
+                      const std::function<void(int64_t, int64_t)>& on_progress) {
+  const std::vector<Entry> entries = EntriesOf(snapshot);
+  EMA_ASSIGN_OR_RETURN(const std::string header, HeaderOf(snapshot, entries));
   if (struct stat info{}; stat(path.c_str(), &info) == 0 && !S_ISREG(info.st_mode)) {
     return InvalidError("cannot write ", path, ": it is not a regular file");
   }
@@ -134,8 +136,8 @@ absl::Status Snapshot::Save(const std::string& path,
   const int64_t header_bytes = safetensors::kLengthBytes + std::ssize(header);
   int64_t total = header_bytes;
   for (const Entry& entry : entries) total += entry.tensor->spec.bytes();
-  ByteCount count(deferred ? nullptr : on_progress, total);
-  absl::Status status = WriteFile(fd, *this, header, entries, path, count);
+  ByteCount count(snapshot.deferred ? nullptr : on_progress, total);
+  absl::Status status = WriteFile(fd, snapshot, header, entries, path, whole_of, count);
   if (status.ok() && rename(partial.c_str(), path.c_str()) != 0) {
     status = ErrnoError("cannot write " + path);
   }
@@ -148,6 +150,24 @@ absl::Status Snapshot::Save(const std::string& path,
   if (folder_fd.valid()) fsync(folder_fd.get());
   count.Add(header_bytes);
   return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Snapshot::Save(const std::string& path,
+                            const std::function<void(int64_t, int64_t)>& on_progress) const {
+  return SaveFile(*this, path, nullptr, on_progress);
+}
+
+absl::Status Snapshot::SaveWhole(const std::string& path, const WholeOf& whole_of) const {
+  if (!whole_of) return InvalidError("whole_of is empty");
+  Snapshot whole = *this;
+  whole.deferred.reset();
+  for (SnapshotTensor& tensor : whole.tensors) {
+    if (tensor.spec.part) tensor.spec.shape = tensor.spec.part->whole;
+    tensor.spec.part.reset();
+  }
+  return SaveFile(whole, path, whole_of, nullptr);
 }
 
 }  // namespace ema

@@ -105,4 +105,23 @@ absl::StatusOr<Snapshot> Snapshot::Fetch(const Manifest& targets) const {
   return fetched;
 }
 
+absl::StatusOr<Snapshot> Snapshot::FetchOne(const std::string& name) const {
+  const SnapshotTensor* found = Find(name);
+  if (found == nullptr || found->spec.rule == Rule::kIgnore) {
+    return AboutModel(MismatchError(TensorText(name), " is not in the snapshot"), model);
+  }
+  Snapshot one{model, track, run_id, state, progress, /*filtered=*/true, {*found}, behind};
+  if (!deferred) return one;
+  SnapshotTensor& tensor = one.tensors.front();
+  const std::vector<SnapshotTensor*> places = {&tensor};
+  EMA_RETURN_IF_ERROR(AllocateTensors(places));
+  const Assembly::Wanted wanted{static_cast<size_t>(found - tensors.data()), tensor.spec};
+  EMA_RETURN_IF_ERROR(
+      deferred->Read({&wanted, 1}, [&](size_t, int64_t offset, absl::string_view bytes) {
+        std::memcpy(tensor.data + offset, bytes.data(), bytes.size());
+        return absl::OkStatus();
+      }));
+  return one;
+}
+
 }  // namespace ema

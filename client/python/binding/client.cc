@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 
 #include "client/python/binding/tuples.h"
+#include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/base/typed.h"
 #include "common/base/units.h"
@@ -43,6 +44,16 @@ std::vector<std::optional<size_t>> Match(const Snapshot& snapshot,
   return positions;
 }
 
+void SaveWhole(const Snapshot& snapshot, const nb::bytes& path, const nb::callable& address_of) {
+  const std::string file(path.c_str(), path.size());
+  const auto whole_of = [&](const std::string& name) -> absl::StatusOr<const std::byte*> {
+    uintptr_t address = 0;
+    EMA_RETURN_IF_ERROR(InPython([&] { address = nb::cast<uintptr_t>(address_of(name)); }));
+    return ToPointer(address);
+  };
+  WithoutGil([&] { return snapshot.SaveWhole(file, whole_of); });
+}
+
 void BindSnapshot(nb::module_& module) {
   nb::enum_<Rule>(module, "Rule")
       .value("average", Rule::kAverage)
@@ -72,6 +83,11 @@ void BindSnapshot(nb::module_& module) {
            [](const Snapshot& self, const std::vector<SpecTuple>& targets) {
              return WithoutGil([&] { return self.Fetch(ToManifest(targets)); });
            })
+      .def("fetch_one",
+           [](const Snapshot& self, const std::string& name) {
+             return WithoutGil([&] { return self.FetchOne(name); });
+           })
+      .def("save_whole", SaveWhole)
       .def("tensors", TensorsOf)
       .def("match", Match)
       .def("save", [](const Snapshot& self, const nb::bytes& path) {
