@@ -10,7 +10,16 @@ import pytest
 # Tests run side by side, and a thread that spins would take another test's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite(
-    "chaos", "drop_ins", "gpus", "harness", "interrupts", "oracle", "post_hoc", "shards", "training"
+    "chaos",
+    "drop_ins",
+    "gpus",
+    "harness",
+    "interrupts",
+    "oracle",
+    "post_hoc",
+    "shards",
+    "sharded_runs",
+    "training",
 )
 
 import torch  # noqa: E402

@@ -66,6 +66,15 @@ class Run:
                 kind.update(ema, self.model, self.steps)
 
 
+def train(kind, model, *averages):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(1, 5):
+        model(torch.ones(2, 4)).square().sum().backward()
+        optimizer.step()
+        for ema in averages:
+            kind.update(ema, model, step)
+
+
 def through_a_file(state):
     file = io.BytesIO()
     torch.save(state, file)

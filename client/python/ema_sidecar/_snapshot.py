@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import torch
 
 from ema_sidecar import _native
 from ema_sidecar._errors import AverageWarning, Error
 from ema_sidecar._torch import _entries, _loading, _shards
+from ema_sidecar._torch._boxes import Boxes
+
+
+class _Siblings(Protocol):
+    """The other ranks' shards of a snapshot that a tracker took."""
+
+    def save(self, own: _native.Snapshot, parts: Mapping[str, Boxes], path: bytes) -> None: ...
 
 
 class Snapshot:
@@ -32,7 +40,12 @@ class Snapshot:
             share of that one's length. It does not include the rounding to the archive's dtype.
     """
 
-    def __init__(self, native: _native.Snapshot, own: Sequence[_entries.Entry] = ()) -> None:
+    def __init__(
+        self,
+        native: _native.Snapshot,
+        own: Sequence[_entries.Entry] = (),
+        siblings: _Siblings | None = None,
+    ) -> None:
         self.name = native.model
         self.track = native.track
         self.step = native.progress[0]
@@ -40,7 +53,7 @@ class Snapshot:
         self.run_state = native.state
         self.behind = native.behind
         self._native: _native.Snapshot | None = native
-        self._own = own
+        self._own, self._siblings = own, siblings
         synthesis = native.synthesis
         self.sigma_rel = synthesis.sigma_rel if synthesis else None
         self.profile_error = synthesis.profile_error if synthesis else None
@@ -54,7 +67,7 @@ class Snapshot:
 
         Averages have the shadow's dtype, unless the snapshot was taken with another. Writing to
         the tensors affects nobody else. A sharded model's are whole, unless its tracker took the
-        snapshot: that has this rank's parts, as DTensors.
+        snapshot: that has this rank's parts, as DTensors, or under FSDP1 as ShardedTensors.
         """
         native = self._open()
         if native.deferred:
@@ -81,10 +94,16 @@ class Snapshot:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, whole or not at all.
 
+        A sharded model's file has whole tensors. If its tracker took the snapshot, call this on
+        every rank, with the same path: rank 0 writes the file, and the others wait for it.
+
         Args:
             path: The file.
         """
-        self._open().save(os.fsencode(path))
+        if self._siblings is None:
+            self._open().save(os.fsencode(path))
+        else:
+            self._siblings.save(self._open(), parts_of(self), os.fsencode(path))
 
     def close(self) -> None:
         """Lets go of the memory, apart from tensors that are still referenced."""
@@ -109,6 +128,17 @@ def moving_values(snapshot: Snapshot, target: _entries.Source) -> dict[str, torc
     """What `Snapshot.load_into` would write, by name, apart from the tensors that never move."""
     pairs = _loading.prepare_load(snapshot._open(), target, skip_constants=True)
     return {entry.name: value for entry, value in pairs}
+
+
+def local_values(snapshot: Snapshot) -> dict[str, torch.Tensor]:
+    """Of a tracker's snapshot: plain tensors, which for a sharded model are this rank's parts."""
+    return _loading.tensors_of(snapshot._open())
+
+
+def parts_of(snapshot: Snapshot) -> dict[str, Boxes]:
+    """The same, with where each lies."""
+    parts = {entry.name: entry.part for entry in snapshot._own}
+    return {name: Boxes.of(one, parts.get(name)) for name, one in local_values(snapshot).items()}
 
 
 def ignored_names(snapshot: Snapshot) -> set[str]:

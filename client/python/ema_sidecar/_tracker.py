@@ -31,8 +31,8 @@ class Tracker:
 
     In a ``torch.distributed`` job, create it and call it alike on every rank. Each rank pushes its
     own shard, and of ranks with the same weights and daemon, only one pushes. For a sharded model
-    it waits up to ten times ``timeout`` for the other ranks, and checks that their parts cover each
-    tensor once and that their schedules agree.
+    it waits for the other ranks, and checks that their parts cover each tensor once and that their
+    schedules agree.
 
     Args:
         source: A module, or a mapping of name to tensor. It is looked at again at every push.
@@ -84,22 +84,27 @@ class Tracker:
         timeout: float | None = 30,
         credentials: Credentials | None = None,
     ) -> None:
-        settings = Settings(
-            optimizer=optimizer,
-            address=address,
-            transport=transport,
-            shadow_device=shadow_device,
-            shadow_dtype=shadow_dtype,
-            buffers=buffers,
-            frozen=frozen,
-            copy_names=copy_names,
-            ignore_names=ignore_names,
-            if_exists=if_exists,
-            on_error=on_error,
-            timeout=timeout,
-            credentials=credentials,
-        )
-        self._core = TrackerCore(Weights(source), name, schedule, settings, Ranks.of_job())
+        ranks = Ranks.of_job()
+        try:
+            settings = Settings(
+                optimizer=optimizer,
+                address=address,
+                transport=transport,
+                shadow_device=shadow_device,
+                shadow_dtype=shadow_dtype,
+                buffers=buffers,
+                frozen=frozen,
+                copy_names=copy_names,
+                ignore_names=ignore_names,
+                if_exists=if_exists,
+                on_error=on_error,
+                timeout=timeout,
+                credentials=credentials,
+            )
+            self._core = TrackerCore(Weights(source), name, schedule, settings, ranks)
+        except BaseException:
+            ranks.give_up()
+            raise
         if settings.optimizer:
             self.attach(settings.optimizer)
 
@@ -260,7 +265,7 @@ class Tracker:
         """Returns every track and the step, with every earlier push in them.
 
         The result is self-contained, and loads with ``torch.load(..., weights_only=True)``. Of a
-        sharded model it has this rank's parts, as DTensors.
+        sharded model it has this rank's parts, as DTensors, or under FSDP1 as ShardedTensors.
 
         Raises:
             Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
@@ -276,6 +281,7 @@ class Tracker:
 
         Args:
             state: What `state_dict` returned. A sharded model also takes a state of whole tensors.
+                Any model takes the ``ema_sidecar.pt`` of a sharded ``Trainer`` checkpoint.
 
         Raises:
             Mismatch: The state has other tracks or tensors.

@@ -11,14 +11,13 @@ from torch import distributed
 
 from ema_sidecar import _native
 from ema_sidecar._client import Client
+from ema_sidecar._distributed import _meeting, _pulse
 from ema_sidecar._distributed._board import Board, Note, checked, digest, to_note
 from ema_sidecar._distributed._seat import Seat
 from ema_sidecar._errors import Error, Mismatch, Unavailable
 
 _LOCAL_RANK = "LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"
 _LONGEST_WAIT_FOR_A_LEADER = 30
-# Ranks can be minutes apart while they load their weights, so they wait this many timeouts.
-_TIMEOUTS_FOR_SHARDS = 10
 
 
 def _is_local(client: Client) -> bool:
@@ -72,21 +71,33 @@ def seat_among_shards(
 ) -> Seat:
     """Every rank of the job must call it. Each gets the error if the parts do not tile."""
     board, rank = Board.of("shards", name), distributed.get_rank()
-    while board.read("plan", 0) is not None:  # That meeting was given up without this rank.
-        board = Board.of("shards", name)
-    patience = _TIMEOUTS_FOR_SHARDS * client._timeout
-    board.post(f"rank-{rank}", {"daemon": _daemon_of(client), "settings": settings, "specs": specs})
-    if rank == 0:
+    timeout, watch = client._timeout, _pulse.Watch(client._timeout)
+    _pulse.keep(timeout)
+    daemon = _machine_of(client), client.address
+    board.post(f"rank-{rank}", {"daemon": daemon, "settings": settings, "specs": specs})
+    board.add("came", 1)
+    everyone = distributed.get_world_size()
+    if not watch.wait(
+        lambda: board.add("came", 0) == everyone or board.has("plan") or None,
+        lambda: _meeting.absent_from(board),
+    ):
+        board.give_up()
+        board.post_first("plan", to_note(_absent(name, (*_meeting.absent_from(board), 0)[0])))
+    elif rank == 0 and not board.has("plan"):
         try:
-            board.post_first("plan", _plan(board, name, settings, patience))
+            with _pulse.working(timeout):
+                board.post_first("plan", _plan(board, name, settings))
         except BaseException as error:
             board.post("plan", to_note(error))
             raise
-    plan = board.read("plan", 2 * patience) or board.post_first("plan", to_note(_absent(name, 0)))
-    shard, leader = checked(plan)["seats"][rank]
-    leaders = [board.within(one) for one in sorted({one for _, one in plan["seats"]})]
-    place = shard, plan["shards"], plan["job_id"], leaders
-    return Seat(board.within(leader), leader, name, client._timeout, *place)
+    plan = _pulse.Watch(timeout).read(board, "plan", 0)
+    plan = checked(plan or board.post_first("plan", to_note(_absent(name, 0))))
+    shard, leader = plan["seats"][rank]
+    leaders = {one: board.within(one) for one in sorted({one for _, one in plan["seats"]})}
+    in_reach = all(machine in ("", socket.gethostname()) for machine, _ in plan["daemons"])
+    addresses = [address for _, address in plan["daemons"]] if in_reach else []
+    place = shard, len(plan["daemons"]), plan["job_id"], leaders, addresses
+    return Seat(board.within(leader), leader, name, timeout, *place)
 
 
 def _absent(name: str, rank: int) -> Error:
@@ -96,21 +107,21 @@ def _absent(name: str, rank: int) -> Error:
     )
 
 
-def _plan(board: Board, name: str, settings: str, patience: float) -> Note:
+def _plan(board: Board, name: str, settings: str) -> Note:
     shards: dict[str, int] = {}
-    leaders: dict[tuple[str, int], int] = {}
+    leaders: dict[tuple[object, int], int] = {}
     parts: list[Sequence[_native.Spec]] = []
-    seats = []
+    seats, daemons = [], []
     for rank in range(distributed.get_world_size()):
-        if (note := board.read(f"rank-{rank}", patience)) is None:
-            raise _absent(name, rank)
+        note = board.read(f"rank-{rank}", 0)
         _check_settings(name, (rank, note["settings"]), (0, settings))
         shard = shards.setdefault(digest(note["specs"]), len(shards))
         if shard == len(parts):
             parts.append(note["specs"])
-        seats.append((shard, leaders.setdefault((note["daemon"], shard), rank)))
+            daemons.append(note["daemon"])
+        seats.append((shard, leaders.setdefault((tuple(note["daemon"]), shard), rank)))
     try:
         _native.check_tiling(parts)
     except Error as error:
         raise type(error)(f'model "{name}": {error}') from None
-    return {"seats": seats, "shards": len(shards), "job_id": uuid.uuid4().hex[:16]}
+    return {"seats": seats, "daemons": daemons, "job_id": uuid.uuid4().hex[:16]}

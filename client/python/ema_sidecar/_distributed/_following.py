@@ -52,14 +52,18 @@ class Leader:
 
     def hold(self) -> None:
         """Keeps a transient model for as long as both this object and the present daemon last."""
-        self._hold = self._client._native.hold(self.name)
+        self._hold: _native.Hold | None = self._client._native.hold(self.name)
+
+    def let_go(self) -> None:
+        self._hold = None
 
 
-def describe(tracker: _native.Tracker) -> Note:
+def describe(tracker: _native.Tracker, awaits_state: bool) -> Note:
     """What `Following` needs to know of a run that has just begun."""
     note: Note = {"step": tracker.step, "samples": tracker.samples}
     try:
-        tracker.wait()
+        if not awaits_state:
+            tracker.wait()
     except AlreadyExists as error:
         rules = [(names, rule.name) for names, rule in tracker.rules()]
         note |= {"taken": str(error), "rules": rules}
@@ -71,6 +75,7 @@ class Following:
 
     def __init__(self, seat: Seat, client: Client, everys: Mapping[str, int]) -> None:
         self.closed = False
+        self.may_go_back = False  # As a resumed shard's first push may, to a checkpoint.
         self.step = self.samples = 0
         self._seat, self._client, self._tracks = seat, client, list(everys)
         self._leader = Leader(seat, client, everys.values())
@@ -80,9 +85,10 @@ class Following:
     def push(self, step: int | None, _decay: object, _decays: object, samples: int | None) -> None:
         self._check()
         step = self.step + 1 if step is None else step
-        if step < self.step:
+        if step < self.step and not self.may_go_back:
             raise StepError(f'model "{self._name}": step {step} is not ahead of step {self.step}')
-        if step > self.step:
+        self.may_go_back = False
+        if step != self.step:
             self.step, self.samples = step, self.samples + (samples or 0)
 
     def push_delta(self, _deltas: object, *arguments: Any) -> None:
@@ -108,14 +114,19 @@ class Following:
         return step, samples, [(one, tracks[one.track].schedule) for one in snapshots]
 
     def load_state(self, *_state: object) -> None:
+        self.may_go_back = False
         self._hear_from_leader()
 
     def refresh(self) -> list[str]:
         self._hear_from_leader()
         return []
 
+    def hold(self) -> None:
+        self._leader.hold()
+
     def close(self, _failed: bool) -> None:
         self.closed = True
+        self._leader.let_go()
 
     def fence(self) -> None:
         """Nothing is lent, and nothing is pending."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
 import torch
@@ -12,13 +13,14 @@ import torch.distributed as dist
 
 from ema_sidecar import _native
 from ema_sidecar._client import Client
-from ema_sidecar._distributed import _election
-from ema_sidecar._distributed._board import digest
+from ema_sidecar._distributed import _election, _meeting, _pulse
+from ema_sidecar._distributed._board import digest, to_note
 from ema_sidecar._distributed._seat import Seat
 from ema_sidecar._errors import Error
-from ema_sidecar._torch._entries import is_replicated, why_unreadable
+from ema_sidecar._torch._entries import why_unreadable
 from ema_sidecar._torch._values import sample
 from ema_sidecar._torch._weights import Weights
+from ema_sidecar._torch._wrappers import is_replicated
 
 _Result = TypeVar("_Result")
 
@@ -35,6 +37,10 @@ class Ranks:
     count: int = 1
     # Where the process group wants its tensors.
     device: torch.device | None = None
+    # With one, they agree through the store, and give up on a rank that makes no progress.
+    timeout: float | None = None
+
+    digest = staticmethod(digest)
 
     @classmethod
     def of_job(cls) -> Ranks:
@@ -42,6 +48,21 @@ class Ranks:
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
         return cls(dist.get_rank() == 0, dist.get_world_size())
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.count == 1 else dist.get_rank()
+
+    def watched(self, timeout: float) -> Ranks:
+        """The same ranks with a timeout. From now on the others can see this one's progress."""
+        if self.count > 1 and dist.is_initialized():
+            _pulse.keep(timeout)
+        return replace(self, timeout=timeout)
+
+    def give_up(self) -> None:
+        """Ranks that wait for this one do so for no more than their timeout."""
+        if self.count > 1 and dist.is_initialized():
+            _pulse.stop()
 
     def take_seat(
         self, client: Client, name: str, schedules: object, weights: Weights
@@ -71,15 +92,17 @@ class Ranks:
             client, name, topic=description, gate=description, values=values
         )
 
-    def agree(self, compute: Callable[[], _Result]) -> _Result:
-        """Runs `compute` in every process. Each gets the main one's result, or any one's error."""
+    def each(self, compute: Callable[[], _Result]) -> list[_Result]:
+        """Runs `compute` in every process. Each gets all results, as JSON, or any one's error."""
         if self.count == 1:
-            return compute()
+            return [compute()]
         if not dist.is_initialized():
             raise Error(
                 f"the average cannot reach all {self.count} processes, since torch.distributed has "
                 "no process group; use it before the group is destroyed"
             )
+        if self.timeout is not None:
+            return self._each_in_time(compute, self.timeout)
         try:
             result = compute()
         except BaseException as error:
@@ -89,7 +112,11 @@ class Ranks:
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 raise outcome
-        return cast("_Result", outcomes[0])
+        return cast("list[_Result]", outcomes)
+
+    def agree(self, compute: Callable[[], _Result]) -> _Result:
+        """As `each`, for the main process's result."""
+        return self.each(compute)[0]
 
     def share(self, compute: Callable[[], _Result]) -> _Result:
         """As `agree`, for what the main process alone computes."""
@@ -111,6 +138,16 @@ class Ranks:
         if used.numel() > 0:
             dist.broadcast(used, src=0)
         return shared
+
+    def _each_in_time(self, compute: Callable[[], _Result], timeout: float) -> list[_Result]:
+        try:
+            with _pulse.working(timeout):
+                result = compute()
+        except BaseException as error:
+            with contextlib.suppress(Error):
+                _meeting.meet(to_note(error), timeout)
+            raise
+        return [note["result"] for note in _meeting.meet({"result": result}, timeout)]
 
     def _exchange(self, outcome: object) -> list[object]:
         outcomes: list[object] = [None] * dist.get_world_size()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import distributed
 
 from ema_sidecar import _native
+from ema_sidecar._distributed import _meeting, _pulse
 from ema_sidecar._distributed._board import Board, Note, checked, to_note
 from ema_sidecar._errors import Unavailable
 
@@ -32,7 +32,8 @@ class Seat:
     shard: int = 0
     shards: int = 1
     job_id: str = ""
-    all_boards: Sequence[Board] = ()  # Of a sharded model's leaders.
+    all_boards: Mapping[int, Board] = field(default_factory=dict)  # By a sharded model's leaders.
+    addresses: Sequence[str] = ()  # Of a daemon for each shard, if this rank can reach all.
     _runs: int = 0
 
     @property
@@ -47,9 +48,10 @@ class Seat:
     def announcing(self, describe: Callable[[], Note] = dict) -> Iterator[None]:
         """`describe` gives what the followers need to know of the run, once it has begun."""
         try:
-            self.board.post(f"run-{self._runs}-begun", True)
-            yield
-            note = describe()
+            with _pulse.working(self.timeout):
+                self.board.post(f"run-{self._runs}-begun", True)
+                yield
+                note = describe()
         except BaseException as error:
             note = to_note(error)
             raise
@@ -68,17 +70,22 @@ class Seat:
                 "load_state_dict or refresh; every rank must"
             )
         self._runs += 1
-        return checked(self.board.read(title, math.inf))
+        return self._outcome(self.leader, self.board, title)
 
     def hear_from_other_shards(self) -> None:
         """Raises what the last load has met on any shard. Ranks may also take turns to load."""
         run = self._runs - 1
         deadline = time.monotonic() + min(self.timeout, _LONGEST_WAIT_FOR_A_TURN)
-        for board in self.all_boards if run > 0 else ():
+        for leader, board in self.all_boards.items() if run > 0 else ():
             if board.read(f"run-{run}-begun", deadline - time.monotonic()):
-                checked(board.read(f"run-{run}", math.inf))
+                self._outcome(leader, board, f"run-{run}")
 
     def furthest_step(self) -> int:
         """Of all the shards, once they are registered. A rank's death can leave them apart."""
-        notes = (checked(board.read("run-0", math.inf)) for board in self.all_boards)
+        notes = (self._outcome(rank, board, "run-0") for rank, board in self.all_boards.items())
         return max((int(note["step"]) for note in notes), default=0)
+
+    def _outcome(self, leader: int, board: Board, title: str) -> Note:
+        if (note := _pulse.Watch(self.timeout).read(board, title, leader)) is None:
+            raise Unavailable(f'model "{self.name}": {_meeting.silence([leader], self.timeout)}')
+        return checked(note)

@@ -14,8 +14,10 @@ from ema_sidecar import _arguments, _native
 from ema_sidecar._errors import Error, InvalidArgument, Mismatch
 from ema_sidecar._importing import _checkpoint_files
 from ema_sidecar._importing._checkpoint_layouts import OWN_STATE, SavedAverage, find_average
+from ema_sidecar._torch._boxes import Boxes
 from ema_sidecar._torch._differences import differences
 from ema_sidecar._torch._entries import Entry, Source, entries_of, parameters_for
+from ema_sidecar._torch._shards import localize
 from ema_sidecar._torch._values import is_finite, overflows
 from ema_sidecar._tracker import Tracker, core_of
 from ema_sidecar._tracking import _state
@@ -63,7 +65,7 @@ def import_checkpoint(
     with _checkpoint_files.naming(path):
         core = core_of(tracker)
         source = core.weights.source
-        entries = {entry.name: entry for entry in entries_of(source)}
+        entries = {entry.name: localize(entry) for entry in entries_of(source)}
         bare = {_native.bare_name(name) for name in entries}
         place = _arguments.optional_text("key", key)
         saved = find_average(checkpoint, place, lambda name: _native.bare_name(name) in bare)
@@ -103,14 +105,14 @@ def _named(saved: SavedAverage, source: Source, entries: Mapping[str, Entry]) ->
         order = [id(e.tensor) for e in parameters_for(source, count) or ()]
         order = order or [id(parameter) for parameter in source.parameters()]
     else:
-        order = [id(entry.tensor) for entry in entries.values()]
-    by_id = {id(entry.tensor): name for name, entry in reversed(list(entries.items()))}
+        order = [id(entry.original) for entry in entries.values()]
+    by_id = {entry.identity: name for name, entry in reversed(list(entries.items()))}
     names = [by_id.get(one, str(position)) for position, one in enumerate(order)]
     tensors = dict(
         zip([*names, *list(saved.tensors)[len(names) :]], saved.tensors.values(), strict=False)
     )
     if len(names) != count:
-        problem = differences(tensors, {n: entries[n].tensor for n in names if n in entries})
+        problem = differences(tensors, {n: entries[n].whole for n in names if n in entries})
         raise Mismatch(f"it has {count} parameters, and the model has {len(names)}: {problem}")
     return tensors
 
@@ -120,31 +122,35 @@ def _values(
     saved: SavedAverage,
     entries: Mapping[str, Entry],
     tracker: TrackerCore,
-) -> tuple[dict[str, Tensor], dict[str, str]]:
+) -> tuple[Mapping[str, object], dict[str, str]]:
     """Returns what the tracker loads: each tensor's value and rule, under its first name."""
     manifest = tracker.rules()
     if not manifest:
         raise Error(f'model "{tracker.name}": its tracker is closed')
     unused = dict(tensors)
-    values, own, rules = {}, {}, {}
+    values, own, rules, parts = {}, {}, {}, {}
     for names, rule in manifest:
         # A file may have any one of a tied tensor's names.
         found = [unused.pop(name) for name in names if name in unused]
         if rule == _native.Rule.ignore:
             continue
         name, entry = names[0], entries[names[0]]
-        own[name], rules[name] = entry.tensor, rule.name
+        own[name], rules[name] = entry.whole, rule.name
         if found:
             values[name] = found[0]
         elif saved.holds != "everything" and entry.role != _native.Role.trainable:
-            values[name] = entry.tensor.detach()
+            values[name] = entry.whole.detach()
+            parts[name] = (
+                Boxes.of(entry.tensor.detach(), entry.part) if entry.part else values[name]
+            )
     if problem := differences(values | unused, own):
         raise Mismatch(f'it is not of model "{tracker.name}": {problem}')
-    for name, tensor in own.items():
-        if rules[name] != "once" and not tensor.requires_grad and not is_finite(tensor.detach()):
+    for name in own:
+        tensor, is_trained = entries[name].tensor.detach(), entries[name].original.requires_grad
+        if rules[name] != "once" and not is_trained and not is_finite(tensor):
             rules[name] = "mask"
-        if rules[name] != "average":
+        if rules[name] != "average" and name not in parts:
             if overflows(values[name], tensor.dtype):
                 raise InvalidArgument(f'tensor "{name}": a value overflows {tensor.dtype}')
             values[name] = values[name].to(tensor.dtype)
-    return values, rules
+    return values | parts, rules

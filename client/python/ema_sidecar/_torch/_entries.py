@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -16,27 +15,14 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from ema_sidecar import _native
 from ema_sidecar._arguments import dtype_name
 from ema_sidecar._errors import InvalidArgument, Mismatch
+from ema_sidecar._torch import _fsdp1, _fsdp2
 from ema_sidecar._torch._releases import DTENSOR_MODULE
+from ema_sidecar._torch._twin import twin_of
+from ema_sidecar._torch._wrappers import is_instance, unwrapped_name, wrappers_among
 
 Source: TypeAlias = nn.Module | Mapping[str, torch.Tensor]
 
 _PLAIN = torch.Tensor, nn.Parameter
-
-# Each wrapper's module, class, and the attribute that holds what it wraps.
-_REPLICATING = (
-    ("torch.nn.parallel.distributed", "DistributedDataParallel", "module"),
-    ("deepspeed.runtime.engine", "DeepSpeedEngine", "module"),
-)
-_WRAPPERS = (
-    *_REPLICATING,
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    ("torch.nn.parallel.data_parallel", "DataParallel", "module"),
-    ("ema_sidecar.compat._core._shell", "Unreplicated", "module"),
-)
-
-
-_FSDP1_CLASS = "torch.distributed.fsdp", "FullyShardedDataParallel"
-_FSDP1 = "it is sharded by FullyShardedDataParallel (FSDP1), and not by fully_shard (FSDP2)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +40,25 @@ class Entry:
     problem: str = ""
     # The model's own tensor, if that is a subclass which keeps its values in `tensor`.
     wrapper: torch.Tensor | None = None
+    # Which of FSDP1's parameters it is. Until its part is found, `tensor` is that one's owner.
+    flattened: _fsdp1.Flattened | None = None
 
     @property
     def original(self) -> torch.Tensor:
         """The tensor as the model and its optimizer have it."""
         return next(one for one in (self.owner, self.wrapper, self.tensor) if one is not None)
+
+    @property
+    def identity(self) -> object:
+        """The same for the names of a tied tensor."""
+        return self.flattened or id(self.original)
+
+    @property
+    def whole(self) -> torch.Tensor:
+        """`tensor`, or if that is a part, a tensor of the whole one's shape with no values."""
+        if self.part is None:
+            return self.tensor
+        return torch.empty(tuple(self.part[0]), dtype=self.tensor.dtype, device="meta")
 
     @property
     def spec(self) -> _native.Spec:
@@ -71,16 +71,6 @@ def spec_of(name: str, tensor: torch.Tensor, part: _native.Part | None = None) -
     return name, dtype_name(dtype), dtype.itemsize, shape, part
 
 
-def _imported(module: str, name: str) -> type | None:
-    """Imports nothing: a class that was never imported has no instances."""
-    return getattr(sys.modules.get(module), name, None)
-
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    kind = _imported(module, name)
-    return kind is not None and isinstance(value, kind)
-
-
 def is_dtensor(tensor: object) -> bool:
     return type(tensor) not in _PLAIN and is_instance(tensor, DTENSOR_MODULE, "DTensor")
 
@@ -90,10 +80,17 @@ def is_partitioned(tensor: object) -> bool:
     return hasattr(tensor, "ds_id")
 
 
-def is_replicated(source: Source) -> bool:
-    """Whether a wrapper keeps the same weights on other ranks."""
-    modules = source.modules() if isinstance(source, nn.Module) else ()
-    return any(is_instance(m, *kind[:2]) for m in modules for kind in _REPLICATING)
+def is_sharded(tensor: object) -> bool:
+    return is_dtensor(tensor) or is_partitioned(tensor) or _fsdp1.is_flattened(tensor)
+
+
+def has_shards(root: nn.Module) -> bool:
+    modules = list(root.modules())
+    return (
+        any(map(_fsdp2.is_unit, modules))
+        or any(map(is_sharded, root.parameters()))
+        or bool(_fsdp1.wrappers_of(modules))
+    )
 
 
 def entries_of(source: Source) -> list[Entry]:
@@ -131,7 +128,8 @@ def _unit_vectors(module: nn.Module) -> set[str]:
 
 def _module_entries(root: nn.Module) -> list[Entry]:
     known: dict[int, tuple[_native.Role, tuple[Mapping[str, Any], str]]] = {}
-    modules = list(root.modules())
+    modules, own = list(root.modules()), _fsdp2.own_parameters()
+    is_gathered = False
     for module in modules:
         exact = _unit_vectors(module) if module._buffers else ()
         for key, buffer in module._buffers.items():
@@ -139,15 +137,30 @@ def _module_entries(root: nn.Module) -> list[Entry]:
             known[id(buffer)] = role, (module._buffers, key)
         for key, parameter in module._parameters.items():
             if parameter is not None:
-                known[id(parameter)] = _parameter_role(parameter), (module._parameters, key)
+                is_gathered |= id(parameter) in own
+                tensor = own.get(id(parameter), parameter)
+                known[id(tensor)] = _parameter_role(tensor), (module._parameters, key)
 
-    wrapped = _wrappers(modules)
+    bare, wrapped = root, wrappers_among(modules)
+    stand_ins: dict[_fsdp1.Flattened, torch.Tensor] = {}
+    if is_gathered or _fsdp1.wrappers_of(modules):
+
+        def stand_in(old: torch.Tensor | _fsdp1.Flattened) -> torch.Tensor:
+            if isinstance(old, torch.Tensor):
+                return old
+            return stand_ins.setdefault(old, torch.empty(old.shape, device="meta"))
+
+        bare, wrapped = twin_of(root, stand_in, lambda old: old), {}
+    flattened = {id(tensor): one for one, tensor in stand_ins.items()}
     entries = []
-    for key, tensor in _state_of(root).items():
+    for key, tensor in _state_of(bare).items():
+        if one := flattened.get(id(tensor)):
+            role = _parameter_role(one.owner)
+            entries.append(Entry(key, key, one.owner, role, None, flattened=one))
         # Extra state, such as a dict of settings, has no average.
-        if isinstance(tensor, torch.Tensor):
+        elif isinstance(tensor, torch.Tensor):
             role, place = known.get(id(tensor), (_native.Role.buffer, None))
-            entries.append(Entry(_unwrapped_name(root, key, wrapped), key, tensor, role, place))
+            entries.append(Entry(unwrapped_name(root, key, wrapped), key, tensor, role, place))
     return entries
 
 
@@ -164,7 +177,8 @@ def _state_of(root: nn.Module) -> dict[str, Any]:
 
 def members_of(root: nn.Module) -> list[Entry]:
     """Each parameter and buffer once, whether or not ``state_dict`` has it."""
-    wrapped = _wrappers(root.modules())
+    wrapped = wrappers_among(root.modules())
+    _fsdp2.reshard(root)
     found: dict[int, Entry] = {}
     for path, module in root.named_modules():
         for container in (module._parameters, module._buffers):
@@ -174,7 +188,7 @@ def members_of(root: nn.Module) -> list[Entry]:
                 key = f"{path}.{leaf}" if path else leaf
                 is_buffer = container is module._buffers
                 role = _native.Role.buffer if is_buffer else _parameter_role(tensor)
-                name = _unwrapped_name(root, key, wrapped)
+                name = unwrapped_name(root, key, wrapped)
                 found[id(tensor)] = Entry(name, key, tensor, role, (container, leaf))
     return list(found.values())
 
@@ -190,6 +204,11 @@ def at_positions(root: nn.Module, names: Collection[str]) -> list[Entry] | None:
     """If the names are 0, 1 and so on, the parameters that they stand for, under those names."""
     if set(names) != {str(position) for position in range(len(names))}:
         return None
+    if _fsdp1.wrappers_of(list(root.modules())):
+        raise Mismatch(
+            "the average's tensors are named by position, and FSDP1 has changed the model's order "
+            "of parameters; load it before the model is wrapped"
+        )
     if (parameters := parameters_for(root, len(names))) is None:
         raise Mismatch(
             f"the average has {len(names)} tensors that are named by position, and the model has "
@@ -198,43 +217,12 @@ def at_positions(root: nn.Module, names: Collection[str]) -> list[Entry] | None:
     return [replace(entry, name=str(position)) for position, entry in enumerate(parameters)]
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    inner = (inner for path, kind, inner in _WRAPPERS if is_instance(module, path, kind))
-    return unwrapped(getattr(module, name)) if (name := next(inner, None)) else module
-
-
-def _wrappers(modules: Iterable[nn.Module]) -> dict[int, str]:
-    """By each wrapper's id, the attribute that holds what it wraps."""
-    wrapped = {}
-    kinds = tuple(filter(None, (_imported(*kind[:2]) for kind in (_FSDP1_CLASS, *_WRAPPERS))))
-    for module in (module for module in modules if isinstance(module, kinds)):
-        if is_instance(module, *_FSDP1_CLASS):
-            raise InvalidArgument(f"the model cannot be tracked: {_FSDP1}")
-        for path, kind, inner in _WRAPPERS:
-            if is_instance(module, path, kind):
-                wrapped[id(module)] = inner
-    return wrapped
-
-
-def _unwrapped_name(root: nn.Module, key: str, wrapped: Mapping[int, str]) -> str:
-    if not wrapped:
-        return key
-    module: nn.Module | None = root
-    parts = []
-    for part in key.split("."):
-        if wrapped.get(id(module)) != part:
-            parts.append(part)
-        if module is not None:
-            module = module._modules[part] if part in module._modules else None  # noqa: SIM401
-    return ".".join(parts)
-
-
 def why_unreadable(tensor: torch.Tensor) -> str:
     """Says why a tensor's values cannot be read or written as plain memory, or nothing."""
     if nn.parameter.is_lazy(tensor):
         return "it is not initialised yet, so run a forward pass first"
-    if hasattr(tensor, "_fsdp_flattened"):  # A framework may have taken the wrapper off.
-        return _FSDP1
+    if _fsdp1.is_flattened(tensor):
+        return "FSDP1 has flattened it, so pass the module and not its parameters"
     if is_dtensor(tensor) or (is_partitioned(tensor) and tensor.numel() == 0):
         return "it is sharded"
     if tensor.is_meta:

@@ -11,21 +11,37 @@ from torch import nn
 
 from ema_sidecar import _native, _open_trackers
 from ema_sidecar._errors import InvalidArgument, Mismatch
-from ema_sidecar._torch import _entries, _quantized, _shards
+from ema_sidecar._torch import _entries, _fsdp1, _fsdp2, _quantized, _shards
 from ema_sidecar._torch._entries import Entry, Source, is_partitioned
 from ema_sidecar._torch._values import has_bytes, overflows
 
 
-def _to_tensor(served: _native.Served) -> torch.Tensor:
-    names, dtype_name, shape, _, memory, offset = served
+def _dtype_of(served: _native.Served) -> torch.dtype:
+    names, dtype_name, *_ = served
     dtype = getattr(torch, dtype_name, None)
     if not isinstance(dtype, torch.dtype):
         raise Mismatch(f'tensor "{names[0]}" has dtype {dtype_name}, which PyTorch does not know')
+    return dtype
+
+
+def _to_tensor(served: _native.Served) -> torch.Tensor:
+    _, _, shape, _, memory, offset = served
+    dtype = _dtype_of(served)
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     # Each tensor gets a storage of its own, so that saving one does not save them all.
     flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset)
     return flat if len(shape) == 1 else flat.view(shape)
+
+
+def outlines_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
+    """As `tensors_of`, with no values, so that a deferred snapshot has them too."""
+    served = (one for one in native.tensors() if one[3] != _native.Rule.ignore)
+    return {
+        name: torch.empty(one[2], dtype=_dtype_of(one), device="meta")
+        for one in served
+        for name in one[0]
+    }
 
 
 def tensors_of(native: _native.Snapshot) -> dict[str, torch.Tensor]:
@@ -42,20 +58,31 @@ def _targets(served: set[str], target: Source) -> list[Entry]:
     if served == {entry.name for entry in entries}:
         return entries
     # An imported file may have just one of a tied tensor's names.
-    filled = {id(entry.tensor) for entry in entries if entry.name in served}
-    entries = [e for e in entries if e.name in served or id(e.tensor) not in filled]
+    filled = {entry.identity for entry in entries if entry.name in served}
+    entries = [e for e in entries if e.name in served or e.identity not in filled]
     unknown = served - {entry.name for entry in entries}
     if not unknown or not isinstance(target, nn.Module):
         return entries
     # A drop-in may track a list of parameters, or buffers that are not persistent.
     unsaved = [entry for entry in _entries.members_of(target) if entry.name in unknown]
-    return _entries.at_positions(target, served) or entries + unsaved
+    return list(map(_shards.localize, _entries.at_positions(target, served) or ())) or (
+        entries + unsaved
+    )
+
+
+def _fsdp1_wrappers(source: Source) -> list[Any]:
+    return _fsdp1.wrappers_of(list(source.modules())) if isinstance(source, nn.Module) else []
+
+
+def check_writable(source: Source) -> None:
+    _fsdp1.check_not_summoned(_fsdp1_wrappers(source))
 
 
 def prepare_load(
     native: _native.Snapshot, target: Source, *, skip_constants: bool = False
 ) -> list[tuple[Entry, torch.Tensor]]:
     """Makes every check and ends every loan, and returns what is then safe to write."""
+    check_writable(target)
     served = native.tensors()
     entries = _targets({name for one in served for name in one[0]}, target)
     for entry in entries:
@@ -112,6 +139,12 @@ def write(source: Source, values: list[tuple[Entry, torch.Tensor]]) -> None:
         write_each(left, overwrite)
         for entry, _ in values:
             _drop_caches(entry)
+        # Of all, or the ranks, which have written to different ones, would gather different ones.
+        _fsdp1.drop_gathered(_fsdp1_wrappers(source))
+        if isinstance(source, nn.Module):
+            _fsdp2.reshard(source)
+        else:
+            _fsdp2.drop_gathered(source.values())
         if computed and isinstance(source, nn.Module):
             source.load_state_dict(computed, strict=False)
 
@@ -145,6 +178,7 @@ def _drop_caches(entry: Entry) -> None:
     # ZeRO-3 keeps small parameters gathered, and would go on computing with the old values.
     if is_partitioned(owner := cast(Any, entry.owner)):
         owner.partition()
+        owner.ds_secondary_tensor = None  # ZeRO++ would gather from this.
     # torchao would cast the new values to float8 with the scale of the old ones.
     if hasattr(wrapper := getattr(owner, "_local_tensor", entry.wrapper), "_precomputed_scale"):
         cast(Any, wrapper)._precomputed_scale = None

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ema_sidecar import _native
-from ema_sidecar._torch._entries import is_instance
+from ema_sidecar._torch._wrappers import is_instance
 
 
 class Stepper(Protocol):
@@ -34,10 +34,10 @@ def guards(optimizers: object) -> list[Stepper | str]:
     if isinstance(optimizers, str) and _native.keyword(optimizers) == "manual":
         return ["manual"]
     given: Any = optimizers
-    if _is_deepspeeds(given):
+    if is_deepspeeds(given):
         return [given]
     inner = getattr(optimizers, "optimizer", None)
-    if inner is not optimizers and (_is_deepspeeds(inner) or hasattr(inner, "param_groups")):
+    if inner is not optimizers and (is_deepspeeds(inner) or hasattr(inner, "param_groups")):
         return guards(inner)
     # A wrapper that steps by itself, such as ScheduleFreeWrapper, may be of any class.
     if hasattr(given, "param_groups") and callable(getattr(given, "step", None)):
@@ -51,13 +51,13 @@ def guards(optimizers: object) -> list[Stepper | str]:
 
 def innermost(optimizer: Any) -> Stepper:
     """The one whose step is not called when an overflow skips the update."""
-    found: Stepper = optimizer.optimizer if _is_deepspeeds(optimizer) else optimizer
+    found: Stepper = optimizer.optimizer if is_deepspeeds(optimizer) else optimizer
     return found
 
 
 def parameters_of(optimizer: Any) -> Iterable[torch.Tensor]:
     """The model's own parameters that it writes."""
-    if _is_deepspeeds(optimizer):
+    if is_deepspeeds(optimizer):
         groups = [group for name in _DEEPSPEED_GROUPS for group in getattr(optimizer, name, ())]
     elif _offloads(optimizer):
         groups = [optimizer.param_d2h_map, *(group["params"] for group in optimizer.d_param_groups)]
@@ -68,7 +68,7 @@ def parameters_of(optimizer: Any) -> Iterable[torch.Tensor]:
 
 def can_grow(optimizer: Stepper) -> bool:
     """Whether parameters can be added to its ``param_groups``."""
-    return not _is_deepspeeds(optimizer) and not _offloads(optimizer)
+    return not is_deepspeeds(optimizer) and not _offloads(optimizer)
 
 
 def follow_current_stream(optimizer: Any) -> None:
@@ -87,7 +87,7 @@ def after_step(optimizer: Any, hook: Callable[..., Any]) -> RemovableHandle:
     return Optimizer.register_step_post_hook(_with_hooks(optimizer), hook)
 
 
-def _is_deepspeeds(optimizer: object) -> bool:
+def is_deepspeeds(optimizer: object) -> bool:
     return is_instance(optimizer, "deepspeed.runtime.base_optimizer", "DeepSpeedOptimizer")
 
 

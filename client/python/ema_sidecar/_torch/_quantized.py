@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ema_sidecar import _native
-from ema_sidecar._torch._entries import Entry, is_instance
+from ema_sidecar._torch._entries import Entry
+from ema_sidecar._torch._wrappers import is_instance
 
 _QUANTIZED = _native.Role.quantized
 # What an 8-bit layer saves beside its weight. A 4-bit one saves its tables under the weight's name.

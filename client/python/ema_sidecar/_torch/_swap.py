@@ -92,7 +92,7 @@ class KeptWeights(Kept):
         self._written = None
         _modes.watch()
         self._derived = list(_derived.derived_in(self.source))
-        _modes.swaps.append(self._call_on_own_weights)
+        _modes.swaps.append(self.call_on_own_weights)
         super().enter(begin)
         if self._on_undone is not None and self.values:
             self._mark()
@@ -106,7 +106,7 @@ class KeptWeights(Kept):
             self._written = []  # Or an error here would come again, and keep the weights out.
             self._written = self._written_since_mark()
         super().undo()
-        _modes.swaps[:] = [one for one in _modes.swaps if one != self._call_on_own_weights]
+        _modes.swaps[:] = [one for one in _modes.swaps if one != self.call_on_own_weights]
         names, self._written = self._written, []
         if names and self._on_undone is not None:
             self._on_undone(names)
@@ -119,7 +119,9 @@ class KeptWeights(Kept):
         by_key = {entry.key: entry for entry in entries}
         distinct = {id(entry.tensor): entry.tensor for entry in by_key.values()}
         copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in distinct.items()}
-        self._originals = {key: weakref.ref(entry.original) for key, entry in by_key.items()}
+        # Many of FSDP1's have one original.
+        single = {key: entry for key, entry in by_key.items() if entry.flattened is None}
+        self._originals = {key: weakref.ref(entry.original) for key, entry in single.items()}
         self.values = {key: copies[id(entry.tensor)] for key, entry in by_key.items()}
 
     def _mark(self) -> None:
@@ -139,6 +141,9 @@ class KeptWeights(Kept):
         for entry in entries:
             if (value := self.values.get(entry.key, renamed.get(id(entry.original)))) is None:
                 continue
+            # A trainer may shard the model as its first evaluation begins.
+            if entry.part is not None and value.shape == entry.whole.shape:
+                value = _shards.own_part(entry, value)
             if _quantized.is_description(entry):
                 values += _quantized.description_writes(entry, value, entries) or []
             # One that has another shape by now, as a quantization observer does after its first
@@ -150,7 +155,7 @@ class KeptWeights(Kept):
         _open_trackers.end_loans([entry.tensor for entry, _ in values])
         _loading.write(self.source, values)
 
-    def _call_on_own_weights(self, call: Callable[[], object]) -> None:
+    def call_on_own_weights(self, call: Callable[[], object]) -> None:
         """What `call` makes of the model's own weights is then what is put back."""
         if self._are_in_model:
             call()
@@ -187,7 +192,8 @@ def _mark_of(entry: Entry) -> torch.Tensor | tuple[int, int]:
 
 def _differs(entry: Entry, mark: torch.Tensor | tuple[int, int]) -> bool:
     if isinstance(mark, tuple):
-        return entry.role not in _CONSTANT and _mark_of(entry) != mark
+        is_counted = entry.role not in _CONSTANT and entry.owner is None
+        return is_counted and _mark_of(entry) != mark
     return mark.shape == entry.tensor.shape and not has_bytes(
         entry.tensor, mark.to(entry.tensor.dtype)
     )

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ema_sidecar import _native
-from ema_sidecar._torch import _cuda, _optimizers, _quantized, _shards, _storage
+from ema_sidecar._torch import _cuda, _fsdp1, _optimizers, _quantized, _shards, _storage
 from ema_sidecar._torch._entries import Entry, Source, why_unreadable
 from ema_sidecar._torch._loading import overwrite
 
@@ -98,6 +98,8 @@ class Weights:
         return found
 
     def entries(self) -> list[Entry]:
+        if isinstance(self.source, nn.Module):
+            _fsdp1.cast_buffers(list(self.source.modules()))
         # On some CPUs, an evaluation has bitsandbytes round its tables anew.
         entries = [
             self._descriptions.setdefault(e.name, e) if _quantized.is_description(e) else e
@@ -125,6 +127,7 @@ class Weights:
         old_copies, self._host_copies = self._host_copies, {}
         manual = "manual" in self.fences
         optimized = {tensor.data_ptr() for tensor in self._optimized()}
+        parameters = set(map(id, self._parameters()))
         for index, entry in enumerate(self.scanned):
             tensor = entry.tensor
             scan.places.append(entry.place or ({entry.key: tensor}, entry.key))
@@ -137,10 +140,11 @@ class Weights:
             self._readable.append(tensor)
             # A view stays behind when its framework moves what it is a view of.
             if not _quantized.is_table(entry):  # Those move only with their weight.
-                scan.tensors.append(_shards.memory_of(entry.original))
+                scan.tensors.append(_shards.memory_under(entry))
             if entry.role == _native.Role.frozen:
                 scan.frozen.append(entry.original)
-            fenced = entry.role not in _NEVER_LENT and (manual or tensor.data_ptr() in optimized)
+            is_optimized = tensor.data_ptr() in optimized or id(entry.original) in parameters
+            fenced = entry.role not in _NEVER_LENT and (manual or is_optimized)
             gpu = _cuda.gpu_of(tensor)
             in_reach = tensor.is_cpu or gpu != _cuda.ON_HOST
             mirrored = not in_reach or tensor.is_conj() or tensor.is_neg()

@@ -15,6 +15,7 @@ from ema_sidecar._credentials import Credentials, native_credentials
 from ema_sidecar._schedules import Schedule, by_track, to_native
 from ema_sidecar._torch import _optimizers
 
+DEFAULT_TIMEOUT = 30
 _TRANSPORTS = "auto", "cuda-ipc", "shm", "stream", "delta"
 
 
@@ -33,7 +34,7 @@ class Settings:
     ignore_names: Any = ()
     if_exists: str = "error"
     on_error: str = "raise"
-    timeout: Any = 30
+    timeout: Any = DEFAULT_TIMEOUT
     credentials: Credentials | None = None
     # These two are for drop-ins. The run starts from a loaded state, and never from the weights.
     await_state: bool = False

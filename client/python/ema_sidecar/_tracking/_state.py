@@ -11,11 +11,12 @@ import torch
 from ema_sidecar import _native
 from ema_sidecar._arguments import integer, text
 from ema_sidecar._distributed._following import Following
-from ema_sidecar._errors import Error, InvalidArgument
+from ema_sidecar._errors import Error, InvalidArgument, Mismatch
 from ema_sidecar._torch import _shards
 from ema_sidecar._torch._entries import Entry, spec_of, why_unreadable
 from ema_sidecar._torch._loading import tensors_of
 from ema_sidecar._torch._values import overflows
+from ema_sidecar._tracking import _state_parts
 
 AnyTracker: TypeAlias = _native.Tracker | Following
 
@@ -77,15 +78,20 @@ def _stored_dtype(tensor: torch.Tensor, rule: str, shadow_dtype: torch.dtype) ->
     return shadow_dtype.to_complex() if tensor.is_complex() else shadow_dtype
 
 
-def check_format(state: Mapping[str, Any]) -> None:
+def checked(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns it with its tensors, which an index has in other files."""
+    if _state_parts.is_index(state):
+        state = _state_parts.read(state)
     if not isinstance(state, Mapping) or "format" not in state:
         raise InvalidArgument("the state did not come from Tracker.state_dict()")
     if state["format"] != FORMAT:
         raise InvalidArgument(
-            f"the state has format {state['format']!r}, and this release reads format {FORMAT}"
+            f"the state has format {state['format']!r}, and this release reads format {FORMAT} "
+            f"and {_state_parts.INDEX_FORMAT!r}"
         )
     if missing := {"rules", "tracks"} - state.keys():
         raise InvalidArgument(f"the state is damaged: it has no {min(missing)!r}")
+    return state
 
 
 def load(
@@ -114,7 +120,7 @@ def _read(
     alive: list[torch.Tensor],
     entries: Mapping[str, Entry],
 ) -> tuple[int, int, list[_native.SavedTrack], str]:
-    check_format(state)
+    state = checked(state)
     try:
         step, samples = integer("step", state["step"]), integer("samples", state["samples"])
         tracks = [
@@ -126,22 +132,12 @@ def _read(
     return step, samples, tracks, text("lineage", state.get("lineage", ""))
 
 
-def load_averages(
-    tracker: AnyTracker,
-    step: int,
-    tracks: Iterable[str],
-    tensors: Mapping[str, torch.Tensor],
-    rules: Mapping[str, str],
-    shadow_dtype: torch.dtype,
-) -> None:
-    """Starts each of `tracks` from averages that were made elsewhere."""
-    if isinstance(tracker, Following):
-        tracker.step, tracker.samples = step, 0  # Its leader sends them.
-        return
-    alive: list[torch.Tensor] = []
+def of_averages(
+    step: int, tracks: Iterable[str], tensors: Mapping[str, object], rules: Mapping[str, str]
+) -> dict[str, Any]:
+    """A state in which each of `tracks` starts from averages that were made elsewhere."""
     track = {"schedule": "", "step": step, "samples": 0, "samples_at_start": 0, "tensors": tensors}
-    saved = _read_track("", track, rules, shadow_dtype, alive, {})[1:]
-    tracker.load_state(step, 0, [(name, *saved) for name in tracks])
+    return _whole(step, 0, rules, dict.fromkeys(tracks, track), "")
 
 
 def _read_track(
@@ -158,6 +154,8 @@ def _read_track(
         part = None
         if key in entries:
             tensor, part = _shards.own_part(entries[key], tensor), entries[key].part
+        elif _shards.is_part(tensor):
+            raise Mismatch(f'tensor "{key}" is in the state, but not in the model')
         if problem := why_unreadable(tensor):
             raise InvalidArgument(f'the saved tensor "{key}" cannot be read: {problem}')
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()

@@ -15,25 +15,28 @@ def swap_in(
     read: Callable[[], dict[str, torch.Tensor]],
     end_loans: Callable[[], None],
     ranks: Ranks,
+    is_sharded: bool = False,
 ) -> None:
     """Begins a `Swap`. If that fails on any rank, it raises on all.
 
     Args:
-        read: Returns the average by name, checked against the model. The main process calls it.
+        read: Returns the average by name, checked against the model. The main process calls it,
+            or for a sharded model each process, for its own parts.
     """
     values: dict[str, torch.Tensor] = {}
     entries: list[Entry] = []
     buffer = torch.empty(0)
 
-    def read_names() -> set[str]:
+    def read_names() -> list[str]:
+        _loading.check_writable(kept.source)
         values.update(read())
-        return set(values)
+        return list(values)
 
     def keep() -> None:
         nonlocal buffer
         entries.extend(entry for entry in _shards.local_entries(kept.source) if entry.name in names)
         end_loans()
-        buffer = ranks.buffer_for(entry.tensor for entry in entries)
+        buffer = ranks.buffer_for(entry.tensor for entry in entries if not is_sharded)
         kept.keep(entries)
 
     def write_shared() -> None:
@@ -48,9 +51,11 @@ def swap_in(
         if failures:
             raise failures[0]
 
-    names = ranks.share(read_names)
-    ranks.agree(keep)
-    if ranks.count == 1:
+    def write_own() -> None:
         _loading.write(kept.source, [(entry, values[entry.name]) for entry in entries])
-    else:
-        ranks.agree(write_shared)
+
+    if is_sharded:
+        ranks.agree(lambda: bool(read_names()))
+    names = set(values if is_sharded else ranks.share(read_names))
+    ranks.agree(keep)
+    ranks.agree(write_own if is_sharded or ranks.count == 1 else write_shared)

@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from ema_sidecar import _arguments, _native, _open_trackers
 from ema_sidecar._client import Client
 from ema_sidecar._distributed._following import Following, describe
+from ema_sidecar._distributed._gathering import Siblings
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch, logger
 from ema_sidecar._schedules import Schedule, by_track
@@ -65,6 +66,7 @@ class TrackerCore:
         self._everys = {track: one.every for track, one in schedules.items()}
         self._is_archived = any(one._archiving() for one in schedules.values())
         self._shadow_dtype = settings.shadow_dtype
+        self._settings, self._ranks = settings, ranks
         self._lock = threading.RLock()
         self._hooks: list[RemovableHandle] = []
         self._closed = threading.Event()
@@ -99,6 +101,7 @@ class TrackerCore:
         if self.swaps:
             self._refuse_push()
         self._call(self._native.push, *_push_arguments(step, decay, samples))
+        self._resumed_at = 0
 
     def push_delta(self, deltas: Mapping[str, _deltas.Delta], *as_in_push: Any) -> None:
         if self.swaps:
@@ -106,6 +109,7 @@ class TrackerCore:
         alive: list[torch.Tensor] = []
         native = _deltas.to_native(deltas, alive)
         self._call(self._native.push_delta, native, *_push_arguments(*as_in_push))
+        self._resumed_at = 0
 
     def attach(self, optimizer: _optimizers.Optimizers, fence: Callable[[], None]) -> None:
         """Each optimizer then calls `fence`, which must come to this object's, before it steps."""
@@ -143,7 +147,14 @@ class TrackerCore:
 
     def snapshot(self, track: str | None = None) -> Snapshot:
         native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
-        return Snapshot(native, self._sharded())
+        return Snapshot(native, self._sharded(), self.siblings(native.run_id))
+
+    def siblings(self, run_id: str) -> Siblings | None:
+        """None unless the model has other shards."""
+        if (seat := self._seat) is None or seat.shards == 1:
+            return None
+        place = self._ranks.is_main, seat.addresses, seat.timeout, self._settings.credentials
+        return Siblings(self.name, run_id, self.step, *place)
 
     def rules(self) -> list[tuple[list[str], _native.Rule]]:
         """Each tensor's names, and its rule. It is empty once the tracker is closed."""
@@ -152,10 +163,11 @@ class TrackerCore:
     def refresh(self) -> list[str]:
         """Returns the names of the tensors that have changed, in the rank that pushes."""
         with self._announcing():
-            names = self._call(self._native.refresh)
-        if not self.leads:
-            self.weights.scan()
-        return names
+            return self._call(self._native.refresh)
+
+    def refresh_alone(self) -> list[str]:
+        """The same after a `Mismatch`, which a rank that follows never gets."""
+        return self._call(self._native.refresh) if self.leads else []
 
     def state_dict(self) -> dict[str, Any]:
         self._call(self._native.check_frozen)
@@ -178,11 +190,21 @@ class TrackerCore:
         self._resumed_at = 0
 
     def load_averages(
-        self, step: int, tensors: Mapping[str, torch.Tensor], rules: Mapping[str, str]
+        self, step: int, tensors: Mapping[str, object], rules: Mapping[str, str]
     ) -> None:
-        """Starts every track from averages that were made elsewhere. No other rank is told."""
-        arguments = step, self._everys, tensors, rules, self._shadow_dtype
-        self._call(_state.load_averages, self._native, *arguments)
+        """Starts every track from averages that were made elsewhere.
+
+        They are whole, or as `_shards.own_part` takes them. Only a sharded model's ranks are told.
+        """
+        state = _state.of_averages(step, self._everys, tensors, rules)
+        if self._sharded():
+            self.load_state_dict(state)
+            if isinstance(self._native, Following) and self._settings.transient:
+                self._native.hold()
+        elif isinstance(self._native, Following):
+            self._native.step, self._native.samples = step, 0  # Its leader sends them.
+        else:
+            self._call(_state.load, self._native, state, self._shadow_dtype, list)
 
     def close(self, *, failed: bool = False) -> None:
         """After a failure, watchers see the run as crashed."""
@@ -197,6 +219,8 @@ class TrackerCore:
         with self._lock:
             if self._closed.is_set():
                 return
+            if failed:
+                self._ranks.give_up()
             try:
                 self._call(check_and_close)
             finally:
@@ -230,10 +254,11 @@ class TrackerCore:
         if (seat := self._seat) is not None and not self.leads:
             self.weights.scan()
             self._native = Following(seat, client, self._everys)
+            self._native.may_go_back = seat.shards > 1 and self._settings.if_exists == "resume"
             return
         if seat is not None:
             options.set_shard(seat.shard, seat.shards, seat.job_id)
-        with self._announcing():
+        with self._announcing(options.await_state):
             try:
                 self._native = self._call(_native.Tracker, self.weights, options)
             except Mismatch:
@@ -242,11 +267,13 @@ class TrackerCore:
                     raise
                 self._native = self._call(_native.Tracker, self.weights, options)
 
-    def _announcing(self) -> contextlib.AbstractContextManager[None]:
+    def _announcing(self, awaits_state: bool = False) -> contextlib.AbstractContextManager[None]:
         """For what begins a run, which the ranks that follow this one wait for."""
         if self._seat is None or not self.leads:
             return contextlib.nullcontext()
-        return self._seat.announcing(lambda: describe(cast(_native.Tracker, self._native)))
+        return self._seat.announcing(
+            lambda: describe(cast(_native.Tracker, self._native), awaits_state)
+        )
 
     def _call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
         """Makes a native call, and then passes on what the tracker had to say."""
@@ -267,6 +294,8 @@ class TrackerCore:
         raise Error(f'model "{self.name}": the model holds its average, which must not be pushed')
 
     def _sharded(self) -> list[Entry]:
+        if not self.leads and self._seat is not None and self._seat.all_boards:
+            self.weights.scan()  # No push has looked at the model.
         return [entry for entry in self.weights.scanned if entry.owner is not None]
 
     def _detach(self) -> None:

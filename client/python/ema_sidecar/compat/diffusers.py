@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from ema_sidecar._distributed._gathering import Receiver
 from ema_sidecar._errors import logger
 from ema_sidecar._schedules import InversePower, Ramp, Schedule
+from ema_sidecar._torch._fsdp1 import is_flattened
 from ema_sidecar.compat import _curves
+from ema_sidecar.compat._core._live import Incompatible, check_shape
 from ema_sidecar.compat._core._naming import Naming, name_list
 from ema_sidecar.compat._core._parameter_list import (
     Device,
@@ -21,6 +25,7 @@ from ema_sidecar.compat._core._parameter_list import (
     put_back,
     set_aside,
 )
+from ema_sidecar.compat._core._tensors import overwrite
 from ema_sidecar.compat._gathering import Gatherer
 from ema_sidecar.compat._options import Options
 
@@ -40,6 +45,15 @@ _SETTINGS: dict[str, type | tuple[type, ...]] = {
 
 def _deprecate(what: str, instead: str) -> None:
     warnings.warn(f"{what} is deprecated; {instead}", FutureWarning, stacklevel=3)
+
+
+def _fill(receiver: Receiver, names: Collection[str], model: nn.Module) -> None:
+    for position, (name, parameter) in enumerate(model.named_parameters()):
+        if (key := name if name in names else str(position)) not in names:
+            raise Incompatible(f'the average has no tensor "{name}"')
+        check_shape(name, parameter, whole := receiver.fetch(key))
+        overwrite(parameter, whole)
+    receiver.release()
 
 
 class EMAModel(ParameterList):
@@ -104,16 +118,31 @@ class EMAModel(ParameterList):
         return ema
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
-        """Saves a model that holds the average, with the schedule and the step in its config."""
+        """Saves a model that holds the average, with the schedule and the step in its config.
+
+        For a sharded model, call it on every rank. Rank 0 builds the whole model, and saves it.
+        """
         for needed in ("model_cls", "model_config"):
             if getattr(self, needed) is None:
                 raise ValueError(
                     f"`save_pretrained` can only be used if `{needed}` was defined at __init__."
                 )
-        model = cast(Any, self.model_cls).from_config(self.model_config)
-        model.register_to_config(**self._settings())
-        self.copy_to(model.parameters())
-        model.save_pretrained(path)
+
+        def save(fill: Callable[[Any], None]) -> None:
+            model = cast(Any, self.model_cls).from_config(self.model_config)
+            model.register_to_config(**self._settings())
+            fill(model)
+            model.save_pretrained(path)
+
+        if not self._average.pusher.is_sharded:
+            save(lambda model: self.copy_to(model.parameters()))
+            return
+        self._take_writes()
+        self._average.pusher.gather(
+            ("save_pretrained", os.fspath(path)),
+            self._average.read() if self._average.is_waiting else None,
+            lambda receiver, names: save(functools.partial(_fill, receiver, names)),
+        )
 
     def get_decay(self, optimization_step: int) -> float:
         """Returns the decay of that step."""
@@ -131,12 +160,15 @@ class EMAModel(ParameterList):
         if isinstance(parameters, nn.Module):
             _deprecate("Passing a `torch.nn.Module`", "pass its parameters")
             parameters = parameters.parameters()
-        if self._average.is_waiting and not self._average.naming.names:
+        parameters = self._average.listed(parameters)
+        # FSDP1's parameters have other shapes than the config's, and lead to names of their own.
+        is_unnamed = self._average.is_waiting and not self._average.naming.names
+        if is_unnamed and not any(map(is_flattened, parameters)):
             self._average.naming = self._naming_from_config()
         step = self.optimization_step + 1
         decay = self.get_decay(step)
         with_values = not self._average.only_follows
-        parameters = self._gatherer.gather(list(parameters), with_values=with_values)
+        parameters = self._gatherer.gather(parameters, with_values=with_values)
         self._update(parameters, decay, self._schedule, step, copy_frozen=True)
         self.optimization_step, self.cur_decay_value = step, decay
 
@@ -156,7 +188,7 @@ class EMAModel(ParameterList):
 
     def store(self, parameters: Iterable[Tensor]) -> None:
         """Keeps a copy of the parameters in host memory, for `restore`."""
-        self.temp_stored_params = set_aside(parameters)
+        self.temp_stored_params = set_aside(self._average.listed(parameters))
 
     def restore(self, parameters: Iterable[Tensor]) -> None:
         """Writes back what `store` kept, and lets go of it."""

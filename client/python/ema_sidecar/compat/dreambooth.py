@@ -18,7 +18,8 @@ from ema_sidecar import _native
 from ema_sidecar._errors import AverageWarning
 from ema_sidecar._schedules import Constant
 from ema_sidecar._torch._differences import names_text
-from ema_sidecar._torch._entries import entries_of, is_instance
+from ema_sidecar._torch._entries import entries_of
+from ema_sidecar._torch._wrappers import is_instance
 from ema_sidecar.compat._core._averager import Averager
 from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._live import Rules, check_alike

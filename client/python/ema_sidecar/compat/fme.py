@@ -26,6 +26,7 @@ from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._live import Incompatible, Rules
 from ema_sidecar.compat._core._naming import Naming, name_members
 from ema_sidecar.compat._core._parameter_list import put_back, set_aside, swapping
+from ema_sidecar.compat._core._sharding import ungathered
 from ema_sidecar.compat._core._tensors import is_plain, outline, overwrite
 from ema_sidecar.compat._options import Options
 
@@ -114,7 +115,8 @@ class EMATracker(DropIn):
         self._faster_decay_at_start = faster_decay_at_start
         self._like = {name: outline(p) for name, p in model.named_parameters()}
         self._stored_params: list[Tensor] = []
-        trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        trainable = dict(zip(named, ungathered(named.values()), strict=True))
         naming = name_members(model, trainable) if isinstance(model, nn.Module) else Naming()
         self._average = Averager(options)
         self._average.begin(trainable, naming)
@@ -146,7 +148,7 @@ class EMATracker(DropIn):
 
     def store(self, parameters: Iterable[Tensor]) -> None:
         """Keeps a copy of the parameters in host memory, for `restore`."""
-        self._stored_params = set_aside(parameters)
+        self._stored_params = set_aside(self._average.listed(parameters))
 
     def restore(self, parameters: Iterable[Tensor]) -> None:
         """Writes back what `store` kept, if anything."""
@@ -225,9 +227,8 @@ class EMATracker(DropIn):
         return {short: values[name] for name, short in self._module_name_to_ema_name.items()}
 
     def _tracked(self, model: HasNamedParameters) -> dict[str, Tensor]:
-        trainable: dict[str, Tensor] = {
-            n: p for n, p in model.named_parameters() if p.requires_grad
-        }
+        named = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        trainable = dict(zip(named, self._average.listed(named.values()), strict=True))
         if trainable.keys() == self._average.like.keys():
             return trainable
         missing = self._average.like.keys() - trainable.keys()

@@ -22,6 +22,7 @@ from ema_sidecar.compat._core._parameter_list import (
     set_aside,
     swapping,
 )
+from ema_sidecar.compat._core._sharding import ungathered
 from ema_sidecar.compat._options import Options
 
 __all__ = ["ExponentialMovingAverage"]
@@ -43,7 +44,7 @@ class ExponentialMovingAverage(ParameterList):
         **options: Unpack[Options],
     ) -> None:
         _curves.check_decay(decay)
-        parameters = list(parameters)
+        parameters = ungathered(parameters)
         super().__init__(parameters, model, options)
         self.decay = decay
         self.num_updates = 0 if use_num_updates else None
@@ -122,7 +123,7 @@ class ExponentialMovingAverage(ParameterList):
     def _get_parameters(self, parameters: Iterable[Tensor] | None) -> list[Tensor]:
         if parameters is not None:
             self._take_writes()
-            given, count = list(parameters), len(self._average.like)
+            given, count = self._average.listed(parameters), len(self._average.like)
             if len(given) != count:
                 raise Incompatible(f"{count} parameters are averaged, and {len(given)} were given")
             return given

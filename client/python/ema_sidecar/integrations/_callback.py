@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -13,12 +14,12 @@ from ema_sidecar._schedules import HalfLife, Schedule, by_track
 from ema_sidecar._torch import _optimizers
 from ema_sidecar._torch._differences import names_text
 from ema_sidecar._torch._swap import KeptWeights, Swap, own_weights
+from ema_sidecar._torch._wrappers import unwrapped
 from ema_sidecar._tracking._settings import track_specs
 from ema_sidecar.integrations._integration import Integration
 
 
 class Callback(Integration):
-    _has_begun = False  # Alike on every rank.
     _has_warned_of_undone = False
 
     def __init__(
@@ -49,14 +50,22 @@ class Callback(Integration):
 
     def _bind(self, model: nn.Module, ranks: Ranks) -> None:
         """Another model, as in a cross-validation or a search, gets an average of its own."""
-        if self._model is not None and self._model is not model:
+        if self._model is not None and not self._is_bound_to(model):
             self._forget()
-        self._model, self._ranks = model, ranks
+        self._model, self._ranks = model, replace(ranks, timeout=self._ranks.timeout)
+        self._watch_ranks()
+
+    def _is_bound_to(self, model: nn.Module) -> bool:
+        return self._model is not None and unwrapped(self._model) is unwrapped(model)
 
     def _begin(self, optimizers: _optimizers.Optimizers, global_step: int, **defaults: Any) -> None:
         """Every rank calls it, and gets the error if the tracker cannot be opened."""
-        self._ranks.agree(lambda: self._open(optimizers, global_step, defaults))
-        self._has_begun = True
+        self._watch_ranks(optimizers)
+        try:
+            self._ranks.agree(lambda: self._open(optimizers, global_step, defaults))
+        except BaseException as error:  # It may be another rank's.
+            self._close(error)
+            raise
 
     def _open(
         self, optimizers: _optimizers.Optimizers, global_step: int, defaults: Mapping[str, Any]
@@ -85,10 +94,6 @@ class Callback(Integration):
     def _end_batch(self) -> None:
         if not self._push_step():
             self._idle_batches += 1
-
-    def _close(self, error: BaseException | None) -> None:
-        self._has_begun = False
-        super()._close(error)
 
     def _end(self, global_step: int) -> None:
         first_global_step, first_step = self._started_at

@@ -32,10 +32,11 @@ def staged(folder: Path) -> Iterator[Path]:
         yield stage
         for path in stage.rglob("*"):
             _sync(path)
-        if folder.exists():
+        with contextlib.suppress(OSError):  # It is there, or another rank has just made it.
+            if not folder.exists():
+                stage.rename(folder)
+        if stage.exists():
             _merge(stage, folder)
-        else:
-            stage.rename(folder)
     finally:
         shutil.rmtree(hidden, ignore_errors=True)
 

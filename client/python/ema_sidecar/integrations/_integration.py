@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from ema_sidecar import _native, _open_trackers
+from ema_sidecar import _arguments, _native, _open_trackers
+from ema_sidecar._distributed._gathering import Siblings
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import (
     AverageWarning,
@@ -24,11 +27,12 @@ from ema_sidecar._errors import (
 )
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import moving_values
-from ema_sidecar._torch import _entries, _modes, _optimizers, _quantized
+from ema_sidecar._torch import _entries, _modes, _optimizers, _shards
 from ema_sidecar._torch._differences import difference, names_text
 from ema_sidecar._torch._swap import Kept, KeptWeights, Swap, own_weights
 from ema_sidecar._tracker import Tracker, core_of
-from ema_sidecar._tracking import _state
+from ema_sidecar._tracking import _state, _state_parts
+from ema_sidecar._tracking._settings import DEFAULT_TIMEOUT
 from ema_sidecar._tracking._swap_in import swap_in
 from ema_sidecar.integrations import _saved
 from ema_sidecar.integrations._look import Look
@@ -41,13 +45,16 @@ class Integration:
     """While training lasts, the main process has a tracker. Before and after, it has a state.
 
     So a run ends when training does, and evaluating a checkpoint needs no daemon and cannot take
-    the name from a run that is going on.
+    the name from a run that is going on. For a sharded model, every process has its own of each.
     """
 
     # The weights and the tracker's step at the last look, and the batches since then in which no
     # optimizer was seen to step.
     _look: Look | None = None
     _step_at_look = _idle_batches = 0
+    _is_training = False  # Alike on every rank.
+    # Of the run that the state is the end of, if that was sharded.
+    _siblings: Siblings | None = None
 
     def __init__(
         self, name: str, schedule: Schedule | Mapping[str, Schedule], options: Mapping[str, Any]
@@ -71,7 +78,10 @@ class Integration:
 
     @property
     def tracker(self) -> Tracker | None:
-        """The tracker, in the main process and while training lasts. Otherwise None."""
+        """The tracker while training lasts, and otherwise None.
+
+        The main process has it, and for a sharded model every process has one.
+        """
         return self._tracker
 
     def use_average(self, track: str | None = None) -> Swap:
@@ -97,11 +107,12 @@ class Integration:
     def state_dict(self) -> dict[str, Any]:
         """Returns what `Tracker.state_dict` does, also after training has ended.
 
-        It is empty outside the main process, before there is an average, and during an outage
-        under ``on_error="continue"``.
+        For a sharded model it has this rank's parts, and for any other it is empty outside the
+        main process. It is also empty before there is an average, and during an outage under
+        ``on_error="continue"``.
         """
         if self._tracker is None:
-            return dict(self._state)
+            return dict(self._state) if self._has_share else {}
         try:
             return self._tracker.state_dict()
         except Error as error:
@@ -114,28 +125,71 @@ class Integration:
         Args:
             state_dict: What `state_dict` returned.
         """
-        if not self._ranks.is_main:
-            return
-        _state.check_format(state_dict)
-        if self._tracker is None:
-            self._state, self._look = dict(state_dict), None
-        else:
+        if self._tracker is not None:
             self._adopting(self._tracker.load_state_dict, state_dict)
             self._idle_batches = 0
+        # The model may yet be sharded, and then every process needs it.
+        elif self._has_share or (state_dict and not self._is_training):
+            self._state = dict(_state.checked(state_dict))
+            self._look = self._siblings = None
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self._model is not None and _entries.has_shards(self._model)
+
+    @property
+    def _has_share(self) -> bool:
+        """Whether this process has some of the average."""
+        return self._ranks.is_main or self._is_sharded
+
+    @property
+    def _timeout(self) -> float:
+        return _arguments.seconds("timeout", self._options.get("timeout", DEFAULT_TIMEOUT))
+
+    def _local_entries(self) -> list[_entries.Entry]:
+        assert self._model is not None
+        return _shards.local_entries(self._model)
+
+    def _watch_ranks(self, optimizers: _optimizers.Optimizers = ()) -> None:
+        """The ranks of a sharded job wait for each other with a timeout, from here on."""
+        is_zero = any(map(_optimizers.is_deepspeeds, _optimizers.guards(optimizers)))
+        if self._ranks.timeout is not None or is_zero or self._is_sharded:
+            self._ranks = self._ranks.watched(self._timeout)
+
+    def _packed(
+        self, take: Callable[[], Mapping[str, Any]], checkpoint: Path | None, label: str = ""
+    ) -> Any:
+        """What a training checkpoint gets for a sharded model's state. Every rank calls it.
+
+        In a `checkpoint` that is a folder, each rank writes its part. Without one, the main process
+        gets the whole.
+        """
+        self._watch_ranks()
+        state: dict[str, Any] = {}
+
+        def has_one() -> bool:
+            state.update(take())
+            return bool(state)
+
+        if not all(self._ranks.each(has_one)):
+            return {}
+        if checkpoint is None:
+            return _state_parts.gathered(state, self._local_entries(), self._ranks)
+        folder = checkpoint / (_state_parts.FOLDER_NAME + label)
+        return _state_parts.write(state, self._local_entries(), self._ranks, folder)
+
+    @staticmethod
+    def _unpacked(state: Any, checkpoint: str | os.PathLike[str] | None) -> Any:
+        return _state_parts.read(state, checkpoint) if _state_parts.is_index(state) else state
 
     def _start(self, optimizers: _optimizers.Optimizers, **defaults: Any) -> None:
         """Opens the tracker, which goes on from the state if there is one."""
         assert self._model is not None
         _modes.watch(_optimizers.guards(optimizers))
-        if not self._ranks.is_main:
+        self._siblings, self._is_training = None, True
+        if not self._has_share:
             self._state = {}
             return
-        for entry in _entries.entries_of(self._model):
-            if _entries.is_dtensor(entry.tensor) or _entries.is_partitioned(entry.tensor):
-                raise InvalidArgument(
-                    f'model "{self._name}": tensor "{entry.name}" is sharded, and an integration '
-                    "tracks in the main process alone; create a Tracker on every rank instead"
-                )
         options = defaults | self._options
         if self._owns_name and not self._state:
             options["if_exists"] = "replace"
@@ -169,7 +223,7 @@ class Integration:
         try:
             return call(*arguments, **keywords)
         except Mismatch:
-            if not (changed := core_of(self._tracker).refresh()):
+            if not (changed := core_of(self._tracker).refresh_alone()):
                 raise
         self._warn_of_change(changed)
         return call(*arguments, **keywords)
@@ -224,7 +278,7 @@ class Integration:
         try:
             # A daemon that is gone must not hide what ended the training.
             with contextlib.suppress(*([] if error is None else [Error])):
-                self._state = self.state_dict()
+                self._state = self._state if self._tracker is None else self._last()
             if error is not None:
                 self._look = None
             elif self._tracker is not None:
@@ -235,15 +289,25 @@ class Integration:
         finally:
             self._close(error)
 
+    def _last(self) -> dict[str, Any]:
+        """The tracker's state. The daemons go on serving that run, which an export can use."""
+        assert self._tracker is not None
+        state, core = self.state_dict(), core_of(self._tracker)
+        if state and self._is_sharded:
+            with contextlib.suppress(Error):
+                self._siblings = core.siblings(core.snapshot().run_id)
+        return state
+
     def _forget(self) -> None:
         """Drops an average that does not belong to the model's present weights."""
         # Their loading may have disturbed a last loan, which is of no interest any more.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", AverageWarning)
             self._close(Error("the run was abandoned"))
-        self._state = {}
+        self._state, self._siblings = {}, None
 
     def _close(self, error: BaseException | None) -> None:
+        self._is_training = False
         self._steps.close()
         tracker, self._tracker = self._tracker, None
         if tracker is not None:
@@ -269,11 +333,12 @@ class Integration:
             raise NotFound(
                 f'model "{self._name}": the callback has not been given to a trainer yet'
             )
+        self._watch_ranks()
         return Swap(lambda: KeptWeights(model, self._swaps, on_undone), begin)
 
     def _swap_in(self, kept: KeptWeights, track: str | None) -> None:
-        end_loans = _open_trackers.end_every_loan
-        swap_in(kept, lambda: self._values(kept.source, track), end_loans, self._ranks)
+        end_loans, sharded = _open_trackers.end_every_loan, self._is_sharded
+        swap_in(kept, lambda: self._values(kept.source, track), end_loans, self._ranks, sharded)
 
     def _values(self, model: _entries.Source, track: str | None) -> dict[str, torch.Tensor]:
         """What a swap writes, which leaves out the frozen tensors that were stored once."""
@@ -286,15 +351,19 @@ class Integration:
             )
         tensors, rules = _saved.tensors_of(self._state, track), self._state["rules"]
         moving = {name: tensor for name, tensor in tensors.items() if rules[name] != "once"}
-        own = {e.name: e.tensor for e in _quantized.resolve(_entries.entries_of(model))}
-        fitting = {k: v for k, v in moving.items() if k in own and not difference(v, own[k])}
+        own = {entry.name: entry for entry in _shards.local_entries(model)}
+        fitting = {
+            name: _shards.own_part(own[name], saved)
+            for name, saved in moving.items()
+            if name in own and not difference(_shards.outline_of(saved, own[name]), own[name].whole)
+        }
         if others := [name for name in moving if name not in fitting]:
             self._warn(
                 f"the model has changed since its average was taken, in {names_text(others)}. It "
                 "keeps its own values where the average has none that fit"
             )
         for name, value in fitting.items():
-            if problem := _entries.why_unreadable(own[name]):
+            if problem := own[name].problem or _entries.why_unreadable(own[name].tensor):
                 raise InvalidArgument(f'tensor "{name}" cannot be loaded into: {problem}')
-            _saved.check_range(name, value, own[name].dtype)
+            _saved.check_range(name, value, own[name].tensor.dtype)
         return fitting

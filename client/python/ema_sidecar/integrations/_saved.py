@@ -7,16 +7,17 @@ import torch
 
 from ema_sidecar import _native
 from ema_sidecar._errors import InvalidArgument, NotFound
+from ema_sidecar._torch import _shards
+from ema_sidecar._torch._boxes import Boxes
 from ema_sidecar._torch._differences import difference
 from ema_sidecar._torch._entries import Entry
 from ema_sidecar._torch._values import is_finite, overflows
 from ema_sidecar._tracking import _state
 
 
-def tensors_of(state: Mapping[str, Any], track: str | None) -> dict[str, torch.Tensor]:
-    """Returns a track's tensors, by default the first's."""
-    _state.check_format(state)
-    tracks = state["tracks"]
+def tensors_of(state: Mapping[str, Any], track: str | None) -> dict[str, Any]:
+    """Returns a track's tensors, by default the first's. Some may be sharded."""
+    tracks = _state.checked(state)["tracks"]
     if track is not None and track not in tracks:
         known = ", ".join(f'"{name}"' for name in tracks)
         raise NotFound(f'the saved state has no track "{track}"; it has {known}')
@@ -31,9 +32,16 @@ def fitted(
     `tracked` has the rules of the tracker that will load it.
     """
     saved, rules = tensors_of(state, None), _state.by_name(tracked)
-    now = {e.name: e.tensor for e in entries if e.name in rules}
-    new = {k: v for k, v in now.items() if k not in saved or difference(saved[k], v)}
-    masks = {k: "mask" for k, v in new.items() if rules[k] == "average" and not is_finite(v)}
+    now = {e.name: e for e in entries if e.name in rules}
+    stale = {
+        name: entry
+        for name, entry in now.items()
+        if name not in saved or difference(_shards.outline_of(saved[name], entry), entry.whole)
+    }
+    new = {k: Boxes.of(e.tensor.detach(), e.part) if e.part else e.tensor for k, e in stale.items()}
+    masks = {
+        k: "mask" for k, e in stale.items() if rules[k] == "average" and not is_finite(e.tensor)
+    }
     tracks = {
         name: {**track, "tensors": {k: new[k] if k in new else track["tensors"][k] for k in now}}
         for name, track in state["tracks"].items()

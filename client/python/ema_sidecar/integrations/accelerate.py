@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -35,6 +38,10 @@ class AcceleratedTracker(Integration):
         **options: The other keywords of `Tracker`.
     """
 
+    # Between accelerate's hook and its call of `state_dict` or `load_state_dict`.
+    _index: dict[str, Any] | None = None
+    _loaded_from: str | None = None
+
     def __init__(
         self,
         accelerator: Accelerator,
@@ -53,9 +60,9 @@ class AcceleratedTracker(Integration):
         )
         self._samples = 0
         self._closed = False
+        self._watch_ranks(self._optimizers)
         self._ranks.agree(lambda: self._start(self._optimizers))
-        # load_state writes to the weights before it comes to the registered objects.
-        self._hook = accelerator.register_load_state_pre_hook(lambda *_: self._fence())
+        self._join(accelerator)
 
     def push(
         self,
@@ -69,7 +76,7 @@ class AcceleratedTracker(Integration):
         Args:
             step: As in `Tracker.push`.
             decay: As in `Tracker.push`.
-            samples: Of the batch over all processes, since only the main process's figure counts.
+            samples: Of the batch over all processes, and so the same figure in each of them.
                 Those of calls that push nothing are added to those of the next push.
         """
         if self._closed:
@@ -81,6 +88,15 @@ class AcceleratedTracker(Integration):
         else:
             self._idle_batches += 1
 
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what `Tracker.state_dict` does, also after `close`.
+
+        For a sharded model it has this rank's parts, and for any other it is empty outside the
+        main process.
+        """
+        index, self._index = self._index, None
+        return super().state_dict() if index is None else index
+
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replaces the average with a saved one.
 
@@ -91,7 +107,8 @@ class AcceleratedTracker(Integration):
         self._steps.take()
         self._samples = 0
         if state_dict:
-            super().load_state_dict(state_dict)
+            folder, self._loaded_from = self._loaded_from, None
+            super().load_state_dict(self._unpacked(state_dict, folder))
             return
         self._forget()
         if not self._closed:
@@ -109,5 +126,31 @@ class AcceleratedTracker(Integration):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Closes it. After an exception, watchers see the run as crashed."""
         self._closed = True
-        self._hook.remove()
         self._finish(error)
+
+    def _join(self, accelerator: Accelerator) -> None:
+        """The hooks last as long as this object, since it can be saved after it is closed."""
+        alive, load_state = weakref.ref(self), accelerator.load_state
+
+        # FSDP and DeepSpeed have written the weights by the time that a hook is called.
+        @functools.wraps(load_state)
+        def fenced_load_state(*arguments: Any, **keywords: Any) -> Any:
+            if (tracker := alive()) is not None:
+                tracker._fence()
+            return load_state(*arguments, **keywords)
+
+        def before_load(_models: object, folder: str) -> None:
+            if (tracker := alive()) is not None:
+                tracker._fence()
+                tracker._loaded_from = folder
+
+        def before_save(_models: object, _weights: object, folder: str) -> None:
+            tracker, saved = alive(), accelerator._custom_objects
+            if tracker is not None and tracker in saved and tracker._is_sharded:
+                tracker._index = None
+                label = f"_{saved.index(tracker)}"
+                tracker._index = tracker._packed(tracker.state_dict, Path(folder), label)
+
+        accelerator.load_state = fenced_load_state
+        accelerator.register_load_state_pre_hook(before_load)
+        accelerator.register_save_state_pre_hook(before_save)

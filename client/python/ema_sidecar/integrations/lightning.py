@@ -6,13 +6,17 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._torch._swap import Swap, own_weights
+from ema_sidecar._torch import _fsdp1
+from ema_sidecar._torch._swap import KeptWeights, Swap, own_weights
 from ema_sidecar.integrations._callback import Callback
 
 __all__ = ["EMACallback"]
+
+_Result = TypeVar("_Result")
 
 
 def _installed_callbacks() -> tuple[type, ...]:
@@ -64,14 +68,21 @@ class EMACallback(Callback, _LightningCallback):
         self._bind(pl_module, ranks)
         self._saw_checkpoint = False
         _wrap(trainer.strategy, "lightning_module_state_dict", self._with_own_weights)
-        _wrap(trainer.strategy, "save_checkpoint", self._save_checkpoint)
+        _wrap(trainer.strategy, "save_checkpoint", self._save_checkpoint, trainer.strategy)
+        _wrap(trainer.strategy, "load_checkpoint", self._load_checkpoint, trainer.strategy)
         _wrap(trainer.strategy, "load_model_state_dict", self._load_weights)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Gives the strategy its own methods back."""
         _unwrap(trainer.strategy, "lightning_module_state_dict")
-        _unwrap(trainer.strategy, "save_checkpoint")
+        if not self._is_sharded:  # Or a checkpoint after the fit would have only rank 0's part.
+            _unwrap(trainer.strategy, "save_checkpoint")
+        _unwrap(trainer.strategy, "load_checkpoint")
         _unwrap(trainer.strategy, "load_model_state_dict")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Looks at what the strategy has made of the model."""
+        self._follow(trainer.strategy)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -85,7 +96,7 @@ class EMACallback(Callback, _LightningCallback):
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
         """Begins the run. Not earlier, since hooks up to here load and freeze weights."""
-        if not self._has_begun:
+        if not self._is_training:
             self._begin(trainer.optimizers, trainer.global_step)
         elif self._tracker is not None:
             self._steps.take()  # A tuner's trial steps are none of the run's.
@@ -114,6 +125,7 @@ class EMACallback(Callback, _LightningCallback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Swaps the average in, as ``evaluate`` says."""
+        self._follow(trainer.strategy)
         # Lightning tells callbacks nothing of a checkpoint that holds only weights, and older
         # releases nothing of any that is loaded for an evaluation.
         if trainer.ckpt_path is not None and not self._saw_checkpoint:
@@ -133,16 +145,48 @@ class EMACallback(Callback, _LightningCallback):
     on_test_start = on_predict_start = on_validation_start
     on_test_end = on_predict_end = on_validation_end
 
+    def _follow(self, strategy: Any) -> None:
+        _fsdp1.wrappers_of(list(strategy.model.modules()))  # The module cannot lead to its own.
+        self._watch_ranks(strategy.optimizers)
+
     # A callback's own hooks are not called for a checkpoint that is saved with weights_only.
+
+    @property
+    def _is_evaluating(self) -> bool:
+        # In the user's own use_average(), the average is what was asked for.
+        return self._evaluation_swap is not None and len(self._swaps) == 1
+
+    def _on_own_weights(self, call: Callable[[], _Result]) -> _Result:
+        """For a strategy that saves from the model itself, or from a state that is sharded."""
+        if not (self._is_evaluating and isinstance(kept := self._swaps[0], KeptWeights)):
+            return call()
+        results: list[_Result] = []
+        kept.call_on_own_weights(lambda: results.append(call()))
+        return results[0]
 
     def _with_own_weights(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Puts the training weights into a checkpoint that is saved during an evaluation."""
+        if self._is_sharded:
+            return self._on_own_weights(original)
         state = original()
-        # In the user's own use_average(), the average is what was asked for.
-        if self._evaluation_swap is not None and len(self._swaps) == 1:
+        if self._is_evaluating:
             weights = own_weights(self._swaps)
             state.update({key: weights[key] for key in state.keys() & weights.keys()})
         return state
+
+    def _load_checkpoint(
+        self,
+        strategy: Any,
+        original: Callable[..., Any],
+        checkpoint_path: Any,
+        *more: Any,
+        **named: Any,
+    ) -> Any:
+        self._follow(strategy)
+        checkpoint = original(checkpoint_path, *more, **named)
+        if self.state_key in (states := checkpoint.get("callbacks", {})):
+            states[self.state_key] = self._unpacked(states[self.state_key], checkpoint_path)
+        return checkpoint
 
     def _load_weights(
         self, original: Callable[..., None], checkpoint: dict[str, Any], *more: Any, **named: Any
@@ -151,26 +195,61 @@ class EMACallback(Callback, _LightningCallback):
         original(checkpoint, *more, **named)
 
     def _save_checkpoint(
-        self, original: Callable[..., None], checkpoint: dict[str, Any], *more: Any, **named: Any
+        self,
+        strategy: Any,
+        original: Callable[..., None],
+        checkpoint: dict[str, Any],
+        filepath: Any,
+        *more: Any,
+        **named: Any,
     ) -> None:
         """A checkpoint that was chosen by the average's score must have that average."""
-        lacks_it = "callbacks" not in checkpoint and self._evaluate is not False
-        if lacks_it and (state := self.state_dict()):
-            checkpoint["callbacks"] = {self.state_key: state}
-        original(checkpoint, *more, **named)
+        states = checkpoint.get("callbacks")
+        if states is None and self._evaluate is not False:
+            states = {self.state_key: self.state_dict()}
+        if states is not None:
+            if self._is_sharded:
+                folder = self._folder_at(filepath) if _saves_folders(strategy) else None
+                own = states.get(self.state_key, {})
+                states[self.state_key] = self._packed(lambda: own, folder)
+            if states.get(self.state_key):
+                checkpoint["callbacks"] = states
+            else:
+                states.pop(self.state_key, None)
+        save = functools.partial(original, checkpoint, filepath, *more, **named)
+        self._on_own_weights(save) if self._is_sharded or _saves_folders(strategy) else save()
+
+    def _folder_at(self, filepath: Any) -> Path:
+        """As the strategy will, it takes the main process's path, in the place of any file."""
+
+        def clear() -> str:
+            if Path(filepath).is_file():
+                Path(filepath).unlink()
+            return str(filepath)
+
+        self._watch_ranks()
+        return Path(self._ranks.share(clear))
+
+
+def _saves_folders(strategy: object) -> bool:
+    return (
+        hasattr(strategy, "zero_stage_3")
+        or getattr(strategy, "_state_dict_type", None) == "sharded"
+        or getattr(strategy, "_save_distributed_checkpoint", False)
+    )
 
 
 class _Wrapper(functools.partial[Any]):
-    """Calls a method of the callback, with the strategy's own method as its first argument."""
+    """Calls a method of the callback, with the strategy's own method as its last fixed argument."""
 
 
-def _wrap(strategy: object, method: str, around: Callable[..., Any]) -> None:
+def _wrap(strategy: object, method: str, around: Callable[..., Any], *first: object) -> None:
     _unwrap(strategy, method)  # There is no teardown after an exception.
-    setattr(strategy, method, _Wrapper(around, getattr(strategy, method)))
+    setattr(strategy, method, _Wrapper(around, *first, getattr(strategy, method)))
 
 
 def _unwrap(strategy: object, method: str) -> None:
     if isinstance(wrapper := vars(strategy).get(method), _Wrapper):
         delattr(strategy, method)
-        if getattr(strategy, method) != wrapper.args[0]:  # Something else had replaced it.
-            setattr(strategy, method, wrapper.args[0])
+        if getattr(strategy, method) != wrapper.args[-1]:  # Something else had replaced it.
+            setattr(strategy, method, wrapper.args[-1])

@@ -16,6 +16,7 @@ from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import Error, InvalidArgument, logger
 from ema_sidecar._torch._swap import own_weights
 from ema_sidecar._tracking._state import FILE_NAME
+from ema_sidecar._tracking._state_parts import save_whole
 from ema_sidecar.integrations._callback import Callback
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class EMACallback(Callback, TrainerCallback):
         self._join(trainer)
         if checkpoint:
             self._forget()
-            self._ranks.share(lambda: self._load(checkpoint, "so one starts from its weights"))
+            self._load(checkpoint, "so one starts from its weights")
         # No event tells of an exception, so an earlier train() may have left its run open.
         self._finish(Error("the training was interrupted"))
         # The trainer's own checkpoints leave an adapter's base out too.
@@ -79,7 +80,7 @@ class EMACallback(Callback, TrainerCallback):
             return
         best, otherwise = state.best_model_checkpoint, "so the average stays that of the last step"
         try:
-            self._ranks.share(lambda: self._load(best, otherwise))
+            self._load(best, otherwise)
         except Error as error:
             self._tolerate(error, "the best checkpoint's average is not loaded")
         finally:
@@ -94,11 +95,13 @@ class EMACallback(Callback, TrainerCallback):
             )
         args = trainer.args
         self._bind(trainer.model, Ranks(args.process_index == 0, args.world_size, args.device))
+        if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+            self._ranks = self._ranks.watched(self._timeout)
         joined = vars(trainer).setdefault("_ema_callbacks", [])
         if self not in joined:
             joined.append(self)
             self._wrap(trainer, "evaluation_loop", self._evaluation_loop)
-            self._wrap(trainer, "save_model", self._save_model)
+            self._wrap(trainer, "save_model", functools.partial(self._save_model, args))
 
     def _wrap(self, trainer: Trainer, method: str, around: Callable[..., Any]) -> None:
         original = getattr(trainer, method)
@@ -106,7 +109,8 @@ class EMACallback(Callback, TrainerCallback):
         @functools.wraps(original)
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
             # The callback may since have been removed, or have gone on to another model.
-            if self in trainer.callback_handler.callbacks and trainer.model is self._model:
+            if self in trainer.callback_handler.callbacks and self._is_bound_to(trainer.model):
+                self._model = trainer.model  # FSDP1's wrapper may have taken its place.
                 return around(original, *arguments, **keywords)
             return original(*arguments, **keywords)
 
@@ -117,27 +121,41 @@ class EMACallback(Callback, TrainerCallback):
     ) -> Any:
         return self._evaluating(expect_average=True)(original)(*arguments, **keywords)
 
-    def _save_model(self, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    def _save_model(
+        self,
+        args: TrainingArguments,
+        original: Callable[..., Any],
+        /,
+        *arguments: Any,
+        **keywords: Any,
+    ) -> Any:
         """``on_save`` comes after older checkpoints are deleted, and never after a SIGTERM."""
-        result = original(*arguments, **keywords)
         folder = arguments[0] if arguments else keywords.get("output_dir")
-        if not self._ranks.is_main:
-            return result
-        if not keywords.get("_internal_call") or folder is None:
+        checkpoint = Path(folder) if keywords.get("_internal_call") and folder else None
+        # The ranks meet before the first of them has spent minutes on writing the weights.
+        comes_first = self._is_sharded
+        if checkpoint and comes_first:
+            self._save(checkpoint, args)
+        result = original(*arguments, **keywords)
+        if checkpoint is None:
             self._name_saved_weights()
-        else:
-            self._push_step()  # A callback ahead of this one may save at the end of a step.
-            path = Path(folder, FILE_NAME)
-            path.unlink(missing_ok=True)  # An earlier run's must not pass for this one's.
-            if state := self.state_dict():
-                partial = path.with_suffix(".partial")
-                torch.save(state, partial)
-                partial.replace(path)
+        elif self._ranks.is_main and not comes_first:
+            self._save(checkpoint, args)
         return result
+
+    def _save(self, checkpoint: Path, args: TrainingArguments) -> None:
+        self._push_step()  # A callback ahead of this one may save at the end of a step.
+        path = checkpoint / FILE_NAME
+        if args.should_save:
+            path.unlink(missing_ok=True)  # An earlier run's must not pass for this one's.
+        state = self._packed(self.state_dict, checkpoint) if self._is_sharded else self.state_dict()
+        if state and args.should_save:
+            save_whole(state, path)
 
     def _name_saved_weights(self) -> None:
         if (
             self._has_named_weights
+            or not self._ranks.is_main
             or own_weights(self._swaps)
             or not (self._tracker or self._state)
         ):
@@ -153,10 +171,16 @@ class EMACallback(Callback, TrainerCallback):
 
     def _load(self, checkpoint: str | os.PathLike[str], otherwise: str) -> None:
         path = Path(checkpoint, FILE_NAME)
-        if not path.exists():
-            self._warn(f"the checkpoint {checkpoint} has no average, {otherwise}")
+
+        def load() -> None:
+            if self._has_share:
+                state = torch.load(path, "cpu", weights_only=True, mmap=self._is_sharded)
+                self.load_state_dict(self._unpacked(state, checkpoint))
+
+        if self._ranks.share(path.exists):
+            self._ranks.agree(load)
         else:
-            self.load_state_dict(torch.load(path, map_location="cpu", weights_only=True))
+            self._warn(f"the checkpoint {checkpoint} has no average, {otherwise}")
 
 
 def _trainer_variables() -> dict[str, Any]:

@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import parallel
@@ -150,8 +151,8 @@ def fsdp2():
     dcp.save({"model": run.model, "ema": run.tracker}, checkpoint_id=FOLDER / f"saved-{WORLD}")
     torch.save(run.tracker.state_dict(), FOLDER / f"rank-{RANK}")
     torch.save(run.oracle.values, FOLDER / f"oracle-{WORLD}-{RANK}")
-    with pytest.raises(es.InvalidArgument, match="only one rank's part"):
-        run.tracker.snapshot().save(FOLDER / "part")
+    run.tracker.snapshot().save(FOLDER / "whole")
+    close(load_file(FOLDER / "whole"), run.oracle.values)
     dist.barrier()
     with pytest.raises(es.Mismatch, match="saved"):
         run.tracker.load_state_dict(torch.load(FOLDER / f"rank-{(RANK + 1) % WORLD}"))
@@ -220,7 +221,7 @@ def refusals():
         ),
         ({"good": good, "w": torch.ones(RANK + 1)}, es.Mismatch, '"w" is not on rank 1 what'),
         ({"w": good} if RANK else {"other": good}, es.Mismatch, "parts cover . of the 6"),
-        (fsdp1, es.InvalidArgument, "FSDP1"),
+        (dict(fsdp1.named_parameters()), es.InvalidArgument, "FSDP1 .* pass the module"),
     ]:
         with pytest.raises(kind, match=words):
             es.Tracker(source, name=f"{NAME}-bad", schedule=SCHEDULE, address=ADDRESSES[0])

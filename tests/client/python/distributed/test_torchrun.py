@@ -1,31 +1,19 @@
 """Real torchrun jobs on gloo. Each rank checks against a float64 average of gathered weights."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from drop_ins import PYTHONPATH
+import forked_ranks
 from releases import before, needs
 
 
 @pytest.fixture
 def torchrun(name, tmp_path):
     def run(ranks, daemons, *scenarios):
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        command += ["--standalone", "--local-addr=127.0.0.1", Path(__file__).with_name("job.py")]
-        command += [name, tmp_path, ",".join(one.address for one in daemons), *scenarios]
-        environment = {
-            "PYTHONPATH": PYTHONPATH,
-            "GLOO_SOCKET_IFNAME": "lo",
-            "DS_ACCELERATOR": "cpu",
-        }
-        result = subprocess.run(
-            command, capture_output=True, text=True, env=os.environ | environment
-        )
-        assert result.returncode == 0, result.stderr[-12000:]
+        addresses = ",".join(one.address for one in daemons)
+        script = Path(__file__).with_name("job.py")
+        forked_ranks.torchrun(ranks, script, name, tmp_path, addresses, *scenarios)
 
     return run
 

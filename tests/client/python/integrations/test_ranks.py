@@ -16,7 +16,6 @@ def test_two_processes_share_one_average_under_each_framework(script, client, na
     ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1)]
 
     for results in ranks:
-        assert ["is sharded" in error for error in results["sharded"]] == [True, True]
         assert results["failed"] == ["no room"] * 4
     frameworks = ["accelerate", "lightning", "transformers"]
     assert [m for m in client.models() if name in m] == [f"{name}-{f}" for f in frameworks]

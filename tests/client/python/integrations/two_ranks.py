@@ -12,7 +12,6 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch.distributed import fsdp
 from torch.utils.data import DataLoader
 
 import ema_sidecar as es
@@ -133,20 +132,6 @@ def under_accelerate(model, name, folder, resume):
     return ema
 
 
-def refusal_of_sharded(name):
-    """What each process says to a module inside FSDP's wrapper, and to one of DTensors."""
-    inside, distributed, errors = network(), network(), []
-    fsdp.FullyShardedDataParallel(inside, device_id=torch.device("cpu"), use_orig_params=True)
-    fsdp.fully_shard(distributed, mesh=dist.init_device_mesh("cpu", (2,)))
-    for model in (inside, distributed):
-        options = {"schedule": SCHEDULE, "optimizer": torch.optim.SGD(model.parameters())}
-        try:
-            AcceleratedTracker(accelerate.Accelerator(cpu=True), model, name=name, **options)
-        except es.InvalidArgument as error:
-            errors.append(str(error))
-    return errors
-
-
 def failed_swaps(name, rank):
     """What this rank is told when one rank's swap fails. The weights must come back."""
     model, errors = network(), []
@@ -202,7 +187,6 @@ def rank_main(rank, name, folder):
             save_pretrained(ema, model, folder / framework / "export")
             dist.barrier()
     results["failed"] = failed_swaps(name.replace("model", "failing"), rank)
-    results["sharded"] = refusal_of_sharded(name)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 

@@ -56,6 +56,13 @@ class Advice:
             "avoid that, ask for it each time it is needed",
         )
 
+    def of_sharded_module(self) -> None:
+        self._log(
+            "fetches",
+            "the averaged module is sharded, so it keeps its memory, and each update waits for the "
+            "daemon and refreshes it; a Tracker with use_average() has neither cost",
+        )
+
     def _log(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)

@@ -5,28 +5,30 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ema_sidecar import _open_trackers
+from ema_sidecar import _native, _open_trackers
 from ema_sidecar._distributed._following import Leader
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._distributed._seat import Seat
 from ema_sidecar._errors import Error, InvalidArgument, Mismatch, logger
 from ema_sidecar._schedules import Constant, Schedule
 from ema_sidecar._snapshot import Snapshot
-from ema_sidecar._torch import _loading
+from ema_sidecar._torch import _fsdp1, _loading
 from ema_sidecar._torch._differences import difference
-from ema_sidecar._torch._entries import Source, why_unreadable
+from ema_sidecar._torch._entries import Entry, Source, is_dtensor
+from ema_sidecar._torch._shards import laid_out_as
 from ema_sidecar._torch._swap import Kept
-from ema_sidecar._torch._values import can_average, is_finite, overflows
+from ema_sidecar._torch._values import can_average, is_finite, overflows, sample
+from ema_sidecar.compat._core import _sharding
 from ema_sidecar.compat._core._advice import Advice
 from ema_sidecar.compat._core._in_trainer import Blend, InTrainer
-from ema_sidecar.compat._core._live import Rules, check_shape, find, lacking
-from ema_sidecar.compat._core._naming import Naming
+from ema_sidecar.compat._core._live import Rules, check_shape, find, lacking, parts_in
+from ema_sidecar.compat._core._naming import Naming, name_members
 from ema_sidecar.compat._core._pusher import Pusher
 from ema_sidecar.compat._core._tensors import (
     check_has_memory,
@@ -58,6 +60,10 @@ class Averager:
         in_trainer: Has the values that the daemon cannot average. The daemon gets copies.
         swaps: Those that are under way.
     """
+
+    # Why the ranks' sharded weights are not those of one model, if they are not.
+    _discord = ""
+    _has_dtensors = False
 
     def __init__(self, options: Options) -> None:
         self.like: dict[str, Tensor] = {}
@@ -104,8 +110,12 @@ class Averager:
         """Whether the next update will read no value of the weights."""
         return self._leader is not None and not self._starts_anew and not self.in_trainer.values
 
+    def listed(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """For a sharded average, with a module's own in the place of those that FSDP2 gathered."""
+        return _sharding.ungathered(parameters, self._has_dtensors)
+
     def end_loans(self, tensors: list[Tensor]) -> None:
-        self.pusher.end_loans(list(filter(is_plain, tensors)))
+        self.pusher.end_loans(list(filter(is_plain, map(_sharding.memory_of, tensors))))
 
     def widen(self, dtype: torch.dtype | None) -> None:
         """Makes the shadow float64 if `dtype` is. Nothing makes it narrower."""
@@ -140,6 +150,11 @@ class Averager:
         self._wait_with(self.read() if values is None else host_copy(values))
         self._starts_anew = self._was_loaded = True
 
+    def reshape(self, values: Mapping[str, Tensor]) -> None:
+        """Takes the same average in other tensors, which the next update names anew."""
+        self._wait_with(dict(values))
+        self.naming = Naming()
+
     def amend(self, values: Mapping[str, Tensor], keys: list[str] | None = None) -> None:
         """Overwrites or adds values. With `keys`, it has just those afterwards, in that order.
 
@@ -159,12 +174,14 @@ class Averager:
             name = self.naming.of(key)[0]
             check_has_memory(name, target)
             check_shape(name, target, values[key])
-            can_overflow = is_plain(values[key]) and can_average(values[key])
-            if can_overflow and not is_integral(target) and overflows(values[key], target.dtype):
+            value = _sharding.memory_of(values[key])
+            can_overflow = is_plain(value) and can_average(value)
+            if can_overflow and not is_integral(target) and overflows(value, target.dtype):
                 raise InvalidArgument(f'tensor "{name}": a value overflows {target.dtype}')
         self.end_loans(list(targets.values()))
         pairs = [(t, values[key]) for key, t in targets.items() if not is_same(t, values[key])]
         _loading.write_each(pairs[::-1], overwrite)
+        _native.complete(lambda: _sharding.drop_gathered(targets.values()))
 
     def update(
         self,
@@ -220,27 +237,27 @@ class Averager:
     def _fetch(self) -> Mapping[str, Tensor]:
         if self._waiting is not None:
             return self._waiting
-        if self._leader is not None:
-            snapshot = Snapshot(self._leader.snapshot(self._step))
-            self._leader.hold()  # The daemon may be a new one.
+        others = self.like.keys() - self.in_trainer.values.keys()
+        if self._leader is None:
+            values = self.pusher.values(others)
         else:
-            assert self.pusher.tracker is not None
-            snapshot = self.pusher.tracker.snapshot()
-        with snapshot, torch.inference_mode(False):
-            served = snapshot.state_dict()
+            with Snapshot(self._leader.snapshot(self._step)) as snapshot:
+                self._leader.hold()  # The daemon may be a new one.
+                with torch.inference_mode(False):
+                    served = snapshot.state_dict()
+            values = {key: served[self.naming.of(key)[0]] for key in others}
         if self._fetched_at != self._updates:
             self._fetches = self._fetches + 1 if self._fetched_at == self._updates - 1 else 1
             self._fetched_at = self._updates
         if self._fetches == _FETCHES_BEFORE_ADVICE:
             self.advice.of_fetches(self._size_of(self.like))
-        others = self.like.keys() - self.in_trainer.values.keys()
-        return {key: served[self.naming.of(key)[0]] for key in others}
+        return values
 
     def _wait_with(self, values: dict[str, Tensor]) -> None:
         for key in self.in_trainer.values.keys() - values.keys():
             del self.in_trainer.values[key]
         self.in_trainer.set(values)
-        self._waiting = values
+        self._waiting, self._has_dtensors = values, any(map(is_dtensor, values.values()))
         self.like = {key: outline(value) for key, value in values.items()}
 
     def _push(self, source: Source, decay: float, step: int | None) -> None:
@@ -268,7 +285,12 @@ class Averager:
 
         Returns whether the update is still to be made.
         """
-        weights = {key: e.tensor for key, e in find(source, self.like, rules.kept).items()}
+        found = find(source, self.like, rules.kept)
+        weights = {key: entry.tensor for key, entry in found.items()}
+        if not self.naming.names and (root := _fsdp1.outermost(weights.values())) is not None:
+            self.naming = name_members(root, weights)
+        parts = parts_in(source, found, self.like, self.naming)
+        self._shard_values(parts, weights)
         if decay == 0 and self._waiting is not None:
             # What `to_empty` has left would pass for a mask, which is copied for good.
             unset = (k for k, v in self._waiting.items() if is_plain(v) and not is_finite(v))
@@ -277,10 +299,13 @@ class Averager:
         for tensor in (*weights.values(), *self.like.values()):
             self.widen(tensor.dtype)
         tensors = *weights.items(), *self.in_trainer.values.items(), *(self._waiting or {}).items()
-        problems = ((key, why_unreadable(tensor)) for key, tensor in tensors)
+        problems = ((key, _sharding.problem_of(one, parts.get(key, ()))) for key, one in tensors)
         unreadable = next(
             (f'the daemon cannot read "{self.naming.of(k)[0]}": {p}' for k, p in problems if p), ""
         )
+        is_unserved = (rules.obstacle or self._obstacle) and self._given_name is None
+        if parts and not unreadable and not is_unserved:
+            unreadable = self._meet_shards(parts)
         here = set(rules.custom | self._kept_here)
         if obstacle := unreadable or rules.obstacle or self._obstacle:
             here = set(self.like)
@@ -301,19 +326,21 @@ class Averager:
         # Buffers differ between replicas.
         shared = [k for k, w in weights.items() if isinstance(w, nn.Parameter) or w.requires_grad]
         shared = shared or list(weights)
-        seat = self._take_seat({key: weights[key] for key in shared}, decay, schedule, step)
+        replicas = {key: _sharding.memory_of(weights[key]) for key in shared}
+        seat = None if parts else self._take_seat(replicas, decay, schedule, step)
         if self._starts_anew:
             leader = None if seat is None or seat.leads else self._leader_of(seat, schedule.every)
         else:
             leader = self._leader
         if leader is None:
             with contextlib.nullcontext() if seat is None else seat.announcing():
-                if not self._was_loaded:
+                if not self._was_loaded and not parts:
                     self.pusher.check_name_is_free()
                 self._waiting = self.read()
                 self._follow(None)
                 self._take(here, weights)
-                self.pusher.load(source, self._waiting, self._step, schedule, rules, self.naming)
+                run = self._step, schedule, rules, self.naming, Ranks.of_job() if parts else Ranks()
+                self.pusher.load(source, self._waiting, *run)
         else:
             buffers = weights.keys() - shared
             self._take(here | buffers | self.in_trainer.values.keys(), weights)
@@ -326,6 +353,41 @@ class Averager:
         self._rules, self._every = rules, schedule.every
         return is_due
 
+    def _shard_values(
+        self, parts: Mapping[str, list[Entry]], weights: Mapping[str, Tensor]
+    ) -> None:
+        """Cuts those that were set before the model was sharded, or from a whole checkpoint."""
+        waiting = self._waiting or {}
+        cut = {
+            key: laid_out_as(weights[key], _sharding.cut(waiting[key], parts[key][0]))
+            for key in waiting.keys() & weights.keys()
+            if is_dtensor(weights[key]) and is_plain(waiting[key]) and not parts[key][0].problem
+        }
+        if cut:
+            self._wait_with(host_copy(waiting | cut))
+
+    def _meet_shards(self, parts: Mapping[str, list[Entry]]) -> str:
+        """Before a new run, the ranks agree on its name. Returns why they cannot share one."""
+        if self._discord or not self._starts_anew:
+            return self._discord
+        entries = [entry for some in parts.values() for entry in some]
+        ranks = Ranks.of_job().watched(self._settings.timeout)
+
+        def describe() -> list[str]:
+            if not self._was_loaded:
+                self.pusher.check_name_is_free()
+            model = ranks.digest([(entry.name, entry.whole.shape) for entry in entries])
+            values = ranks.digest([sample(entry.tensor).tolist() for entry in entries])
+            return [self.pusher.name, model, ranks.digest([e.spec for e in entries]), values]
+
+        names, models, shards, values = zip(*ranks.each(describe), strict=True)
+        are_replicas_alike = len(set(shards)) == len(set(zip(shards, values, strict=True)))
+        if len(set(models)) > 1 or not are_replicas_alike:
+            self._discord = "the ranks have different models, as in pipeline parallelism"
+        elif self._given_name is None:
+            self.pusher.name = names[0]
+        return self._discord
+
     def _take_first_copy(
         self, weights: Mapping[str, Tensor], decay: float, schedule: Schedule, step: int | None
     ) -> bool:
@@ -334,7 +396,8 @@ class Averager:
             self._step = max(step - schedule.every, 0)
             # A copy that comes before the schedule's first step is the registration itself.
             is_early = 0 < step < schedule.every and decay == 0
-            if is_early and all(is_finite(weight.detach()) for weight in weights.values()):
+            memories = map(_sharding.memory_of, weights.values())
+            if is_early and all(is_finite(memory.detach()) for memory in memories):
                 self._wait_with(self.read() | host_copy(weights))
                 self._step = step
                 return False

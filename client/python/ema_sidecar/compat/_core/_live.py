@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from ema_sidecar import _native
 from ema_sidecar._errors import Mismatch
+from ema_sidecar._torch import _fsdp1
+from ema_sidecar._torch._boxes import Boxes
 from ema_sidecar._torch._differences import difference
 from ema_sidecar._torch._entries import Entry, Source, entries_of, members_of, why_unreadable
 from ema_sidecar._torch._values import can_average, is_finite
 from ema_sidecar._torch._weights import Weights
+from ema_sidecar.compat._core import _sharding
 from ema_sidecar.compat._core._naming import Naming
-from ema_sidecar.compat._core._tensors import ABSENCE, check_has_memory
+from ema_sidecar.compat._core._tensors import ABSENCE, check_has_memory, outline
 
 # The roles that stand for a rule, under a tracker's default options.
 _COPIED, _KEPT = _native.Role.exact_buffer, _native.Role.frozen
@@ -91,6 +94,20 @@ def find(
     return result
 
 
+def _unread(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    return torch.empty((), dtype=dtype, device="cpu").expand(shape)
+
+
+def parts_in(
+    source: Source, found: Mapping[str, Entry], keys: Iterable[str], naming: Naming
+) -> dict[str, list[Entry]]:
+    """Of the sharded weights: those that `find` has found, and those of other keys by name."""
+    weights = {key: entry.tensor for key, entry in found.items()}
+    if (others := set(keys) - weights.keys()) and isinstance(source, nn.Module):
+        weights |= {e.name: e.tensor for e in members_of(source) if e.name in others}
+    return _sharding.parts_by_key(weights, naming.names)
+
+
 class Live(Weights):
     def __init__(self, source: Source, naming: Naming, finished: Mapping[str, Tensor]) -> None:
         """`finished` has what the trainer has averaged itself, which is pushed as a copy."""
@@ -100,6 +117,8 @@ class Live(Weights):
         self._like: Mapping[str, Tensor] = {}
         self._rules = Rules()
         self._stand_ins: dict[str, Tensor] = {}
+        # By the key of each sharded weight, its entries at the last look.
+        self.parts: dict[str, list[Entry]] = {}
         # The tracker watches this, and so looks again when one of them is replaced.
         self._current: dict[str, object] = {"source": source}
 
@@ -108,26 +127,36 @@ class Live(Weights):
 
     def arrange(self, values: Mapping[str, Tensor], rules: Rules) -> None:
         """Sets the keys and their rules, for averages that stand at `values`."""
-        self._like = self._current["like"] = {k: v.to("meta") for k, v in values.items()}
+        self._like = self._current["like"] = {k: outline(v) for k, v in values.items()}
         self._rules = rules
         # A kept float is stored once, so its stand-in is never read. Other types are always pushed.
         self._stand_ins = {
-            key: value.new_empty(()).expand(value.shape) if can_average(value) else value.clone()
+            key: _unread(value.shape, value.dtype) if can_average(value) else value.clone()
             for key, value in values.items()
             if key in rules.kept
         }
 
-    def state(self, values: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    def state(self, values: Mapping[str, Tensor]) -> tuple[Mapping[str, object], dict[str, str]]:
         """Returns `values` as a tracker loads them: by name, and with each one's rule."""
         tensors, rules = {}, {}
         for entry in self._tracked():
             value = values[entry.key]
+            value = _sharding.cut(value, entry) if entry.key in self.parts else value
             rule = _RULES.get(entry.role, "average") if can_average(value) else "copy"
             as_weights = value.to(entry.tensor.dtype) if rule != "average" else value
             if rule != "once" and not is_finite(as_weights):
                 rule, as_weights = "mask", value.to(entry.tensor.dtype)
-            tensors[entry.name], rules[entry.name] = as_weights, rule
+            tensors[entry.name], rules[entry.name] = (
+                (Boxes.of(as_weights, entry.part) if entry.part else as_weights),
+                rule,
+            )
         return tensors, rules
+
+    def value_of(self, key: str, served: Mapping[str, Tensor]) -> Tensor:
+        """The reverse of `state`."""
+        if key in self.parts:
+            return _sharding.joined(self.parts[key], served, self._like[key])
+        return served[self.naming.of(key)[0]]
 
     def pushed_bytes(self) -> int:
         return sum(
@@ -157,20 +186,46 @@ class Live(Weights):
         found = find(self.source, self._like, self._rules.kept)
         if self._rules.lacking and not self._rules.lacking <= lacking(self.source, self._like):
             raise Incompatible("a tensor that the weights lacked is back")
+        self.parts = parts_in(self.source, found, self._like, self.naming)
         entries: list[Entry] = []
         for key in self._like:
+            if key in self.parts:
+                entries += (self._of_part(part, found.get(key)) for part in self.parts[key])
+                continue
             place: tuple[Mapping[str, Any], str] | None
             if key in self._finished:
                 tensor, role, place = self._finished[key], _COPIED, (self._finished, key)
             elif key in found:
-                tensor, role, place = found[key].tensor, found[key].role, found[key].place
-                if problem := why_unreadable(tensor) or difference(self._like[key], tensor):
-                    raise Incompatible(f'tensor "{key}" cannot be pushed: {problem}')
-                if key in self._rules.copied:
-                    role = _COPIED
-                elif role == _native.Role.frozen:
-                    role = _native.Role.plain
+                tensor, role, place = (
+                    found[key].tensor,
+                    self._role_of(key, found[key]),
+                    found[key].place,
+                )
+                if _fsdp1.is_flattened(tensor):  # It is summoned, into memory that will not last.
+                    tensor, role = tensor.data, _COPIED if role == _COPIED else _native.Role.buffer
             else:
                 tensor, role, place = self._stand_ins[key], _KEPT, (self._stand_ins, key)
             entries += (Entry(name, key, tensor, role, place) for name in self.naming.of(key))
         return entries
+
+    def _role_of(self, key: str, weight: Entry) -> _native.Role:
+        problem = _sharding.problem_of(weight.tensor, self.parts.get(key, ()))
+        if problem := problem or difference(self._like[key], weight.tensor):
+            raise Incompatible(f'tensor "{key}" cannot be pushed: {problem}')
+        if key in self._rules.copied:
+            return _COPIED
+        return _native.Role.plain if weight.role == _native.Role.frozen else weight.role
+
+    def _of_part(self, part: Entry, weight: Entry | None) -> Entry:
+        if (key := part.key) in self._finished:
+            tensor = _sharding.cut(self._finished[key], part)
+            return replace(part, tensor=tensor, role=_COPIED, place=(self._finished, key))
+        if weight is not None:
+            return replace(part, role=self._role_of(key, weight))
+        kept = self._stand_ins[key]
+        tensor = (
+            _unread(part.tensor.shape, kept.dtype)
+            if can_average(kept)
+            else _sharding.cut(kept, part)
+        )
+        return replace(part, tensor=tensor, role=_KEPT, place=(self._stand_ins, key))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ema_sidecar._errors import Error
 from ema_sidecar._schedules import Schedule
-from ema_sidecar._torch._entries import Entry, Source, entries_of, members_of
+from ema_sidecar._torch._entries import Entry, Source, entries_of, is_sharded, members_of
 from ema_sidecar.compat._core._absence import Absence, can_be_absent_in_sight
 from ema_sidecar.compat._core._averager import Averager
 from ema_sidecar.compat._core._holders import Holders, has_aliases
@@ -344,8 +344,11 @@ class ModelCopy:
 
     def _refresh(self) -> None:
         if self._views.stamps:
-            what = None if self._is_supplied else "the averaged module"
-            self._views.refresh(self._present(), what)
+            present = self._present()
+            if is_resident := any(map(is_sharded, present.values())):
+                self.average.advice.of_sharded_module()
+            what = None if self._is_supplied or is_resident else "the averaged module"
+            self._views.refresh(present, what)
 
     def _empty(self, tensors: Mapping[str, Tensor]) -> None:
         if tensors:

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from ema_sidecar import _native
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch._differences import difference
+from ema_sidecar._torch._fsdp1 import is_flattened
 from ema_sidecar._torch._swap import Kept, Swap
 from ema_sidecar.compat._core._averager import Averager
 from ema_sidecar.compat._core._drop_in import DropIn
 from ema_sidecar.compat._core._live import Incompatible, Rules
 from ema_sidecar.compat._core._naming import Naming, name_list
+from ema_sidecar.compat._core._sharding import cut_for_fsdp1, ungathered
 from ema_sidecar.compat._core._views import Form, TreeCopy, Views
 from ema_sidecar.compat._options import Options
 
@@ -34,7 +36,7 @@ def paired(
     average: Averager, like: Mapping[str, Tensor], parameters: Iterable[Tensor], what: str
 ) -> dict[str, Tensor]:
     """By the keys of `like`. As an original's ``zip`` does, it stops at the end of the shorter."""
-    tensors = list(parameters)
+    tensors = average.listed(parameters)
     pairs = dict(zip(like, tensors, strict=False))
     if len(tensors) != len(like):
         counts = f"{len(like)} parameters {what}, and {len(tensors)} were given"
@@ -51,7 +53,7 @@ def put_back(average: Averager, saved: list[Tensor] | None, parameters: Iterable
         raise RuntimeError(
             "This ExponentialMovingAverage has no `store()`ed weights to `restore()`"
         )
-    values, targets = by_position(saved), list(parameters)
+    values, targets = by_position(saved), average.listed(parameters)
     _native.complete(lambda: average.write(paired(average, values, targets, "were stored"), values))
 
 
@@ -74,7 +76,7 @@ def swapping(
     """`swap_in` is given the values that the parameters will get back."""
 
     def begin(kept: Kept) -> None:
-        kept.values = by_position(trained := set_aside(parameters()))
+        kept.values = by_position(trained := set_aside(average.listed(parameters())))
         swap_in(trained)
 
     return Swap(lambda: _KeptParameters(average, parameters), begin)
@@ -98,7 +100,7 @@ class ParameterList(DropIn):
     def __init__(
         self, parameters: Iterable[Tensor], model: nn.Module | None, options: Options
     ) -> None:
-        initial = by_position(parameters)
+        initial = by_position(ungathered(parameters))
         self._average = Averager(options)
         self._average.begin(initial, Naming())
         if model is not None:
@@ -190,7 +192,21 @@ class ParameterList(DropIn):
         with torch.inference_mode(False):
             return [self._pinned(v.to(self._home(key))) for key, v in self._read().items()]
 
+    def _fit(self, parameters: list[Tensor]) -> None:
+        """Cuts an average that was made or saved whole, for a model that FSDP1 has flattened."""
+        average = self._average
+        if not average.is_waiting or not any(map(is_flattened, parameters)):
+            return
+        if [one.shape for one in average.like.values()] == [one.shape for one in parameters]:
+            return
+        wholes = list(average.peek(average.like.keys()).values())
+        if (values := cut_for_fsdp1(wholes, parameters)) is not None:
+            self._let_go()
+            average.reshape(by_position(values))
+            self._devices = {key: t.device for key, t in by_position(parameters).items()}
+
     def _keyed(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
+        self._fit(parameters := list(parameters))
         return paired(self._average, self._average.like, parameters, "are averaged")
 
     def _update(

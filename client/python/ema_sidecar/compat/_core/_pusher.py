@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import uuid
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import cast
 
+import torch
 from torch import Tensor
 
 from ema_sidecar import _open_trackers
+from ema_sidecar._distributed._gathering import Receiver, gather
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch, logger
 from ema_sidecar._schedules import Schedule
+from ema_sidecar._snapshot import local_values, parts_of
 from ema_sidecar._torch import _optimizers
 from ema_sidecar._torch._entries import Source
+from ema_sidecar._torch._shards import boxes_of
 from ema_sidecar._tracking._settings import Settings
 from ema_sidecar._tracking._tracker_core import TrackerCore
 from ema_sidecar.compat._core._live import Live, Rules
@@ -92,7 +97,9 @@ class Pusher:
         schedule: Schedule,
         rules: Rules,
         naming: Naming,
+        ranks: Ranks,
     ) -> None:
+        """`ranks` are those that have its other shards. A drop-in finds its replicas itself."""
         self._can_lend = not values.keys() <= self._finished.keys()
         made_with = schedule, self._settings.shadow_dtype, naming, self._can_lend
         if self.tracker is not None and made_with == self._made_with:
@@ -111,8 +118,7 @@ class Pusher:
                 # It is closed last, since to watchers that would be the end of the run.
                 old.callback(_close, self._release())
                 settings.if_exists = "replace"
-            # The drop-in has found its leader already, so the tracker is alone.
-            self.tracker = tracker = TrackerCore(live, self.name, schedule, settings, Ranks())
+            self.tracker = tracker = TrackerCore(live, self.name, schedule, settings, ranks)
             thread = threading.get_ident()
             self._finalizer = weakref.finalize(self, _open_trackers.abandon, tracker, thread)
             self._finalizer.atexit = False
@@ -121,6 +127,34 @@ class Pusher:
             tracker.load_averages(step, *live.state(values))
         self._made_with = made_with
         _registered.add((self.tracker.address, self.name))
+
+    def values(self, keys: Iterable[str]) -> dict[str, Tensor]:
+        assert self.tracker is not None
+        with self.tracker.snapshot() as snapshot, torch.inference_mode(False):
+            served = local_values(snapshot)
+            return {key: self._live.value_of(key, served) for key in keys}
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.tracker is not None and bool(self._live.parts)
+
+    def gather(
+        self,
+        topic: object,
+        values: Mapping[str, Tensor] | None,
+        use: Callable[[Receiver, list[str]], None],
+    ) -> None:
+        """As `_gathering.gather`, of `values` or else the daemons'. `use` also gets their names."""
+        assert self.tracker is not None
+        served = None
+        if values is not None:
+            parts = {name: boxes_of(one) for name, one in self._live.state(values)[0].items()}
+        else:
+            parts = parts_of(snapshot := self.tracker.snapshot())
+            if siblings := self.tracker.siblings(snapshot.run_id):
+                served = functools.partial(siblings.served, snapshot.track, snapshot.step)
+        timeout, is_main = self._settings.timeout, Ranks.of_job().is_main
+        gather(topic, parts, lambda receiver: use(receiver, list(parts)), timeout, is_main, served)
 
     def push(self, source: Source, step: int, decay: float) -> None:
         assert self.tracker is not None

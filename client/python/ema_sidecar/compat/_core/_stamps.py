@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ema_sidecar._torch._values import SAMPLE_SIZE, sample
+from ema_sidecar.compat._core._sharding import memory_of
 from ema_sidecar.compat._core._tensors import is_plain
 
 # Buffers and biases are compared whole.
@@ -36,10 +37,10 @@ def _identity(tensor: Tensor) -> tuple[int, int]:
 
 
 class Stamp:
-    """Remembers enough of a tensor to notice a write. Of one that is not plain, its version."""
+    """Remembers enough of a tensor to notice a write. Of one with no plain memory, its version."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._identity = _identity(tensor)
+        self._identity, tensor = _identity(tensor), memory_of(tensor)
         self._is_plain = is_plain(tensor)
         if self._is_plain:
             self._shape, self._form = tensor.shape, _form(tensor)
@@ -50,7 +51,7 @@ class Stamp:
 
     def fits(self, tensor: Tensor) -> bool:
         """A move to another device or dtype is no write."""
-        identity = _identity(tensor)
+        identity, tensor = _identity(tensor), memory_of(tensor)
         if is_plain(tensor) != self._is_plain:
             return False
         if not self._is_plain:

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ema_sidecar._errors import InvalidArgument
-from ema_sidecar._torch import _loading
+from ema_sidecar._torch import _loading, _shards
 from ema_sidecar._torch._entries import is_dtensor, why_unreadable
 from ema_sidecar._torch._values import can_average
+from ema_sidecar.compat._core._sharding import memory_of
 
 _ALIGNMENT = 64
 # The attribute that a tensor of an averaged module has while its values are not there.
@@ -53,10 +54,17 @@ def clone(tensor: Tensor) -> Tensor:
     return outline(tensor) if nn.parameter.is_lazy(tensor) else tensor.detach().clone()
 
 
+def _copy_of_other(tensor: Tensor) -> Tensor:
+    if (local := memory_of(tensor)) is tensor or not is_plain(local):
+        return clone(tensor)
+    local = local.detach().to("cpu", copy=True)
+    return _shards.laid_out_as(tensor, local) if is_dtensor(tensor) else local
+
+
 def host_copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies into one mapping, which unlike the heap is sure to go back to the system.
 
-    What is not plain is cloned where it is.
+    A shard goes to the host too. Anything else that is not plain is cloned where it is.
     """
     offsets, size = {}, 0
     for key, tensor in tensors.items():
@@ -69,7 +77,7 @@ def host_copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     with torch.inference_mode(False), torch.no_grad():
         for key, tensor in tensors.items():
             if key not in offsets:
-                copies[key] = clone(tensor)
+                copies[key] = _copy_of_other(tensor)
                 continue
             dtype, count = tensor.dtype, tensor.numel()
             flat = torch.frombuffer(memory, dtype=dtype, count=count or 1, offset=offsets[key])

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from ema_sidecar._torch._entries import is_dtensor
 from ema_sidecar.compat._core._averager import Averager
 from ema_sidecar.compat._core._holders import has_aliases, uses_in
+from ema_sidecar.compat._core._sharding import memory_of
 from ema_sidecar.compat._core._stamps import Stamp
 from ema_sidecar.compat._core._tensors import is_plain, is_same, outline
 
@@ -53,7 +55,8 @@ class Views:
             for key, form in forms.items():
                 value, kind = values[key], form.kind
                 if not is_plain(value):
-                    tensors[key] = value.to(kind.device, copy=value is not own.get(key))
+                    dtype = kind.dtype if is_dtensor(value) and key not in own else None
+                    tensors[key] = value.to(kind.device, dtype, copy=value is not own.get(key))
                 elif value is own.get(key) and _has_form(value, form):
                     tensors[key] = value.data
                 else:
@@ -138,7 +141,9 @@ class TreeCopy:
         """Whether anything else refers to the tree or to a part of it."""
         if self._what is None:
             return True
-        if any(not is_plain(t) or has_aliases(t) for t in leaves_of(self.tree).values()):
+        if any(
+            not is_plain(t) or has_aliases(t) for t in map(memory_of, leaves_of(self.tree).values())
+        ):
             return True  # Also if it is the memory that the trainer averages in, which is free.
         unheld = [_pytree.tree_map_only(Tensor, lambda _: torch.empty(0, device="cpu"), self.tree)]
         return any(map(int.__gt__, uses_in(self.tree), uses_in(unheld[0])))
