@@ -54,6 +54,7 @@ nav:
       - guides/sweep.md
       - guides/gpu.md
       - guides/distributed.md
+      - guides/sharded-trainer.md
       - guides/sizing.md
       - guides/slurm.md
       - guides/containers.md

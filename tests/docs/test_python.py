@@ -66,7 +66,9 @@ def step_of(name):
 
 
 def test_every_page_with_python_is_named_in_this_file():
-    text = Path(__file__).read_text()
+    # A sharded job runs with the others, which have paid for the imports.
+    sharded = ROOT / "tests/client/python/distributed/scenarios/guide.py"
+    text = Path(__file__).read_text() + sharded.read_text()
     assert [page for page in pages.PAGES if pages.python(page) and f'"{page}"' not in text] == []
 
 

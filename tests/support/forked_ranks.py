@@ -6,6 +6,7 @@ killed without torchrun ending the job.
 
 import datetime
 import faulthandler
+import functools
 import gc
 import os
 import signal
@@ -46,7 +47,7 @@ def die():
 def in_forks(title, scenario, copies):
     """Raises unless it returns in each, or kills its process."""
     gc.freeze()  # Or each collection in a fork would copy all that was imported.
-    children = []
+    children, _ = [], _host_the_store()
     for copy in range(copies):
         if (child := os.fork()) == 0:
             try:
@@ -61,6 +62,15 @@ def in_forks(title, scenario, copies):
         children.append(child)
     statuses = {os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children}
     assert statuses == {-signal.SIGKILL}, f"{title} has failed"
+
+
+@functools.cache
+def _host_the_store():
+    """In torch 2.4, torchrun leaves that to the first rank."""
+    if os.environ["RANK"] == "0" and os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True":
+        place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        return dist.TCPStore(*place, is_master=True, wait_for_workers=False)
+    return None
 
 
 def _join(title, copy, copies):

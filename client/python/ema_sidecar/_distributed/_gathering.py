@@ -212,15 +212,13 @@ class Receiver:
 
     def fetch(self, name: str) -> Tensor:
         """A whole tensor, on the host."""
-        own = self._parts.get(name)
-        if own is not None and own.is_whole:
-            return own.whole()
         if self._served_names is None:
             self._served = self._ask_daemons() if self._ask_daemons else None
             self._served_names = set(_loading.outlines_of(self._served) if self._served else ())
         if self._served is not None and name in self._served_names:
             return _loading.tensors_of(self._served.fetch_one(name))[name]
-        return self._receive(name, self._parts[name])
+        own = self._parts[name]
+        return own.whole() if own.is_whole else self._receive(name, own)
 
     def _meet(self) -> Board:
         if (board := self._board) is None:

@@ -218,7 +218,7 @@ def outline_of(saved: Any, entry: Entry | None = None) -> Tensor:
 
 def own_part(entry: Entry, saved: Any) -> Tensor:
     """What a rank loads of a saved tensor, which is whole or else has what the rank needs."""
-    if entry.owner is None and not is_part(saved):
+    if entry.owner is None and entry.part is None and not is_part(saved):
         return cast(Tensor, saved)
     boxes, whole = boxes_of(saved, entry), tuple(entry.whole.shape)
     if boxes.shape != whole:

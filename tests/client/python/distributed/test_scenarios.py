@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from forked_ranks import torchrun
+from releases import before
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -32,8 +33,15 @@ def job(name, tmp_path):
 
 def test_each_framework_is_killed_on_two_ranks_and_resumes_on_three(job, daemon, tcp_daemon):
     runs = "without_an_average", "until_it_is_killed"
-    job(2, [daemon], *(f"frameworks:{run}:{cell}" for cell in CELLS for run in runs))
-    job(3, [daemon, tcp_daemon], *(f"frameworks:resumed:{cell}" for cell in CELLS))
+    job(
+        2,
+        [daemon],
+        *(f"frameworks:{run}:{cell}" for cell in CELLS for run in runs),
+        "guide:launched",
+    )
+    job(
+        3, [daemon, tcp_daemon], *(f"frameworks:resumed:{cell}" for cell in CELLS), "guide:launched"
+    )
 
 
 def test_fsdp1_drop_ins_and_exports_on_three_ranks(job, daemon):
@@ -85,3 +93,9 @@ def test_callbacks_replicas_and_failing_ranks(job, daemon):
         "failures:stays_away_and_is_slow",
         "failures:fails_to_create",
     )
+
+
+@before("torch", "2.5")
+def test_fsdp1_on_an_old_torch(job, daemon):
+    forms = "orig:SHARD_GRAD_OP", "flat:FULL_SHARD"
+    job(2, [daemon], *(f"fsdp1:tracked:{form}" for form in forms), "fsdp1:into_fsdp2")
