@@ -229,12 +229,8 @@ def under_tracker(job):
     return model
 
 
-def under_lightning(job):
+def lightning_module(job):
     import lightning.pytorch as pl
-    from lightning.pytorch import strategies
-    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
-
-    from ema_sidecar.integrations.lightning import EMACallback
 
     class Module(pl.LightningModule):
         def __init__(self):
@@ -242,9 +238,8 @@ def under_lightning(job):
             self.lm = job.model
 
         def configure_model(self):
-            if isinstance(strategy, strategies.ModelParallelStrategy) and not hasattr(
-                self.lm, "reshard"
-            ):
+            is_ours_to_do = isinstance(self.trainer.strategy, pl.strategies.ModelParallelStrategy)
+            if is_ours_to_do and not hasattr(self.lm, "reshard"):
                 shard(job, self.lm)
 
         def configure_optimizers(self):
@@ -263,6 +258,16 @@ def under_lightning(job):
             job.follow(self.trainer.strategy.model)
 
     job.prefix = "lm."
+    return Module()
+
+
+def under_lightning(job):
+    import lightning.pytorch as pl
+    from lightning.pytorch import strategies
+    from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+
+    from ema_sidecar.integrations.lightning import EMACallback
+
     if job.stage:
         strategy = strategies.DeepSpeedStrategy(config=deepspeed_config(job))
     elif job.sharding.startswith("fsdp1"):
@@ -294,7 +299,7 @@ def under_lightning(job):
         enable_checkpointing=bool(job.ema),
         callbacks=[job.ema, *callbacks] if job.ema else [],
     )
-    module = Module()
+    module = lightning_module(job)
     trainer.fit(module, batches(), batches(DATA[:6]), ckpt_path=job.resume)
     return module.lm
 

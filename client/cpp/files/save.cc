@@ -162,6 +162,7 @@ absl::Status Snapshot::Save(const std::string& path,
 absl::Status Snapshot::SaveWhole(const std::string& path, const WholeOf& whole_of) const {
   if (!whole_of) return InvalidError("whole_of is empty");
   Snapshot whole = *this;
+  whole.model = ShardName::Parse(model).model;
   whole.deferred.reset();
   for (SnapshotTensor& tensor : whole.tensors) {
     if (tensor.spec.part) tensor.spec.shape = tensor.spec.part->whole;

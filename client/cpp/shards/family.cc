@@ -128,7 +128,8 @@ absl::Status Family::CheckComplete() const {
   return AboutModel(
       absl::NotFoundError(absl::StrCat("it has ", count, " shards, and this client's daemons lack ",
                                        RanksText(MissingRanks(*this)),
-                                       " of its run; give the address of every daemon")),
+                                       " of its run; give the address of every daemon, or if a "
+                                       "load has failed on some ranks, load again on all")),
       name);
 }
 

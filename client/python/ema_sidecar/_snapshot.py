@@ -11,7 +11,7 @@ import torch
 
 from ema_sidecar import _native
 from ema_sidecar._errors import AverageWarning, Error
-from ema_sidecar._torch import _entries, _loading, _shards
+from ema_sidecar._torch import _entries, _loading, _saved_shards
 from ema_sidecar._torch._boxes import Boxes
 
 
@@ -57,10 +57,7 @@ class Snapshot:
         synthesis = native.synthesis
         self.sigma_rel = synthesis.sigma_rel if synthesis else None
         self.profile_error = synthesis.profile_error if synthesis else None
-        if self.behind:
-            ranks = ", ".join(f"rank {rank} at step {step}" for rank, step in self.behind.items())
-            message = f'model "{self.name}": the snapshot of step {self.step} has {ranks}'
-            warnings.warn(message, AverageWarning, stacklevel=3)
+        warn_of_behind(self.name, self.step, self.behind)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Returns CPU tensors, which stay valid for as long as they are referenced.
@@ -72,7 +69,7 @@ class Snapshot:
         native = self._open()
         if native.deferred:
             native = self._native = native.fetch([])
-        return _shards.distribute(self._own, _loading.tensors_of(native))
+        return _saved_shards.distribute(self._own, _loading.tensors_of(native))
 
     def load_into(self, module: _entries.Source) -> None:
         """Copies the average into a module or a mapping, on any device and of any float dtype.
@@ -122,6 +119,13 @@ class Snapshot:
         if self._native is None:
             raise Error(f"{self!r} is closed")
         return self._native
+
+
+def warn_of_behind(name: str, step: int, behind: Mapping[int, int]) -> None:
+    if behind:
+        ranks = ", ".join(f"rank {rank} at step {own}" for rank, own in behind.items())
+        message = f'model "{name}": the snapshot of step {step} has {ranks}'
+        warnings.warn(message, AverageWarning, stacklevel=4)
 
 
 def moving_values(snapshot: Snapshot, target: _entries.Source) -> dict[str, torch.Tensor]:

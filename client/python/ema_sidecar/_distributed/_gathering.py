@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
@@ -21,14 +21,28 @@ from ema_sidecar._credentials import Credentials
 from ema_sidecar._distributed import _meeting, _pulse
 from ema_sidecar._distributed._board import Board, Note, checked, to_note
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._errors import Error, Mismatch, Unavailable, logger
+from ema_sidecar._errors import Error, Mismatch, StepError, Unavailable, logger
+from ema_sidecar._snapshot import warn_of_behind
 from ema_sidecar._torch import _loading
 from ema_sidecar._torch._boxes import Boxes
 
 _Result = TypeVar("_Result")
-Served = Callable[[], _native.Snapshot | None]
 # gloo needs a finite one.
 _LONGEST_TIMEOUT_SECONDS = 10**6
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's parts, and what they are parts of."""
+
+    parts: Mapping[str, Boxes] = field(default_factory=dict)
+    name: str = "average"
+    # These two must be the same on every rank.
+    run_id: str = ""
+    step: int = 0
+    values_step: int = 0  # It is behind if this shard has left a step out.
+    # Gives a snapshot that has some of the same tensors, whole.
+    served: Callable[[], _native.Snapshot | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,11 @@ class Siblings:
     timeout: float
     credentials: Credentials | None
 
-    def served(self, track: str, own_step: int) -> _native.Snapshot | None:
+    def share(self, parts: Mapping[str, Boxes], track: str, values_step: int) -> Share:
+        served = functools.partial(self._served, track, values_step)
+        return Share(parts, self.name, self.run_id, self.step, values_step, served)
+
+    def _served(self, track: str, own_step: int) -> _native.Snapshot | None:
         """The whole model, if the daemons still have it as this rank's snapshot was."""
         if not self.addresses:
             return None
@@ -55,7 +73,10 @@ class Siblings:
             logger.info("%s; the ranks send their parts instead", error)
             return None
         is_same = (whole.run_id, whole.behind.get(0, whole.progress[0])) == (self.run_id, own_step)
-        return whole if is_same and whole.progress[0] <= self.step else None
+        if not is_same or whole.progress[0] > self.step:
+            return None
+        warn_of_behind(self.name, whole.progress[0], whole.behind)
+        return whole
 
     def save(self, own: _native.Snapshot, parts: Mapping[str, Boxes], path: bytes) -> None:
         """As `Snapshot.save`."""
@@ -70,18 +91,12 @@ class Siblings:
 
             own.save_whole(path, address_of)
 
-        topic = "save", self.run_id, self.step, own.track, os.fsdecode(path)
-        served = functools.partial(self.served, own.track, own.progress[0])
-        gather(topic, parts, write, self.timeout, self.is_main, served)
+        share = self.share(parts, own.track, own.progress[0])
+        gather(("save", self.name, os.fsdecode(path)), share, write, self.timeout, self.is_main)
 
 
 def gather(
-    topic: object,
-    parts: Mapping[str, Boxes],
-    use: Callable[[Receiver], _Result],
-    timeout: float,
-    is_main: bool,
-    served: Served | None = None,
+    topic: object, share: Share, use: Callable[[Receiver], _Result], timeout: float, is_main: bool
 ) -> _Result | None:
     """The first rank runs `use`. The others send what it fetches, and wait for its end or error.
 
@@ -89,16 +104,20 @@ def gather(
 
     Args:
         topic: Tells this call from others, alike on every rank. None if it is this rank's alone.
-        parts: This rank's.
-        served: Gives a snapshot that has some of the same tensors, whole.
     """
     if (board := _board_of(topic)) is not None:
         _pulse.keep(timeout)
     if not is_main:
+        # The first rank may have made this call alone, for earlier steps.
+        while board is not None and board.read("alone", 0) not in (
+            None,
+            [share.run_id, share.step],
+        ):
+            board = _board_of(topic)
         if board is not None:
-            _send(board, parts, timeout)
+            _send(board, share, timeout)
         return None
-    receiver = Receiver(board, parts, timeout, served)
+    receiver = Receiver(board, share, timeout)
     with receiver.leading():
         return use(receiver)
 
@@ -136,10 +155,13 @@ def _as_bytes(box: Tensor) -> Tensor:
     return box.contiguous().view(-1).view(torch.uint8)
 
 
-def _send(board: Board, parts: Mapping[str, Boxes], timeout: float) -> None:
+def _send(board: Board, share: Share, timeout: float) -> None:
+    parts = share.parts
     rank, group, is_needed = distributed.get_rank(), None, True
     layouts = {name: [dtype_name(one.dtype), one.layout()] for name, one in parts.items()}
-    board.post(f"rank-{rank}", {"layouts": layouts})
+    board.post(
+        f"rank-{rank}", {"layouts": layouts, "of": [share.run_id, share.step, share.values_step]}
+    )
     board.add("came", 1)
     try:
         for number in itertools.count():
@@ -165,15 +187,8 @@ def _send(board: Board, parts: Mapping[str, Boxes], timeout: float) -> None:
 class Receiver:
     """The first rank's side of `gather`."""
 
-    def __init__(
-        self,
-        board: Board | None,
-        parts: Mapping[str, Boxes],
-        timeout: float,
-        served: Served | None,
-    ) -> None:
-        self._board, self._parts, self._timeout = board, parts, timeout
-        self._ask_daemons = served
+    def __init__(self, board: Board | None, share: Share, timeout: float) -> None:
+        self._board, self._share, self._timeout = board, share, timeout
         self._served: _native.Snapshot | None = None
         self._served_names: set[str] | None = None
         self._watch = _pulse.Watch(timeout)
@@ -196,6 +211,8 @@ class Receiver:
             raise
         finally:
             self._served = None
+            if not self._layouts and "done" in outcome:
+                board.post("alone", [self._share.run_id, self._share.step])
             board.post(f"order-{next(self._orders)}", outcome)
             with contextlib.suppress(Error):
                 board.add("came", 1)
@@ -213,14 +230,14 @@ class Receiver:
     def fetch(self, name: str) -> Tensor:
         """A whole tensor, on the host."""
         if self._served_names is None:
-            self._served = self._ask_daemons() if self._ask_daemons else None
+            self._served = self._share.served() if self._share.served else None
             self._served_names = set(_loading.outlines_of(self._served) if self._served else ())
         if self._served is not None and name in self._served_names:
             return _loading.tensors_of(self._served.fetch_one(name))[name]
-        own = self._parts[name]
+        own = self._share.parts[name]
         return own.whole() if own.is_whole else self._receive(name, own)
 
-    def _meet(self) -> Board:
+    def _meet(self, name: str) -> Board:
         if (board := self._board) is None:
             raise Error(
                 "only one rank's part of the average is here, and torch.distributed has no process "
@@ -233,14 +250,33 @@ class Receiver:
                 lambda: _meeting.absent_from(board)[1:],
             ):
                 notes = {rank: checked(board.read(f"rank-{rank}", 0)) for rank in others}
+                self._check_alike({rank: note["of"] for rank, note in notes.items()})
                 self._layouts = {rank: note["layouts"] for rank, note in notes.items()}
             else:
                 board.give_up()
-                raise _meeting.silence(_meeting.absent_from(board)[1:], self._timeout)
+                silence = _meeting.silence(_meeting.absent_from(board)[1:], self._timeout)
+                raise Unavailable(
+                    f'no daemon in reach of rank 0 has this step of tensor "{name}", so it needs '
+                    f"the other ranks, but {silence}"
+                )
         return board
 
+    def _check_alike(self, others: Mapping[int, Sequence[Any]]) -> None:
+        own = self._share
+        for rank, (run_id, step, _) in others.items():
+            if (run_id, step) != (own.run_id, own.step):
+                loads = "" if run_id == own.run_id else ", and they have not loaded the same states"
+                raise StepError(
+                    f"the shards are not one average: rank 0 is at step {own.step} and rank {rank} "
+                    f"at step {step}{loads}; every rank must push and load alike"
+                )
+        steps = {0: own.values_step} | {rank: one[2] for rank, one in others.items()}
+        newest = max(steps.values())
+        behind = {rank: step for rank, step in steps.items() if step < newest}
+        warn_of_behind(own.name, newest, behind)
+
     def _receive(self, name: str, own: Boxes) -> Tensor:
-        board = self._meet()
+        board = self._meet(name)
         # Of replicas, the first sends.
         senders: dict[str, int] = {str(own.layout()): 0, "[]": 0}
         for rank, layouts in self._layouts.items():

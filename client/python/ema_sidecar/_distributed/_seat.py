@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from torch import distributed
 from ema_sidecar import _native
 from ema_sidecar._distributed import _meeting, _pulse
 from ema_sidecar._distributed._board import Board, Note, checked, to_note
-from ema_sidecar._errors import Unavailable
+from ema_sidecar._errors import AverageWarning, Unavailable
 
 _LONGEST_WAIT_FOR_A_TURN = 30
 
@@ -76,14 +77,24 @@ class Seat:
         """Raises what the last load has met on any shard. Ranks may also take turns to load."""
         run = self._runs - 1
         deadline = time.monotonic() + min(self.timeout, _LONGEST_WAIT_FOR_A_TURN)
+        absent = []
         for leader, board in self.all_boards.items() if run > 0 else ():
             if board.read(f"run-{run}-begun", deadline - time.monotonic()):
                 self._outcome(leader, board, f"run-{run}")
+            else:
+                absent.append(leader)
+        if absent:
+            message = (
+                f'model "{self.name}": this rank has loaded or refreshed, and rank {absent[0]} has '
+                "not begun to. Unless it does so later, the shards are no longer one average, and "
+                "the trackers must be created anew"
+            )
+            warnings.warn(message, AverageWarning, stacklevel=2)
 
-    def furthest_step(self) -> int:
-        """Of all the shards, once they are registered. A rank's death can leave them apart."""
+    def first_steps(self) -> list[int]:
+        """Of all the shards, once they are registered."""
         notes = (self._outcome(rank, board, "run-0") for rank, board in self.all_boards.items())
-        return max((int(note["step"]) for note in notes), default=0)
+        return [int(note["step"]) for note in notes]
 
     def _outcome(self, leader: int, board: Board, title: str) -> Note:
         if (note := _pulse.Watch(self.timeout).read(board, title, leader)) is None:

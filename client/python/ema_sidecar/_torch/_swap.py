@@ -15,7 +15,7 @@ import torch
 from typing_extensions import Self
 
 from ema_sidecar import _native, _open_trackers
-from ema_sidecar._torch import _derived, _loading, _modes, _quantized, _shards
+from ema_sidecar._torch import _derived, _loading, _modes, _quantized, _saved_shards, _shards
 from ema_sidecar._torch._entries import Entry, Source
 from ema_sidecar._torch._values import has_bytes
 
@@ -143,7 +143,7 @@ class KeptWeights(Kept):
                 continue
             # A trainer may shard the model as its first evaluation begins.
             if entry.part is not None and value.shape == entry.whole.shape:
-                value = _shards.own_part(entry, value)
+                value = _saved_shards.own_part(entry, value)
             if _quantized.is_description(entry):
                 values += _quantized.description_writes(entry, value, entries) or []
             # One that has another shape by now, as a quantization observer does after its first

@@ -12,7 +12,7 @@ from ema_sidecar import _native
 from ema_sidecar._arguments import integer, text
 from ema_sidecar._distributed._following import Following
 from ema_sidecar._errors import Error, InvalidArgument, Mismatch
-from ema_sidecar._torch import _shards
+from ema_sidecar._torch import _saved_shards
 from ema_sidecar._torch._entries import Entry, spec_of, why_unreadable
 from ema_sidecar._torch._loading import tensors_of
 from ema_sidecar._torch._values import overflows
@@ -38,7 +38,7 @@ def save(tracker: AnyTracker, sharded: Sequence[Entry]) -> dict[str, Any]:
     tracks = {}
     constants: dict[str, torch.Tensor] = {}
     for snapshot, schedule in saved:
-        tensors = _shards.distribute(sharded, tensors_of(snapshot))
+        tensors = _saved_shards.distribute(sharded, tensors_of(snapshot))
         # The tracks share these, so a file holds them once.
         constants = constants or {name: tensors[name] for name in rules if rules[name] == "once"}
         tracks[snapshot.track] = {
@@ -61,7 +61,7 @@ def before_first_push(
             stored = _stored_dtype(entry.tensor, rules[entry.name], dtype)
             tensors[entry.name] = entry.tensor.detach().to("cpu", stored, copy=True).contiguous()
         progress = dict.fromkeys(_PROGRESS, 0)
-        return {"schedule": "", **progress, "tensors": _shards.distribute(entries, tensors)}
+        return {"schedule": "", **progress, "tensors": _saved_shards.distribute(entries, tensors)}
 
     own_rules = {entry.name: rules[entry.name] for entry in entries}
     return _whole(0, 0, own_rules, {name: track() for name in tracks}, "")
@@ -153,8 +153,8 @@ def _read_track(
         rule = _native.Rule[rules[key]]
         part = None
         if key in entries:
-            tensor, part = _shards.own_part(entries[key], tensor), entries[key].part
-        elif _shards.is_part(tensor):
+            tensor, part = _saved_shards.own_part(entries[key], tensor), entries[key].part
+        elif _saved_shards.is_part(tensor):
             raise Mismatch(f'tensor "{key}" is in the state, but not in the model')
         if problem := why_unreadable(tensor):
             raise InvalidArgument(f'the saved tensor "{key}" cannot be read: {problem}')

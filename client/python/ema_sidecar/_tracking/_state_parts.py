@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from ema_sidecar._distributed._gathering import Receiver, gather
+from ema_sidecar._distributed._gathering import Receiver, Share, gather
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import AverageWarning, InvalidArgument, NotFound
-from ema_sidecar._torch import _shards
+from ema_sidecar._torch import _saved_shards
 from ema_sidecar._torch._boxes import Boxes
 from ema_sidecar._torch._entries import Entry
 
@@ -32,7 +32,9 @@ def is_index(state: object) -> bool:
 
 def boxes_by_name(tensors: Mapping[str, Any], entries: Sequence[Entry]) -> dict[str, Boxes]:
     by_name = {entry.name: entry for entry in entries}
-    return {name: _shards.boxes_of(saved, by_name.get(name)) for name, saved in tensors.items()}
+    return {
+        name: _saved_shards.boxes_of(saved, by_name.get(name)) for name, saved in tensors.items()
+    }
 
 
 def save_whole(content: object, path: Path) -> None:
@@ -73,13 +75,16 @@ def gathered(state: Mapping[str, Any], entries: Sequence[Entry], ranks: Ranks) -
         return _with_tensors(state, {t: {n: whole(t, n) for n in tracks[t]} for t in tracks})
 
     parts = {repr((track, name)): one for track in tracks for name, one in tracks[track].items()}
-    return gather("state", parts, fetch_all, ranks.timeout, ranks.is_main) or {}
+    return (
+        gather("state", Share(parts, step=state["step"]), fetch_all, ranks.timeout, ranks.is_main)
+        or {}
+    )
 
 
 def _own_record(saved: object, entry: Entry | None) -> dict[str, Any]:
-    if entry is None or _shards.boxes_of(saved, entry).shape != entry.whole.shape:
-        return _shards.boxes_of(saved).record()
-    own = _shards.own_part(entry, saved)
+    if entry is None or _saved_shards.boxes_of(saved, entry).shape != entry.whole.shape:
+        return _saved_shards.boxes_of(saved).record()
+    own = _saved_shards.own_part(entry, saved)
     # A file gets all the memory that a view is of.
     is_view = own.untyped_storage().nbytes() > own.nbytes
     return Boxes.of(own.clone() if is_view else own, entry.part).record()
@@ -127,8 +132,11 @@ def read(index: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None = N
     """
     try:
         saved, mark, names = (index["parts"][key] for key in ("folder", "id", "files"))
-        folders = [Path(saved)] if checkpoint is None else [Path(checkpoint, Path(saved).name)]
-        folder = next((one for one in (*folders, Path(saved)) if one.is_dir()), folders[0])
+        beside = (
+            [Path(checkpoint, Path(saved).name)] if checkpoint and os.path.isdir(checkpoint) else []
+        )
+        folders = *beside, Path(saved)
+        folder = next(filter(Path.is_dir, folders), folders[0])
         parts = [_read_part(folder / name, mark) for name in names if (folder / name).exists()]
         missing = [str(folder / name) for name in names if not (folder / name).exists()]
         if not parts:

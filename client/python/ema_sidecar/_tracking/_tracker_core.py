@@ -81,7 +81,8 @@ class TrackerCore:
         self._seat = seat = ranks.take_seat(client, name, schedules, weights)
         self.leads = seat is None or seat.leads
         self._open(client, options)
-        self._resumed_at = seat.furthest_step() if seat and resumes else 0
+        # Of the shards, until the next push or load. A rank's death can leave them apart.
+        self._resumed_at = seat.first_steps() if seat and resumes else []
         # The old one is closed only now, so that a mistake in the arguments costs nothing.
         if old is not None:
             with contextlib.suppress(Error):
@@ -95,13 +96,13 @@ class TrackerCore:
     @property
     def step(self) -> int:
         with self._lock:
-            return max(self._native.step, self._resumed_at)
+            return max([self._native.step, *self._resumed_at])
 
     def push(self, step: int | None, decay: _Decay, samples: int | None = None) -> None:
         if self.swaps:
             self._refuse_push()
         self._call(self._native.push, *_push_arguments(step, decay, samples))
-        self._resumed_at = 0
+        self._resumed_at = []
 
     def push_delta(self, deltas: Mapping[str, _deltas.Delta], *as_in_push: Any) -> None:
         if self.swaps:
@@ -109,7 +110,7 @@ class TrackerCore:
         alive: list[torch.Tensor] = []
         native = _deltas.to_native(deltas, alive)
         self._call(self._native.push_delta, native, *_push_arguments(*as_in_push))
-        self._resumed_at = 0
+        self._resumed_at = []
 
     def attach(self, optimizer: _optimizers.Optimizers, fence: Callable[[], None]) -> None:
         """Each optimizer then calls `fence`, which must come to this object's, before it steps."""
@@ -146,6 +147,7 @@ class TrackerCore:
         self._call(self._native.wait)
 
     def snapshot(self, track: str | None = None) -> Snapshot:
+        self._warn_if_apart()
         native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
         return Snapshot(native, self._sharded(), self.siblings(native.run_id))
 
@@ -154,7 +156,7 @@ class TrackerCore:
         if (seat := self._seat) is None or seat.shards == 1:
             return None
         place = self._ranks.is_main, seat.addresses, seat.timeout, self._settings.credentials
-        return Siblings(self.name, run_id, self.step, *place)
+        return Siblings(self.name, run_id, self._native.step, *place)
 
     def rules(self) -> list[tuple[list[str], _native.Rule]]:
         """Each tensor's names, and its rule. It is empty once the tracker is closed."""
@@ -170,6 +172,7 @@ class TrackerCore:
         return self._call(self._native.refresh) if self.leads else []
 
     def state_dict(self) -> dict[str, Any]:
+        self._warn_if_apart()
         self._call(self._native.check_frozen)
         try:
             state = self._call(_state.save, self._native, self._sharded())
@@ -187,14 +190,14 @@ class TrackerCore:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._announcing():
             self._call(_state.load, self._native, state, self._shadow_dtype, self.weights.entries)
-        self._resumed_at = 0
+        self._resumed_at = []
 
     def load_averages(
         self, step: int, tensors: Mapping[str, object], rules: Mapping[str, str]
     ) -> None:
         """Starts every track from averages that were made elsewhere.
 
-        They are whole, or as `_shards.own_part` takes them. Only a sharded model's ranks are told.
+        They are whole, or as `own_part` takes them. Only a sharded model's ranks are told.
         """
         state = _state.of_averages(step, self._everys, tensors, rules)
         if self._sharded():
@@ -289,6 +292,14 @@ class TrackerCore:
                     else:
                         quiet = kind == _native.NoticeKind.info
                         logger.log(logging.INFO if quiet else logging.WARNING, "%s", text)
+
+    def _warn_if_apart(self) -> None:
+        if len(set(steps := self._resumed_at)) > 1:
+            message = (
+                f'model "{self.name}": its shards were resumed at steps {min(steps)} to '
+                f"{max(steps)}, and are a mix of those until the next push or load"
+            )
+            warnings.warn(message, AverageWarning, stacklevel=4)
 
     def _refuse_push(self) -> NoReturn:
         raise Error(f'model "{self.name}": the model holds its average, which must not be pushed')

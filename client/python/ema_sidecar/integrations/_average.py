@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from ema_sidecar._distributed._gathering import Served, Siblings
+from ema_sidecar._distributed._gathering import Share, Siblings
 from ema_sidecar._errors import InvalidArgument, NotFound
 from ema_sidecar._snapshot import Snapshot, ignored_names, parts_of
-from ema_sidecar._torch import _loading, _shards
-from ema_sidecar._torch._boxes import Boxes
+from ema_sidecar._torch import _loading, _saved_shards
 from ema_sidecar._torch._entries import Entry
 from ema_sidecar._tracker import Tracker, core_of
 from ema_sidecar._tracking import _state, _state_parts
@@ -28,9 +26,7 @@ class Average:
     tensors: dict[str, Tensor]
     # The names that were left out, of which a state has no record.
     ignored: set[str] | None = None
-    # As `gather` takes them.
-    parts: dict[str, Boxes] = field(default_factory=dict)
-    served: Served | None = None
+    share: Share = field(default_factory=Share)
     timeout: float = DEFAULT_TIMEOUT
     # Whether it is spread over the ranks of this job.
     is_spread: bool = False
@@ -49,7 +45,7 @@ def read(given: object, track: str | None, entries: Sequence[Entry]) -> Average:
         if (siblings := given._siblings) is not None:
             track = next(iter(source["tracks"])) if track is None else track
             step = source["tracks"][track]["step"]
-            average.served = functools.partial(siblings.served, track, step)
+            average.share = siblings.share(average.share.parts, track, step)
             average.is_spread, average.siblings = True, siblings
         return average
     if isinstance(given, Tracker):
@@ -69,21 +65,22 @@ def read(given: object, track: str | None, entries: Sequence[Entry]) -> Average:
 def _of_snapshot(snapshot: Snapshot) -> Average:
     native, ignored = snapshot._open(), ignored_names(snapshot)
     if native.deferred:
-        return Average(_loading.outlines_of(native), ignored, served=lambda: native)
+        return Average(_loading.outlines_of(native), ignored, Share(served=lambda: native))
     if not isinstance(siblings := snapshot._siblings, Siblings):
         return Average(_loading.tensors_of(native), ignored)
     parts = parts_of(snapshot)
     outlines = {name: one.outline() for name, one in parts.items()}
-    served = functools.partial(siblings.served, snapshot.track, snapshot.step)
-    return Average(outlines, ignored, parts, served, siblings.timeout, True, siblings)
+    share = siblings.share(parts, snapshot.track, snapshot.step)
+    return Average(outlines, ignored, share, siblings.timeout, True, siblings)
 
 
 def _of_state(state: Mapping[str, Any], track: str | None, entries: Sequence[Entry]) -> Average:
     tensors = _saved.tensors_of(_state.checked(state), track)
-    if not any(map(_shards.is_part, tensors.values())):
+    if not any(map(_saved_shards.is_part, tensors.values())):
         return Average(tensors)
     parts = _state_parts.boxes_by_name(tensors, entries)
     if lacking := next((one.lack for one in parts.values() if one.lack and not one.is_whole), ""):
         raise NotFound(f"the saved average is not all there: {lacking}")
     outlines = {name: one.outline() for name, one in parts.items()}
-    return Average(outlines, parts=parts, is_spread=not all(one.is_whole for one in parts.values()))
+    is_spread = not all(one.is_whole for one in parts.values())
+    return Average(outlines, None, Share(parts, step=state["step"]), is_spread=is_spread)

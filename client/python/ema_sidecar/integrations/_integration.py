@@ -27,7 +27,7 @@ from ema_sidecar._errors import (
 )
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import moving_values
-from ema_sidecar._torch import _entries, _modes, _optimizers, _shards
+from ema_sidecar._torch import _entries, _modes, _optimizers, _saved_shards, _shards
 from ema_sidecar._torch._differences import difference, names_text
 from ema_sidecar._torch._swap import Kept, KeptWeights, Swap, own_weights
 from ema_sidecar._tracker import Tracker, core_of
@@ -353,9 +353,10 @@ class Integration:
         moving = {name: tensor for name, tensor in tensors.items() if rules[name] != "once"}
         own = {entry.name: entry for entry in _shards.local_entries(model)}
         fitting = {
-            name: _shards.own_part(own[name], saved)
+            name: _saved_shards.own_part(own[name], saved)
             for name, saved in moving.items()
-            if name in own and not difference(_shards.outline_of(saved, own[name]), own[name].whole)
+            if name in own
+            and not difference(_saved_shards.outline_of(saved, own[name]), own[name].whole)
         }
         if others := [name for name in moving if name not in fitting]:
             self._warn(

@@ -7,7 +7,7 @@ import torch
 
 from ema_sidecar import _native
 from ema_sidecar._errors import InvalidArgument, NotFound
-from ema_sidecar._torch import _shards
+from ema_sidecar._torch import _saved_shards
 from ema_sidecar._torch._boxes import Boxes
 from ema_sidecar._torch._differences import difference
 from ema_sidecar._torch._entries import Entry
@@ -36,7 +36,8 @@ def fitted(
     stale = {
         name: entry
         for name, entry in now.items()
-        if name not in saved or difference(_shards.outline_of(saved[name], entry), entry.whole)
+        if name not in saved
+        or difference(_saved_shards.outline_of(saved[name], entry), entry.whole)
     }
     new = {k: Boxes.of(e.tensor.detach(), e.part) if e.part else e.tensor for k, e in stale.items()}
     masks = {

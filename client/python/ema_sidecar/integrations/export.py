@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -95,7 +96,8 @@ def save_pretrained(
     except BaseException as error:
         decline(topic if _entries.has_shards(model) else None, error)
         raise
-    parts = found.parts | {_OWN + e.name: Boxes.of(e.tensor.detach(), e.part) for e in sharded}
+    own = {_OWN + entry.name: Boxes.of(entry.tensor.detach(), entry.part) for entry in sharded}
+    share = replace(found.share, parts={**found.share.parts, **own})
     if sharded:
         outlines = {e.identity: torch.empty_like(e.whole, device="meta") for e in sharded}
         model = stand_in(model, outlines)
@@ -106,7 +108,7 @@ def save_pretrained(
 
     is_joint = bool(sharded) or found.is_spread
     is_main = not is_joint or (found.siblings or Ranks.of_job()).is_main
-    gather(topic if is_joint else None, parts, write, found.timeout, is_main, found.served)
+    gather(topic if is_joint else None, share, write, found.timeout, is_main)
 
 
 def _sharded_entries(model: nn.Module) -> list[Entry]:
@@ -168,7 +170,10 @@ class _Export:
         ):
             receiver.release()
             replacements |= {id(absent[source].tensor): one for source, one in fetched.items()}
-            self._saver(stand_in(self._model, replacements))(str(stage), **options)
+            twin = stand_in(self._model, replacements)
+            is_mixture = not self._is_adapter and any(".experts." in name for name in fetched)
+            with _converting_by_shard(twin) if is_mixture else contextlib.nullcontext():
+                self._saver(twin)(str(stage), **options)
 
     def _absent(self) -> dict[str, Entry]:
         """What must be fetched, by its name there. A tied tensor is fetched once."""
@@ -188,6 +193,15 @@ class _Export:
                 "release, call the pipeline's save_lora_weights inside use_average()"
             )
         return save or twin.save_pretrained
+
+
+@contextlib.contextmanager
+def _converting_by_shard(twin: Any) -> Iterator[None]:
+    """transformers copies all fused experts apart at once, unless the model is offloaded."""
+    twin.hf_device_map = {"": "cpu"}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Attempting to save a model with offloaded modules")
+        yield
 
 
 def _unsaved_base(model: nn.Module, entries: list[Entry]) -> set[object]:

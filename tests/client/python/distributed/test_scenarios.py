@@ -90,6 +90,7 @@ def test_callbacks_replicas_and_failing_ranks(job, daemon):
         *(f"failures:dies:{call}" for call in ("swap:1", "save:0", "export:1", "file:0")),
         "failures:dies_in_a_load",
         "failures:raises",
+        "failures:parts_ways",
         "failures:stays_away_and_is_slow",
         "failures:fails_to_create",
     )

@@ -21,9 +21,9 @@ from ema_sidecar._snapshot import Snapshot
 from ema_sidecar._torch import _fsdp1, _loading
 from ema_sidecar._torch._differences import difference
 from ema_sidecar._torch._entries import Entry, Source, is_dtensor
-from ema_sidecar._torch._shards import laid_out_as
+from ema_sidecar._torch._saved_shards import laid_out_as
 from ema_sidecar._torch._swap import Kept
-from ema_sidecar._torch._values import can_average, is_finite, overflows, sample
+from ema_sidecar._torch._values import can_average, is_finite, overflows
 from ema_sidecar.compat._core import _sharding
 from ema_sidecar.compat._core._advice import Advice
 from ema_sidecar.compat._core._in_trainer import Blend, InTrainer
@@ -370,22 +370,12 @@ class Averager:
         """Before a new run, the ranks agree on its name. Returns why they cannot share one."""
         if self._discord or not self._starts_anew:
             return self._discord
-        entries = [entry for some in parts.values() for entry in some]
-        ranks = Ranks.of_job().watched(self._settings.timeout)
-
-        def describe() -> list[str]:
-            if not self._was_loaded:
-                self.pusher.check_name_is_free()
-            model = ranks.digest([(entry.name, entry.whole.shape) for entry in entries])
-            values = ranks.digest([sample(entry.tensor).tolist() for entry in entries])
-            return [self.pusher.name, model, ranks.digest([e.spec for e in entries]), values]
-
-        names, models, shards, values = zip(*ranks.each(describe), strict=True)
-        are_replicas_alike = len(set(shards)) == len(set(zip(shards, values, strict=True)))
-        if len(set(models)) > 1 or not are_replicas_alike:
+        check = (lambda: None) if self._was_loaded else self.pusher.check_name_is_free
+        name = _sharding.common_name(parts, self.pusher.name, check, self._settings.timeout)
+        if name is None:
             self._discord = "the ranks have different models, as in pipeline parallelism"
         elif self._given_name is None:
-            self.pusher.name = names[0]
+            self.pusher.name = name
         return self._discord
 
     def _take_first_copy(

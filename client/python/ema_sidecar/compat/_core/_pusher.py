@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import threading
 import uuid
 import warnings
@@ -16,14 +15,14 @@ import torch
 from torch import Tensor
 
 from ema_sidecar import _open_trackers
-from ema_sidecar._distributed._gathering import Receiver, gather
+from ema_sidecar._distributed._gathering import Receiver, Share, gather
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch, logger
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import local_values, parts_of
 from ema_sidecar._torch import _optimizers
 from ema_sidecar._torch._entries import Source
-from ema_sidecar._torch._shards import boxes_of
+from ema_sidecar._torch._saved_shards import boxes_of
 from ema_sidecar._tracking._settings import Settings
 from ema_sidecar._tracking._tracker_core import TrackerCore
 from ema_sidecar.compat._core._live import Live, Rules
@@ -146,15 +145,15 @@ class Pusher:
     ) -> None:
         """As `_gathering.gather`, of `values` or else the daemons'. `use` also gets their names."""
         assert self.tracker is not None
-        served = None
-        if values is not None:
-            parts = {name: boxes_of(one) for name, one in self._live.state(values)[0].items()}
+        snapshot = self.tracker.snapshot()
+        if values is None:
+            parts = parts_of(snapshot)
         else:
-            parts = parts_of(snapshot := self.tracker.snapshot())
-            if siblings := self.tracker.siblings(snapshot.run_id):
-                served = functools.partial(siblings.served, snapshot.track, snapshot.step)
+            parts = {name: boxes_of(one) for name, one in self._live.state(values)[0].items()}
+        siblings = self.tracker.siblings(snapshot.run_id) if values is None else None
+        share = siblings.share(parts, snapshot.track, snapshot.step) if siblings else Share(parts)
         timeout, is_main = self._settings.timeout, Ranks.of_job().is_main
-        gather(topic, parts, lambda receiver: use(receiver, list(parts)), timeout, is_main, served)
+        gather(topic, share, lambda receiver: use(receiver, list(parts)), timeout, is_main)
 
     def push(self, source: Source, step: int, decay: float) -> None:
         assert self.tracker is not None

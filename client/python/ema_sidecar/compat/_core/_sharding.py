@@ -6,15 +6,17 @@ FSDP1 this rank's flat shard, which may hold many of the bare model's tensors.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ema_sidecar import _native
-from ema_sidecar._torch import _fsdp1, _fsdp2, _shards
+from ema_sidecar._distributed._ranks import Ranks
+from ema_sidecar._torch import _fsdp1, _fsdp2, _saved_shards, _shards
 from ema_sidecar._torch._entries import Entry, entries_of, is_dtensor, why_unreadable
+from ema_sidecar._torch._values import sample
 
 
 def memory_of(tensor: Tensor) -> Tensor:
@@ -58,10 +60,28 @@ def problem_of(tensor: Tensor, parts: Sequence[Entry]) -> str:
     return next(filter(None, problems), why_unreadable(memory_of(tensor) if is_known else tensor))
 
 
+def common_name(
+    parts: Mapping[str, Sequence[Entry]], own_name: str, check: Callable[[], None], timeout: float
+) -> str | None:
+    """Every rank calls it. Returns the first one's name, if all have shards of one model."""
+    entries = [entry for some in parts.values() for entry in some]
+    ranks = Ranks.of_job().watched(timeout)
+
+    def describe() -> list[str]:
+        check()
+        model = ranks.digest([(entry.name, entry.whole.shape) for entry in entries])
+        values = ranks.digest([sample(entry.tensor).tolist() for entry in entries])
+        return [own_name, model, ranks.digest([entry.spec for entry in entries]), values]
+
+    names, models, shards, values = zip(*ranks.each(describe), strict=True)
+    are_replicas_alike = len(set(shards)) == len(set(zip(shards, values, strict=True)))
+    return names[0] if len(set(models)) == 1 and are_replicas_alike else None
+
+
 def cut(value: Tensor, entry: Entry) -> Tensor:
     """A value's part of that entry."""
     if entry.flattened is None:
-        return _shards.own_part(entry, value)
+        return _saved_shards.own_part(entry, value)
     if entry.flattened.is_alone:
         return value.view(entry.tensor.shape)
     return entry.flattened.range_of(value).view(entry.tensor.shape)
@@ -71,7 +91,7 @@ def joined(parts: Sequence[Entry], served: Mapping[str, Tensor], like: Tensor) -
     """The reverse of `cut`."""
     first = parts[0]
     if first.flattened is None:
-        return _shards.laid_out_as(first.owner, served[first.name])
+        return _saved_shards.laid_out_as(first.owner, served[first.name])
     if first.flattened.is_alone:
         return served[first.name].view(like.shape)
     value = torch.zeros(like.shape, dtype=served[first.name].dtype, device="cpu")
@@ -93,7 +113,7 @@ def cut_for_fsdp1(wholes: Sequence[Tensor], parameters: Sequence[Tensor]) -> lis
     for entry, whole in zip(bare, wholes, strict=True):
         if (owner := id(entry.original)) not in values:
             values[owner] = whole.new_zeros(entry.original.shape)
-        cut(values[owner], entry).copy_(_shards.own_part(entry, whole))
+        cut(values[owner], entry).copy_(_saved_shards.own_part(entry, whole))
     return [values[id(parameter)] for parameter in parameters]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ema_sidecar._errors import InvalidArgument
-from ema_sidecar._torch import _loading, _shards
+from ema_sidecar._torch import _loading, _saved_shards
 from ema_sidecar._torch._entries import is_dtensor, why_unreadable
 from ema_sidecar._torch._values import can_average
 from ema_sidecar.compat._core._sharding import memory_of
@@ -58,7 +58,7 @@ def _copy_of_other(tensor: Tensor) -> Tensor:
     if (local := memory_of(tensor)) is tensor or not is_plain(local):
         return clone(tensor)
     local = local.detach().to("cpu", copy=True)
-    return _shards.laid_out_as(tensor, local) if is_dtensor(tensor) else local
+    return _saved_shards.laid_out_as(tensor, local) if is_dtensor(tensor) else local
 
 
 def host_copy(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

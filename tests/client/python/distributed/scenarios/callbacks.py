@@ -18,7 +18,6 @@ from ema_sidecar.integrations.export import save_pretrained
 from no_gpu import frameworks_on_the_host
 from sharded_runs import (
     DATA,
-    RATE,
     SCHEDULE,
     Job,
     LlamaDecoderLayer,
@@ -26,8 +25,7 @@ from sharded_runs import (
     close,
     gathered,
     language_model,
-    shard,
-    trainable,
+    lightning_module,
     trainer_for,
 )
 from training import assert_same_bits
@@ -112,35 +110,8 @@ def changed_model(here, sharding):
 def lightning_saves(here, sharding, kind):
     """During an evaluation, with weights alone, and after the fit. Each is then evaluated."""
     job = job_of(here, sharding)
-    job.prefix = "lm."
-
-    class Module(pl.LightningModule):
-        def __init__(self, lm):
-            super().__init__()
-            self.lm = lm
-
-        def configure_model(self):
-            if sharding == "fsdp2" and not hasattr(self.lm, "reshard"):
-                shard(job, self.lm)
-
-        def configure_optimizers(self):
-            return torch.optim.AdamW(trainable(self), RATE)
-
-        def training_step(self, batch):
-            return self.lm(**batch).loss
-
-        def validation_step(self, batch):
-            self.lm(**batch)
-
-        def on_train_start(self):
-            job.begin(self.trainer.strategy.model)
-
-        def on_train_batch_end(self, *_):
-            job.follow(self.trainer.strategy.model)
-
-        def on_validation_epoch_end(self):
-            if self.trainer.state.fn == "fit":
-                self.trainer.save_checkpoint(here.folder / "during")
+    module = lightning_module(job)
+    module.on_validation_epoch_end = lambda: trainer.save_checkpoint(here.folder / "during")
 
     def new_trainer(ema):
         if sharding == "fsdp2":
@@ -158,14 +129,14 @@ def lightning_saves(here, sharding, kind):
 
     ema = for_lightning.EMACallback(**job.options)
     trainer = new_trainer(ema)
-    trainer.fit(Module(job.model), batches(), batches(DATA[:6]))
+    trainer.fit(module, batches(), batches(DATA[:6]))
     trainer.save_checkpoint(here.folder / "after")
     trainer.save_checkpoint(here.folder / "weights", weights_only=True)
     for path in "during", "after", "weights":
         other = job_of(here, sharding)
-        other.oracle, other.prefix = job.oracle, job.prefix
+        other.oracle = job.oracle
         trainer = new_trainer(ema := for_lightning.EMACallback(**job.options))
-        trainer.validate(Module(other.model), batches(DATA[:6]), here.folder / path)
+        trainer.validate(lightning_module(other), batches(DATA[:6]), here.folder / path)
         assert other.evaluations > 0
         assert_same_bits(gathered(trainer.strategy.model), job.weights)
     other.ema = ema

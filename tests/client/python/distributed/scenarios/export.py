@@ -118,6 +118,11 @@ def from_the_ranks(here, sharding):
 def earlier_snapshot(here):
     model = sharded(language_model(), "fsdp2")
     tracker, oracle = trained(here, model)
+    if here.rank == 0:  # It must not keep the ranks from meeting on this folder later.
+        save_pretrained(tracker, model, here.folder / "export")
+    dist.barrier()
+    tracker.push()
+    oracle.update()
     snapshot = tracker.snapshot()
     tracker.push()
     tracker.wait()
@@ -164,7 +169,13 @@ def other_models(here):
     for model in unet, experts:
         kind, here.name = type(model), f"{here.name}+"
         tracker, oracle = trained(here, fully_shard(model, mesh))
-        save_pretrained(tracker, model, here.folder / kind.__name__)
+        saving = transformers.modeling_utils
+        with mock.patch.object(
+            saving, "revert_weight_conversion", wraps=saving.revert_weight_conversion
+        ) as splitting:
+            save_pretrained(tracker, model, here.folder / kind.__name__, max_shard_size="6KB")
+        # It copies the experts that it is given, so it must not get them all at once.
+        assert (splitting.call_count > 1) == (model is experts and here.rank == 0)
         close(kind.from_pretrained(here.folder / kind.__name__).state_dict(), oracle.values)
         assert "FSDP" not in (here.folder / kind.__name__ / "config.json").read_text()
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import time
+import warnings
 from unittest import mock
 
 import accelerate
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 from scenarios.export import on_machines_of_their_own, sharded
 
 import ema_sidecar as es
@@ -102,3 +104,38 @@ def fails_to_create(here):
     mock.patch("ema_sidecar._distributed._pulse._TIMEOUTS_FOR_A_FIRST_PULSE", 1000).start()
     with pytest.raises(es.Error, match=r"pigeon|rank 1 has not"):
         es.Tracker(model, name=here.name, schedule=SCHEDULE, transport=transport, timeout=TIMEOUT)
+
+
+def parts_ways(here):
+    """No export mixes steps or runs, and none is silent about a shard that has left a step out."""
+    model = sharded(language_model(), "fsdp2")
+    with on_machines_of_their_own():
+        tracker = es.Tracker(model, name=here.name, schedule=SCHEDULE, timeout=TIMEOUT)
+    exports = [
+        lambda: tracker.snapshot().save(here.folder / "file"),
+        lambda: save_pretrained(tracker, model, here.folder / "export"),
+        lambda: save_pretrained(tracker.state_dict(), model, here.folder / "export"),
+    ]
+    tracker.push(2 + here.rank)
+    for export in exports:
+        with pytest.raises(es.StepError, match="rank 0 is at step 2 and rank 1 at step 3"):
+            export()
+    assert not list(here.folder.iterdir())
+
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", es.AverageWarning)
+        model.lm_head.weight.to_local().fill_(torch.nan if here.rank else 0)
+        tracker.push(4)
+        tracker.wait()
+    behind = pytest.warns(es.AverageWarning, match="step 4 has rank 1 at step 3")
+    with contextlib.nullcontext() if here.rank else behind:
+        exports[0]()
+    with safe_open(here.folder / "file", "pt") as file:
+        assert file.metadata()["ema.model"] == here.name
+
+    if here.rank == 0:
+        with pytest.warns(es.AverageWarning, match="rank 1 has not begun"):
+            tracker.load_state_dict(tracker.state_dict())
+    dist.barrier()
+    with pytest.raises(es.StepError, match="have not loaded the same states"):
+        exports[1]()

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -64,6 +65,8 @@ def goes_on(here):
         dist.barrier()
         weight, tracker = _tracked(here, client, if_exists="resume")
         assert tracker.step == 6
+        with pytest.warns(es.AverageWarning, match="resumed at steps 4 to 6"):
+            tracker.snapshot()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", es.AverageWarning)  # Of the shard that goes back.
             _push(weight, tracker, 5)
