@@ -155,10 +155,14 @@ def _as_bytes(box: Tensor) -> Tensor:
     return box.contiguous().view(-1).view(torch.uint8)
 
 
+def _layouts_of(parts: Mapping[str, Boxes]) -> Note:
+    return {name: [dtype_name(one.dtype), one.layout()] for name, one in parts.items()}
+
+
 def _send(board: Board, share: Share, timeout: float) -> None:
     parts = share.parts
     rank, group, is_needed = distributed.get_rank(), None, True
-    layouts = {name: [dtype_name(one.dtype), one.layout()] for name, one in parts.items()}
+    layouts = _layouts_of(parts)
     board.post(
         f"rank-{rank}", {"layouts": layouts, "of": [share.run_id, share.step, share.values_step]}
     )
@@ -250,7 +254,11 @@ class Receiver:
                 lambda: _meeting.absent_from(board)[1:],
             ):
                 notes = {rank: checked(board.read(f"rank-{rank}", 0)) for rank in others}
-                self._check_alike({rank: note["of"] for rank, note in notes.items()})
+                # Of replicas, only the first one's values are used.
+                first = {str(_layouts_of(self._share.parts)): 0}
+                for rank, note in notes.items():
+                    first.setdefault(str(note["layouts"]), rank)
+                self._check_alike({rank: notes[rank]["of"] for rank in first.values() if rank})
                 self._layouts = {rank: note["layouts"] for rank, note in notes.items()}
             else:
                 board.give_up()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -56,6 +57,8 @@ class _Pulse:
 
     def end(self) -> None:
         """A thread that comes back from the store while Python exits would abort the process."""
+        if hasattr(sys, "last_value") and distributed.is_available():
+            self.beat()  # After an uncaught exception, nobody should wait for its first pulse.
         self._has_ended = True
         self._wake.set()
         if self._thread is not None:

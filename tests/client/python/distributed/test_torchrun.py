@@ -43,3 +43,24 @@ def test_deepspeed_zero_3(torchrun, daemon, tcp_daemon):
 
 def test_deepspeed_lends_at_every_stage_given_its_engine_or_its_optimizer(torchrun, daemon):
     torchrun(2, [daemon], "zero_lends")
+
+
+def test_a_rank_that_raises_before_its_first_tracker_is_not_waited_for(script, tmp_path):
+    """Not under torchrun, which would end the other rank."""
+    code = f"""
+        import torch.distributed as dist
+        from torch.distributed.tensor import Shard, distribute_tensor
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
+        weight = distribute_tensor(torch.ones(4), dist.init_device_mesh("cpu", (2,)), [Shard(0)])
+        dist.barrier()
+        assert rank == 0
+        es._distributed._pulse._TIMEOUTS_FOR_A_FIRST_PULSE = 10**6
+        try:
+            es.Tracker({{"w": weight}}, name=NAME, schedule=es.Uniform(), timeout=0.5)
+        except es.Unavailable as error:
+            print(error)
+    """
+    first, second = (script(code, RANK=str(rank), GLOO_SOCKET_IFNAME="lo") for rank in (0, 1))
+    assert "rank 1 has not" in first.stdout.readline()
+    assert second.wait() == 1
