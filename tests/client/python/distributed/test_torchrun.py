@@ -37,12 +37,8 @@ def test_three_ranks_on_two_daemons_and_four_on_one(torchrun, daemon, new_daemon
     torchrun(4, [daemon], "hsdp", "fsdp2_over_tp")
 
 
-def test_deepspeed_zero_3(torchrun, daemon, tcp_daemon):
-    torchrun(2, [daemon, tcp_daemon], "zero3")
-
-
-def test_deepspeed_lends_at_every_stage_given_its_engine_or_its_optimizer(torchrun, daemon):
-    torchrun(2, [daemon], "zero_lends")
+def test_deepspeed_zero_3_and_lending_at_every_stage(torchrun, daemon, tcp_daemon):
+    torchrun(2, [daemon, tcp_daemon], "zero3", "zero_lends")
 
 
 def test_a_rank_that_raises_before_its_first_tracker_is_not_waited_for(script, tmp_path):
