@@ -23,8 +23,10 @@ def shell(tmp_path):
     """Runs commands as a reader of the manual would, and returns their output."""
 
     def run(commands):
-        path = {"PATH": f"{BIN}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        settings = {"PATH": f"{BIN}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        # Unbuffered, two scripts that print at once would mix their lines.
+        settings["PYTHONUNBUFFERED"] = ""
         command = ["sh", "-ec", commands]
-        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | path, text=True)
+        return subprocess.check_output(command, cwd=tmp_path, env=os.environ | settings, text=True)
 
     return run
