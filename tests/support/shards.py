@@ -1,5 +1,6 @@
 """The shards of one model in one process, so that a test decides when each of them pushes."""
 
+import contextlib
 import dataclasses
 import uuid
 
@@ -75,3 +76,18 @@ def check(snapshot, shapes=SHAPES):
     expected = weights_at(snapshot.step, shapes)
     torch.testing.assert_close(snapshot.state_dict(), expected, rtol=0, atol=0)
     return snapshot.step
+
+
+@contextlib.contextmanager
+def starting(name, **common):
+    """Yields a function that starts a shard on each of some daemons. All are closed at the end."""
+    made = []
+
+    def start(daemons, **options):
+        made.extend(start_shards(name, [one.address for one in daemons], **common, **options))
+        return made[-len(daemons) :]
+
+    yield start
+    for shard in made:
+        with contextlib.suppress(es.Error):
+            shard.close()

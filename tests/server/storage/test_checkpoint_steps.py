@@ -1,6 +1,5 @@
 """Which steps are checkpointed, and how a sharded job that was lost comes back at one of them."""
 
-import contextlib
 import shutil
 
 import pytest
@@ -10,24 +9,15 @@ import torch
 import ema_sidecar as es
 from harness import ROOT, wait_until
 from oracle import Oracle
-from shards import cut, start_shards, weights_at
+from shards import cut, starting, weights_at
 
 SCHEDULE = es.Constant(0.9)
 
 
 @pytest.fixture
 def start(name, new_daemon):
-    made = []
-
-    def make(daemons, **options):
-        addresses = [one.address for one in daemons]
-        made.extend(start_shards(name, addresses, schedule=SCHEDULE, **options))
-        return made[-len(daemons) :]
-
-    yield make
-    for shard in made:
-        with contextlib.suppress(es.Error):
-            shard.close()
+    with starting(name, schedule=SCHEDULE) as start:
+        yield start
 
 
 @pytest.fixture

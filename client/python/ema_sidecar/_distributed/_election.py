@@ -74,8 +74,7 @@ def seat_among_shards(
     timeout, watch = client._timeout, _pulse.Watch(client._timeout)
     _pulse.keep(timeout)
     daemon = _machine_of(client), client.address
-    board.post(f"rank-{rank}", {"daemon": daemon, "settings": settings, "specs": specs})
-    board.add("came", 1)
+    _meeting.arrive(board, {"daemon": daemon, "settings": settings, "specs": specs})
     everyone = distributed.get_world_size()
     if not watch.wait(
         lambda: board.add("came", 0) == everyone or board.has("plan") or None,

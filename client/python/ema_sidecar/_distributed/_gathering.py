@@ -162,11 +162,8 @@ def _layouts_of(parts: Mapping[str, Boxes]) -> Note:
 def _send(board: Board, share: Share, timeout: float) -> None:
     parts = share.parts
     rank, group, is_needed = distributed.get_rank(), None, True
-    layouts = _layouts_of(parts)
-    board.post(
-        f"rank-{rank}", {"layouts": layouts, "of": [share.run_id, share.step, share.values_step]}
-    )
-    board.add("came", 1)
+    of = [share.run_id, share.step, share.values_step]
+    _meeting.arrive(board, {"layouts": _layouts_of(parts), "of": of})
     try:
         for number in itertools.count():
             if (order := _pulse.Watch(timeout).read(board, f"order-{number}", 0)) is None:

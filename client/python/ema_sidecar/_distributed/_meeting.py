@@ -23,6 +23,12 @@ def silence(ranks: list[int], timeout: float) -> Unavailable:
     )
 
 
+def arrive(board: Board, note: Note) -> int:
+    """Posts this rank's note, and returns how many ranks have come."""
+    board.post(f"rank-{distributed.get_rank()}", note)
+    return board.add("came", 1)
+
+
 def absent_from(board: Board) -> list[int]:
     everyone = range(distributed.get_world_size())
     return [rank for rank in everyone if not board.has(f"rank-{rank}")]
@@ -41,8 +47,7 @@ def leave(board: Board) -> None:
 def meet(note: Note, timeout: float) -> list[Note]:
     """Returns every rank's note, or raises the error that the first such note tells."""
     board, count = Board.of("meeting"), distributed.get_world_size()
-    board.post(f"rank-{distributed.get_rank()}", note)
-    if board.add("came", 1) == count:
+    if arrive(board, note) == count:
         notes = [board.read(f"rank-{rank}", 0) for rank in range(count)]
         board.post_first("outcome", {"notes": notes})
     outcome = Watch(timeout).wait(lambda: board.read("outcome", 0), lambda: absent_from(board))

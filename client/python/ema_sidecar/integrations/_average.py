@@ -14,7 +14,7 @@ from ema_sidecar._snapshot import Snapshot, ignored_names, parts_of
 from ema_sidecar._torch import _loading, _saved_shards
 from ema_sidecar._torch._entries import Entry
 from ema_sidecar._tracker import Tracker, core_of
-from ema_sidecar._tracking import _state, _state_parts
+from ema_sidecar._tracking import _state_parts
 from ema_sidecar._tracking._settings import DEFAULT_TIMEOUT
 from ema_sidecar.integrations import _saved
 from ema_sidecar.integrations._integration import Integration
@@ -75,7 +75,7 @@ def _of_snapshot(snapshot: Snapshot) -> Average:
 
 
 def _of_state(state: Mapping[str, Any], track: str | None, entries: Sequence[Entry]) -> Average:
-    tensors = _saved.tensors_of(_state.checked(state), track)
+    tensors = _saved.tensors_of(state, track)
     if not any(map(_saved_shards.is_part, tensors.values())):
         return Average(tensors)
     parts = _state_parts.boxes_by_name(tensors, entries)

@@ -12,21 +12,13 @@ import torch
 
 import ema_sidecar as es
 from harness import emactl, wait_until
-from shards import check, start_shards, weights_at
+from shards import check, starting, weights_at
 
 
 @pytest.fixture
 def start(name, new_daemon):
-    made = []
-
-    def make(daemons, **options):
-        made.extend(start_shards(name, [one.address for one in daemons], **options))
-        return made[-len(daemons) :]
-
-    yield make
-    for shard in made:
-        with contextlib.suppress(es.Error):
-            shard.close()
+    with starting(name) as start:
+        yield start
 
 
 @pytest.fixture

@@ -145,13 +145,15 @@ class Pusher:
     ) -> None:
         """As `_gathering.gather`, of `values` or else the daemons'. `use` also gets their names."""
         assert self.tracker is not None
-        snapshot = self.tracker.snapshot()
         if values is None:
-            parts = parts_of(snapshot)
+            parts = parts_of(snapshot := self.tracker.snapshot())
+            siblings = self.tracker.siblings(snapshot.run_id)
+            share = (
+                siblings.share(parts, snapshot.track, snapshot.step) if siblings else Share(parts)
+            )
         else:
             parts = {name: boxes_of(one) for name, one in self._live.state(values)[0].items()}
-        siblings = self.tracker.siblings(snapshot.run_id) if values is None else None
-        share = siblings.share(parts, snapshot.track, snapshot.step) if siblings else Share(parts)
+            share = Share(parts)
         timeout, is_main = self._settings.timeout, Ranks.of_job().is_main
         gather(topic, share, lambda receiver: use(receiver, list(parts)), timeout, is_main)
 
