@@ -33,7 +33,7 @@ target_link_libraries(cuda_double PRIVATE Threads::Threads)
 set_target_properties(cuda_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 # These are preloaded into the processes of a test.
-foreach(name cgroup_double slow_disk whole_pages)
+foreach(name cgroup_double mid_update slow_disk whole_pages)
   add_library(${name} MODULE support/preloaded/${name}.cc)
   target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
   set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

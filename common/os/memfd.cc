@@ -139,6 +139,10 @@ int64_t PageSize() {
 
 absl::Status CheckMemoryAvailable(int64_t bytes) {
   EMA_RETURN_IF_ERROR(CheckCgroupMemory(bytes));
+  return CheckMachineMemory(bytes);
+}
+
+absl::Status CheckMachineMemory(int64_t bytes) {
   std::ifstream meminfo("/proc/meminfo");
   std::string word;
   while (meminfo >> word && word != "MemAvailable:") {

@@ -77,6 +77,8 @@ void TouchPages(std::byte* data, int64_t size);
 // A RESOURCE_EXHAUSTED error unless the machine and the cgroups can give `bytes`. Memory files are
 // backed lazily, so without this check the answer would come from the out-of-memory killer.
 absl::Status CheckMemoryAvailable(int64_t bytes);
+// The same for the machine alone.
+absl::Status CheckMachineMemory(int64_t bytes);
 
 // A memory file of `size` bytes whose size can never change. `name` shows in /proc.
 absl::StatusOr<Fd> CreateMemfd(const char* name, int64_t size);

@@ -23,7 +23,10 @@ uint32_t CommitWord::Encode(PushState state) const {
   return (ticket_ << kStateBits) | static_cast<uint32_t>(state);
 }
 
-void CommitWord::Open(PushState state) const { words_[0].store(Encode(state)); }
+void CommitWord::Open(PushState state) const {
+  words_[0].store(Encode(state));
+  words_[1].store(0);
+}
 
 PushState CommitWord::state() const {
   const uint32_t word = words_[0].load();

@@ -22,8 +22,8 @@ enum class PushState : uint8_t {
 };
 
 // One push's view of eight shared bytes: a futex that holds the push's ticket and state, and a
-// counter that the daemon raises while it works. Once the bytes have gone on to another ticket,
-// this push reads as revoked. Thread-safe. It does not own the memory.
+// counter that the daemon raises while it works, whose top bit is a mark. Once the bytes have gone
+// on to another ticket, this push reads as revoked. Thread-safe. It does not own the memory.
 class CommitWord {
  public:
   static constexpr int64_t kBytes = 8;
@@ -49,7 +49,13 @@ class CommitWord {
   void NoteProgress() const { words_[1].fetch_add(1, std::memory_order_relaxed); }
   uint32_t progress() const { return words_[1].load(std::memory_order_relaxed); }
 
+  // The daemon marks an update that cannot be undone, before its last look at the state.
+  void MarkForGood() const { words_[1].fetch_or(kForGood); }
+  bool is_for_good() const { return (words_[1].load() & kForGood) != 0; }
+
  private:
+  static constexpr uint32_t kForGood = 1U << 31;
+
   uint32_t Encode(PushState state) const;
 
   std::atomic<uint32_t>* words_;

@@ -98,6 +98,13 @@ struct ModelStats {
   // For how long push and the fence kept training from going on. On a GPU that is its stream's
   // time, and trainer_wait_seconds is its thread's.
   double trainer_stall_seconds = 0;
+
+  int64_t busy = 0;
+  double lent_share = 0;
+  std::string not_lent;
+  bool in_place = false;
+  double checkpoint_wait_seconds = 0;
+  bool waits_for_checkpoint = false;
 };
 
 }  // namespace ema

@@ -49,6 +49,12 @@ void EachModelStat(auto& model, auto visit) {
   visit("archive_error", model.archive_error);
   visit("answered_step", model.answered_step);
   visit("last_push_bytes", model.last_push_bytes);
+  visit("busy", model.busy);
+  visit("lent_share", model.lent_share);
+  visit("not_lent", model.not_lent);
+  visit("in_place", model.in_place);
+  visit("checkpoint_wait_seconds", model.checkpoint_wait_seconds);
+  visit("waits_for_checkpoint", model.waits_for_checkpoint);
 }
 
 }  // namespace ema

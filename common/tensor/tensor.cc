@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <memory_resource>
+#include <string_view>
 #include <unordered_set>
 
 #include "absl/strings/ascii.h"
@@ -145,10 +147,12 @@ absl::Status NoTensorMatches(const std::vector<std::string>& globs) {
 }
 
 absl::Status ValidateManifest(const Manifest& manifest) {
-  std::unordered_set<std::string> seen;
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_set<std::string_view> seen(manifest.size(), &arena);
   int64_t total = 0;
   for (const TensorSpec& tensor : manifest) {
-    for (const std::string& name : tensor.names()) {
+    for (size_t i = 0; i <= tensor.aliases.size(); ++i) {
+      const std::string& name = i == 0 ? tensor.name : tensor.aliases[i - 1];
       if (name.empty() || name.size() > kMaxTensorNameBytes) {
         return InvalidError("a tensor's name takes 1 to ", kMaxTensorNameBytes, " bytes, not ",
                             name.size());

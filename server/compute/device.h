@@ -100,6 +100,10 @@ class Device {
   // RESOURCE_EXHAUSTED, with the bytes needed and free, unless `bytes` more would fit.
   virtual absl::Status CheckRoom(int64_t bytes) const = 0;
   virtual absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) = 0;
+  // The same for a track. On the host, a Slide's room follows its bytes, and is not counted.
+  virtual absl::StatusOr<std::unique_ptr<Buffer>> AllocateTrack(int64_t bytes) {
+    return Allocate(bytes);
+  }
   // Has `cache` free its idle buffers before anything is refused. A GPU keeps no spare ones.
   virtual void AddCache(const std::weak_ptr<Cache>& /*cache*/) {}
 

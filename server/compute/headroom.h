@@ -14,6 +14,10 @@ inline constexpr int kReaderFileParts = 4;
 inline constexpr int kModelFileParts = 8;
 inline constexpr int kSocketFileParts = 16;
 
+// A buffer that can be done without leaves one part in this many of its own size free on the
+// machine, since the trainer's memory is not constant.
+inline constexpr int64_t kTrainerMemoryParts = 8;
+
 // Address space that a reader leaves: enough for the calls of a few trainers that stream.
 inline constexpr int64_t kReaderSpareBytes = int64_t{64} << 20;
 // And for each reader's call, since it may yet take a stack and a few messages.

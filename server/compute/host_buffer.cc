@@ -91,8 +91,9 @@ class HostBuffer final : public Buffer {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes, MemoryBudget& budget) {
-  const int64_t mapped = std::max<int64_t>(bytes, 1);
+absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes, MemoryBudget& budget,
+                                                           int64_t uncounted) {
+  const int64_t mapped = std::max<int64_t>(bytes + uncounted, 1);
   EMA_ASSIGN_OR_RETURN(Fd fd, CreateMemfd("ema-shadow", mapped));
   EMA_ASSIGN_OR_RETURN(Mapping mapping, Mapping::OfFile(fd, mapped, Mapping::Access::kWrite));
   // A reader could open its descriptor again for writing, through /proc. The seal leaves the

@@ -11,8 +11,9 @@
 namespace ema {
 
 // Host memory in a sealed memfd that only this process can write. It is charged to `budget`, which
-// outlives the buffer, until no reader has it either.
-absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes, MemoryBudget& budget);
+// outlives the buffer, until no reader has it either. `uncounted` bytes follow it.
+absl::StatusOr<std::unique_ptr<Buffer>> AllocateHostBuffer(int64_t bytes, MemoryBudget& budget,
+                                                           int64_t uncounted = 0);
 
 }  // namespace ema
 

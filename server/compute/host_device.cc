@@ -12,6 +12,7 @@
 #include "server/compute/host_buffer.h"
 #include "server/compute/kernel.h"
 #include "server/compute/libtorch/libtorch.h"
+#include "server/compute/slide.h"
 
 namespace ema {
 namespace {
@@ -102,11 +103,19 @@ absl::Status HostDevice::CheckRoom(int64_t bytes) const {
 }
 
 absl::StatusOr<std::unique_ptr<Buffer>> HostDevice::Allocate(int64_t bytes) {
+  return AllocateWith(bytes, 0);
+}
+
+absl::StatusOr<std::unique_ptr<Buffer>> HostDevice::AllocateTrack(int64_t bytes) {
+  return AllocateWith(bytes, Slide(bytes).buffer_bytes() - bytes);
+}
+
+absl::StatusOr<std::unique_ptr<Buffer>> HostDevice::AllocateWith(int64_t bytes, int64_t uncounted) {
   // Each buffer is a descriptor too, and idle ones must not take those that sockets and files need.
   budget_.WithRoom([] { return CheckNextDescriptor(kModelFileParts); }).IgnoreError();
   absl::StatusOr<std::unique_ptr<Buffer>> buffer;
-  EMA_RETURN_IF_ERROR(
-      budget_.WithRoom([&] { return (buffer = AllocateHostBuffer(bytes, budget_)).status(); }));
+  EMA_RETURN_IF_ERROR(budget_.WithRoom(
+      [&] { return (buffer = AllocateHostBuffer(bytes, budget_, uncounted)).status(); }));
   return buffer;
 }
 

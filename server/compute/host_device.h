@@ -15,10 +15,12 @@ class HostDevice final : public Device {
 
   // Allocate charges it, but neither that nor CheckRoom asks it.
   MemoryBudget& budget() { return budget_; }
+  ThreadPool& pool() { return pool_; }
 
   std::string name() const override { return "cpu"; }
   absl::Status CheckRoom(int64_t bytes) const override;
   absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) override;
+  absl::StatusOr<std::unique_ptr<Buffer>> AllocateTrack(int64_t bytes) override;
   void AddCache(const std::weak_ptr<Cache>& cache) override { budget_.AddCache(cache); }
   absl::StatusOr<BlendResult> Blend(std::span<const BlendInput> inputs,
                                     std::span<const BlendTrack> tracks, Dtype shadow,
@@ -28,6 +30,8 @@ class HostDevice final : public Device {
   static bool AllFinite(const std::byte* data, Dtype dtype, int64_t elements);
 
  private:
+  absl::StatusOr<std::unique_ptr<Buffer>> AllocateWith(int64_t bytes, int64_t uncounted);
+
   ThreadPool pool_;
   mutable MemoryBudget budget_;
 };

@@ -71,8 +71,12 @@ void AddRun(const ModelStats& model, const Labels& labels, Families& out) {
   }
   out.Add("ema_skipped_steps_total", "Steps that were due and never applied.", labels,
           model.skipped);
-  out.Add("ema_disturbed_steps_total", "Steps that were taken back after a GPU had applied them.",
+  out.Add("ema_disturbed_steps_total", "Steps that were taken back after an update in place.",
           labels, model.disturbed);
+  out.Add("ema_busy_steps_total", "Steps that the trainer skipped instead of waiting.", labels,
+          model.busy);
+  out.Add("ema_lent_ratio", "The share of the last push's bytes that was lent.", labels,
+          model.lent_share);
   out.Add("ema_update_seconds_total", "The daemon's time to read, check and blend.", labels,
           model.total_update_seconds);
   out.Add("ema_trainer_wait_seconds_total", "The trainer's time in push and the fence.", labels,
@@ -95,6 +99,9 @@ void AddCheckpoints(const ModelStats& model, const Labels& labels, Families& out
   out.Add("ema_checkpoints_total", "Checkpoints that were written.", labels, model.checkpoints);
   out.Add("ema_checkpoint_failures_total", "Checkpoints that failed.", labels,
           model.checkpoint_failures);
+  out.Add("ema_checkpoint_wait_seconds_total",
+          "The time for which updates waited for the disk, for lack of memory.", labels,
+          model.checkpoint_wait_seconds);
   out.Add("ema_checkpoint_lag_steps", "How far the average is ahead of its newest checkpoint.",
           labels, std::max<int64_t>(model.step - model.durable_step.value_or(0), 0));
   out.Add("ema_checkpoint_duration_seconds", "How long the last checkpoint took.", labels,

@@ -117,6 +117,7 @@ def test_the_trainer_exports_its_average(run):
     [
         ("docs/guides/accelerate.md", "acc", 4),
         ("docs/guides/lightning.md", "copier", 16),
+        ("docs/guides/sizing.md", "busy", 101),
         ("docs/guides/sweep.md", "line", 1000),
     ],
 )

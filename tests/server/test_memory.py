@@ -24,14 +24,14 @@ def test_buffers_that_readers_have_left_go_while_another_keeps_reading(new_daemo
     daemon = new_daemon().start()
     tracker = track({"w": torch.zeros(MIB // 4)}, address=daemon.address)
     held = hold(daemon, tracker, 16)
-    assert daemon.client.stats(name).bytes_held == 18 * MIB
+    assert daemon.client.stats(name).bytes_held == 17 * MIB
     held.clear()
-    wait_until(lambda: hold(daemon, tracker, 1) and daemon.client.stats(name).bytes_held <= 3 * MIB)
+    wait_until(lambda: hold(daemon, tracker, 1) and daemon.client.stats(name).bytes_held <= 2 * MIB)
 
 
-@pytest.mark.parametrize("wanted", ["a model", "a cast", "a resume"])
+@pytest.mark.parametrize("wanted", ["a model", "a cast"])
 def test_idle_buffers_go_before_anything_is_refused(wanted, new_daemon, track, name):
-    daemon = new_daemon("--max-memory=23MiB").start()
+    daemon = new_daemon("--max-memory=22MiB").start()
     large = {"w": torch.ones(MIB)}
     options = {"address": daemon.address, "name": "large"}
     track(large, **options).close()
@@ -41,8 +41,8 @@ def test_idle_buffers_go_before_anything_is_refused(wanted, new_daemon, track, n
     if wanted == "a cast":
         assert daemon.client.snapshot("large", dtype=torch.float64).state_dict()["w"].all()
     else:
-        track(large, **options, if_exists="replace" if wanted == "a model" else "resume")
-    assert daemon.client.stats(name).bytes_held == 2 * MIB
+        track(large, **options, if_exists="replace")
+    assert daemon.client.stats(name).bytes_held == MIB
 
 
 def heap(daemon):

@@ -1,6 +1,6 @@
 """Kills, stops and cuts off a real daemon and its trainer at random, and checks what they did.
 
-python tests/support/chaos.py --faults 1000
+python tests/support/chaos.py --faults 1000 [--in-place]
 """
 
 import argparse
@@ -23,6 +23,7 @@ from harness import Daemon, wait_until
 from relay import Relay
 
 NAME = "chaos"
+COMPLETED = "event=step_completed"
 # How often each fault is drawn. Only TCP has connections that can be cut.
 FAULTS = {
     "kill": 50,
@@ -50,11 +51,11 @@ def record_warning(history, text, step):
         history.add("unexpected", text=text)
 
 
-def train(history, synced, seed, plant, options):
+def train(history, synced, seed, plant, large, options):
     """`synced` counts the times that the trainer has seen all its pushes applied."""
     torch.set_num_threads(1)
     logging.disable()
-    dice, weights = random.Random(seed), new_weights()
+    dice, weights = random.Random(seed), new_weights(large)
     options = {"optimizer": dice.choice(["manual", "manual", None]), **options}
     tracker = es.Tracker(weights, name=NAME, schedule=es.Constant(DECAY), **options)
     step = tracker.step
@@ -67,7 +68,8 @@ def train(history, synced, seed, plant, options):
         set_weights(weights, step)
         if (plant, step % 10) != ("drop a step", 5):
             tracker.push(step, decay=0.99 if (plant, step % 10) == ("wrong decay", 5) else None)
-        time.sleep(dice.random() * 0.004)  # The forward and backward pass.
+        if large < 1 << 20:
+            time.sleep(dice.random() * 0.004)  # The forward and backward pass.
         if step % 10 == 0:
             with contextlib.suppress(es.Unavailable):
                 history.add("snapshot", pushed=step, **summary(tracker.snapshot()))
@@ -75,10 +77,14 @@ def train(history, synced, seed, plant, options):
 
 
 class Rig:
-    def __init__(self, seed, *, local, timeout, plant=None):
+    def __init__(self, seed, *, local, timeout, plant=None, in_place=False):
+        """With `in_place`, every push is a copy, and the daemon is mostly in mid-update."""
+        self.in_place = in_place
         self.dice, self.local, self.timeout, self.plant = random.Random(seed), local, timeout, plant
         address = None if local else "127.0.0.1:0"
-        self.daemon = Daemon("--checkpoint-steps", "25", address=address).start()
+        self.daemon = Daemon(
+            "--checkpoint-steps", "200" if in_place else "25", address=address
+        ).start()
         self.relay = None if local else Relay(self.daemon.address)
         self.history = History(self.daemon.folder / "history")
         self.synced = PROCESSES.Value("q", 0, lock=False)
@@ -94,7 +100,9 @@ class Rig:
             "timeout": self.timeout,
             "transport": "stream" if self.plant == "keep no version" else "auto",
         }
-        arguments = self.history, self.synced, self.dice.random(), self.plant, options
+        options |= {"optimizer": None} if self.in_place else {}
+        large = 1 << 22 if self.in_place else 1 << 16
+        arguments = self.history, self.synced, self.dice.random(), self.plant, large, options
         self.trainer = PROCESSES.Process(target=train, args=arguments)
         self.trainer.start()
         self.await_progress()
@@ -116,7 +124,7 @@ class Rig:
     def read(self):
         """Holds a few snapshots through the faults, and notes any that changes."""
         client, held = es.Client(self.daemon.address, timeout=1), collections.deque()
-        while not self.stopping.wait(0.05):
+        while not self.stopping.wait(0.5 if self.in_place else 0.05):
             with contextlib.suppress(es.Error):
                 snapshot = client.snapshot(NAME)
                 held.append((snapshot, summary(snapshot)))
@@ -173,6 +181,8 @@ class Rig:
                 time.sleep(self.dice.random() * 0.03)
                 self.inflict(fault)
                 self.await_progress()
+                if fault != "kill the trainer" and "kill" in fault and COMPLETED in self.daemon.log:
+                    self.history.add("completed from the slot")
         finally:
             self.stopping.set()
             if self.reader.is_alive():
@@ -198,17 +208,22 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="half local, and half over TCP")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--timeout", type=float, default=3, help="the trainer's")
+    parser.add_argument("--in-place", action="store_true", help="all local, amid large updates")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     failed = False
-    for local in (True, False):
-        faults = draw(arguments.faults // 2, arguments.seed, local=local)
-        events = Rig(arguments.seed, local=local, timeout=arguments.timeout).run(faults)
+    sides = [True] if arguments.in_place else [True, False]
+    for local in sides:
+        faults = draw(arguments.faults // len(sides), arguments.seed, local=local)
+        options = {"local": local, "timeout": arguments.timeout, "in_place": arguments.in_place}
+        events = Rig(arguments.seed, **options).run(faults)
         problems = check(events, local=local, timeout=arguments.timeout)
         last = [event for event in events if event["event"] == "snapshot" and "pushed" in event][-1]
         print("local" if local else "TCP", dict(collections.Counter(faults)))
         print("  events:", dict(collections.Counter(event["event"] for event in events)))
         print(f"  {last['step']} steps, {len(last['missing'])} of them gaps")
+        outages = (re.sub(r"unix:\S+", "", e["text"]) for e in events if e["event"] == "outage")
+        print("  outages:", dict(collections.Counter(outages)))
         print(f"  {len(problems)} problems", *problems[:10], sep="\n  ", flush=True)
         failed |= bool(problems)
     sys.exit(failed)

@@ -20,8 +20,8 @@ def value_at(steps):
     return torch.sin(torch.as_tensor(steps, dtype=torch.float64) * 0.7).float()
 
 
-def new_weights():
-    sizes = {"witness": MOST_STEPS, "large": 65_536, "small": 3}
+def new_weights(large):
+    sizes = {"witness": MOST_STEPS, "large": large, "small": 3}
     weights = {key: torch.zeros(size, requires_grad=True) for key, size in sizes.items()}
     return weights | {"count": torch.tensor(0)}
 
@@ -76,7 +76,7 @@ def reported_gaps(events, *, local, timeout):
         if event["event"] == "outage":
             outage_from = event["step"] - PUSHES_UNDER_WAY
             first, last = event["at"] - 3 * timeout, event["at"]
-            if sum(max(min(b, last) - max(a, first), 0) for a, b in downtimes) < timeout / 2:
+            if all(min(b, last) - max(a, first) < timeout / 2 for a, b in downtimes):
                 problems.append(f"an outage while the daemon was there: {event}")
         elif event["event"] == "outage over":
             allowed.update(range(outage_from, event["step"] + 1))

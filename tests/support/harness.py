@@ -51,6 +51,16 @@ def process_state(pid):
         return None
 
 
+def memory_files(kind, pid="self"):
+    """The sizes of the shared memory of this kind that a process has open."""
+    sizes = {}
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if kind in os.readlink(path):
+                sizes[path.stat().st_ino] = path.stat().st_size
+    return list(sizes.values())
+
+
 class Daemon:
     def __init__(self, *flags, address=None):
         self.folder = short_folder()
@@ -61,6 +71,17 @@ class Daemon:
         self.command = [BIN / "emad"]
         self.environment = {}
         self.process = None
+
+    def preload(self, name, **environment):
+        """Adds one of the libraries in `preloaded/`, and the variables that it reads."""
+        library = ROOT / "build" / "release" / "bin" / f"lib{name}.so"
+        preloaded = f"{self.environment.get('LD_PRELOAD', '')} {library}"
+        self.environment |= {"LD_PRELOAD": preloaded, **environment}
+        return self
+
+    def with_slow_disk(self):
+        """Its disk is slow or hung while a file of that name is in its folder."""
+        return self.preload("slow_disk", EMA_SLOW_DISK_FOLDER=str(self.folder))
 
     def start(self):
         with self.log_file.open("w") as log:

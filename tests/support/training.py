@@ -75,6 +75,11 @@ def copy_of(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
+def tracks_of(tracker):
+    tracks = tracker.state_dict()["tracks"]
+    return {f"{t} {name}": v for t in tracks for name, v in tracks[t]["tensors"].items()}
+
+
 def assert_same_bits(first, second):
     torch.testing.assert_close(dict(first), dict(second), rtol=0, atol=0)
 

@@ -109,9 +109,11 @@ std::string StatsText(const ModelStats& model) {
       {"run", StrCat(model.run_id, ", ", RunStateName(model.state), ", at step ", model.step)},
       {"pushes", StrCat(model.applied, " applied, ", model.repeated, " repeated, ", model.skipped,
                         " skipped, ", model.rejected, " rejected, ", model.revoked, " revoked",
-                        model.disturbed > 0 ? StrCat(", ", model.disturbed, " disturbed") : "")},
+                        model.disturbed > 0 ? StrCat(", ", model.disturbed, " disturbed") : "",
+                        model.busy > 0 ? StrCat(", ", model.busy, " busy") : "")},
       {"update", StrCat(Milliseconds(model.last_update_seconds), " last, ",
-                        Milliseconds(Mean(model.total_update_seconds, model.applied)), " mean")},
+                        Milliseconds(Mean(model.total_update_seconds, model.applied)), " mean",
+                        model.in_place ? ", in place" : "")},
       {"trainer wait", TotalText(model.trainer_wait_seconds, sent)},
       {"trainer stall", TotalText(model.trainer_stall_seconds, sent)},
       {"memory", StrCat(BytesText(model.bytes_held), ", of which readers hold ",
@@ -123,6 +125,18 @@ std::string StatsText(const ModelStats& model) {
                                : "")},
       {"shadow", StrCat(model.tensors, model.tensors == 1 ? " tensor, " : " tensors, ",
                         DtypeName(model.shadow_dtype), " on ", model.device)}};
+  if (model.lent_share > 0 || !model.not_lent.empty()) {
+    summary.push_back(
+        {"lent", absl::StrFormat("%.4g%% of the bytes%s%s", 100 * model.lent_share,
+                                 model.not_lent.empty() ? "" : "; ", model.not_lent)});
+  }
+  if (model.checkpoint_wait_seconds > 0) {
+    summary.push_back(
+        {"short of memory",
+         absl::StrFormat("updates have waited %.1f s for checkpoints%s",
+                         model.checkpoint_wait_seconds,
+                         model.waits_for_checkpoint ? ", and one is waiting now" : "")});
+  }
   if (!model.archived_steps.empty() || model.archive_missed > 0) {
     summary.push_back({"archive", ArchiveText(model)});
   }

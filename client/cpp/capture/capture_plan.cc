@@ -16,6 +16,21 @@ int64_t Reserve(int64_t& size, int64_t bytes) {
   return std::exchange(size, size + RoundUp(bytes, kTensorAlignment));
 }
 
+// For CopyFinite. What is too large for a shadow only the daemon knows, so it checks float64.
+uint64_t ExponentsOf(const TensorSpec& tensor) {
+  if (tensor.rule == Rule::kMask || !CanAverage(tensor.dtype)) return 0;
+  switch (ScalarDtype(tensor.dtype)) {
+    case Dtype::kFloat16:
+      return 0x7C007C007C007C00;
+    case Dtype::kBFloat16:
+      return 0x7F807F807F807F80;
+    case Dtype::kFloat32:
+      return 0x7F8000007F800000;
+    default:
+      return 0;
+  }
+}
+
 }  // namespace
 
 bool SameBytes(const StridedView& view, const Slice& slice, const std::byte* staged) {
@@ -31,12 +46,14 @@ CapturePlan::CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size
     : rule_changes(model.rule_changes()),
       slot_offsets(model.manifest().size()),
       chunks(kChunkElements),
-      views_(model.manifest().size()) {
+      views_(model.manifest().size()),
+      exponents_(model.manifest().size()) {
   for (size_t i = 0; i < model.manifest().size(); ++i) {
     const TensorSpec& tensor = model.manifest()[i];
     if (!IsPushed(tensor.rule)) continue;
     const Weight& weight = model.weight(i);
     const Route route = route_of(i);
+    bytes += tensor.bytes();
     Place& place =
         places.emplace_back(Place{0, kOnHost, 0, tensor.element_size(), tensor.elements()});
     if (route.kind == Route::Kind::kSummed ||
@@ -44,6 +61,8 @@ CapturePlan::CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size
       place.offset = slot_offsets[i] = Reserve(slot_size.host_bytes, tensor.bytes());
       staged.push_back(i);
       views_[i] = model.View(i);
+      if (views_[i].strides.empty()) exponents_[i] = ExponentsOf(tensor);
+      place.is_checked = exponents_[i] != 0;
       chunks.Add(i, tensor.elements());
       continue;
     }
@@ -69,21 +88,25 @@ CapturePlan::CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size
 void CapturePlan::AddGpuCopy(const TrackedModel& model, size_t tensor, Route::Kind kind,
                              Place& place) {
   const Weight& weight = model.weight(tensor);
-  const int64_t bytes = *model.Extent(tensor);
+  const int64_t extent = *model.Extent(tensor);
   if (kind == Route::Kind::kCopyOnGpu) {
     place.gpu = weight.gpu;
-    place.offset = Reserve(slot_size.gpu_bytes[weight.gpu], bytes);
+    place.offset = Reserve(slot_size.gpu_bytes[weight.gpu], extent);
+  } else if (kind == Route::Kind::kLendToCopy) {
+    place.is_aside = true;
+    place.offset = Reserve(slot_size.aside_bytes, extent);
+    side_stream_gpus.insert(weight.gpu);
   } else {
-    place.offset = Reserve(slot_size.host_bytes, bytes);
+    place.offset = Reserve(slot_size.host_bytes, extent);
     slot_size.page_locked = true;
   }
-  if (kind == Route::Kind::kLendToCopy) side_stream_gpus.insert(weight.gpu);
-  gpu_copies.emplace(tensor, GpuCopy{weight.gpu, kind, weight.data, bytes, place.offset});
+  gpu_copies.emplace(tensor, GpuCopy{weight.gpu, kind, weight.data, extent, place.offset});
 }
 
-void CapturePlan::Stage(const Slot& slot, ThreadPool& pool) const {
+bool CapturePlan::Stage(const Slot& slot, ThreadPool& pool) const {
   constexpr size_t kSlicesAhead = 2;
-  const bool uncached = UncachedCopyIsFaster();
+  const auto copy = UncachedCopyIsFaster() ? CopyFiniteUncached : CopyFinite;
+  std::atomic<bool> all_finite = true;
   pool.ParallelFor(chunks.size(), [&](size_t chunk) {
     const std::span<const Slice> slices = chunks[chunk];
     for (size_t i = 0; i < slices.size(); ++i) {
@@ -95,14 +118,16 @@ void CapturePlan::Stage(const Slot& slot, ThreadPool& pool) const {
       const StridedView& view = views_[slice.tensor];
       const int64_t offset = slice.first * view.element_size;
       std::byte* out = slot.mapping.data() + slot_offsets[slice.tensor] + offset;
-      if (uncached && view.strides.empty() && slice.count > 0) {
-        CopyUncached(view.data + offset, slice.count * view.element_size, out);
-      } else {
+      if (!view.strides.empty()) {
         Gather(view, slice.first, slice.count, out);
+      } else if (!copy(view.data + offset, slice.count * view.element_size, out,
+                       exponents_[slice.tensor])) {
+        all_finite = false;
       }
     }
     FinishUncachedCopies();
   });
+  return all_finite;
 }
 
 std::vector<StreamedTensor> CapturePlan::Data(const Slot& slot) const {
@@ -110,8 +135,9 @@ std::vector<StreamedTensor> CapturePlan::Data(const Slot& slot) const {
   data.reserve(places.size());
   for (const Place& place : places) {
     const bool in_slot = place.region_id == 0 && place.gpu == kOnHost;
-    data.push_back({{in_slot ? slot.mapping.data() + place.offset : place.lent, place.element_size,
-                     place.shape, place.strides},
+    const Staging& staging = place.is_aside ? *slot.aside : slot;
+    data.push_back({{in_slot ? staging.mapping.data() + place.offset : place.lent,
+                     place.element_size, place.shape, place.strides},
                     place.elements});
   }
   return data;

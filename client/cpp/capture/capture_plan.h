@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,7 @@ struct Reach {
 
   bool host = false;
   std::set<int> gpus;
+  bool may_read_live = true;  // Otherwise those places are within reach only for copies.
 };
 
 // How one tensor gets to the daemon.
@@ -58,6 +60,8 @@ struct CapturePlan {
     std::vector<int64_t> shape;  // Only with strides.
     std::vector<int64_t> strides;
     const std::byte* lent = nullptr;  // Where it lives, if it is lent on the host.
+    bool is_aside = false;            // In the slot's part for side streams.
+    bool is_checked = false;          // By Stage, for values that are not finite.
   };
 
   // A tensor on a GPU is copied as it lies, strides and all, since that needs no kernel.
@@ -72,7 +76,8 @@ struct CapturePlan {
   CapturePlan(const TrackedModel& model, absl::FunctionRef<Route(size_t)> route_of);
 
   // Copies the host's tensors that are not lent. The model is still of this plan's generation.
-  void Stage(const Slot& slot, ThreadPool& pool) const;
+  // Returns whether all that it checks are finite.
+  bool Stage(const Slot& slot, ThreadPool& pool) const;
 
   // The tensors of a push in order. One that is not on the host has no data.
   std::vector<StreamedTensor> Data(const Slot& slot) const;
@@ -89,6 +94,8 @@ struct CapturePlan {
   std::vector<std::pair<size_t, Rule>> rule_changes;
   std::vector<size_t> lent;  // To the daemon or to a side stream.
   int64_t lent_bytes = 0;
+  int64_t bytes = 0;     // Of all tensors.
+  std::string not_lent;  // Why the rest are not.
   std::set<int> side_stream_gpus;
   SlotSize slot_size;
 
@@ -100,7 +107,8 @@ struct CapturePlan {
  private:
   void AddGpuCopy(const TrackedModel& model, size_t tensor, Route::Kind kind, Place& place);
 
-  std::vector<StridedView> views_;  // As slot_offsets. The model's own take two cache misses each.
+  std::vector<StridedView> views_;   // As slot_offsets. The model's own take two cache misses each.
+  std::vector<uint64_t> exponents_;  // The same, for CopyFinite.
 };
 
 }  // namespace ema

@@ -35,13 +35,15 @@ absl::StatusOr<bool> GpuCopier::IsCapturing() {
 }
 
 absl::StatusOr<std::vector<SideStream::Issued>> GpuCopier::Start(
-    const CapturePlan& plan, const std::shared_ptr<const Slot>& slot) {
+    const CapturePlan& plan, const std::shared_ptr<const Slot>& slot,
+    const SideStream::Permit* permit) {
   std::vector<SideStream::Issued> side_copies;
   for (const auto& [ordinal, part] : slot->gpus) {
     EMA_ASSIGN_OR_RETURN(cuda::Stream current, model_.CurrentStream(ordinal));
     EMA_RETURN_IF_ERROR(CopyOnStream(ordinal, plan, *slot, current));
     if (plan.side_stream_gpus.contains(ordinal)) {
-      EMA_ASSIGN_OR_RETURN(side_copies.emplace_back(), CopyAside(ordinal, plan, slot, current));
+      EMA_ASSIGN_OR_RETURN(side_copies.emplace_back(),
+                           CopyAside(ordinal, plan, slot, *permit, current));
     } else {
       EMA_RETURN_IF_ERROR(part.gpu.Record(part.filled, current));
     }
@@ -68,16 +70,18 @@ absl::Status GpuCopier::CopyOnStream(int ordinal, const CapturePlan& plan, const
 
 absl::StatusOr<SideStream::Issued> GpuCopier::CopyAside(int ordinal, const CapturePlan& plan,
                                                         const std::shared_ptr<const Slot>& slot,
+                                                        const SideStream::Permit& permit,
                                                         cuda::Stream after) {
   EMA_ASSIGN_OR_RETURN(Lane * lane, LaneOf(ordinal));
   if (!lane->side_stream) {
     EMA_ASSIGN_OR_RETURN(cuda::Handle stream, lane->gpu.NewStream());
     lane->side_stream = std::make_unique<SideStream>(lane->gpu, std::move(stream));
   }
-  SideStream::Transfer transfer{.done = slot->gpus.at(ordinal).filled, .owner = slot};
+  SideStream::Transfer transfer{
+      .done = slot->gpus.at(ordinal).filled, .owner = slot, .permitted = permit.decision()};
   for (const auto& [tensor, copy] : plan.gpu_copies) {
     if (copy.gpu != ordinal || copy.kind != Route::Kind::kLendToCopy) continue;
-    transfer.spans.push_back({slot->mapping.data() + copy.offset, copy.from, copy.bytes});
+    transfer.spans.push_back({slot->aside->mapping.data() + copy.offset, copy.from, copy.bytes});
   }
   return lane->side_stream->Start(std::move(transfer), after);
 }

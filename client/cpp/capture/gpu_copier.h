@@ -23,9 +23,11 @@ class GpuCopier {
   absl::StatusOr<bool> IsCapturing();
 
   // Queues the plan's copies behind the trainer's work, and the slot's events behind those. It
-  // waits for nothing. Side streams issue theirs later, and the result says when they have.
+  // waits for nothing. Side streams issue theirs later, with `permit`, and the result says when
+  // they have.
   absl::StatusOr<std::vector<SideStream::Issued>> Start(const CapturePlan& plan,
-                                                        const std::shared_ptr<const Slot>& slot);
+                                                        const std::shared_ptr<const Slot>& slot,
+                                                        const SideStream::Permit* permit);
 
   // Has the side streams issue all their copies now.
   void Flush();
@@ -51,6 +53,7 @@ class GpuCopier {
                             cuda::Stream stream);
   absl::StatusOr<SideStream::Issued> CopyAside(int ordinal, const CapturePlan& plan,
                                                const std::shared_ptr<const Slot>& slot,
+                                               const SideStream::Permit& permit,
                                                cuda::Stream after);
 
   const TrackedModel& model_;

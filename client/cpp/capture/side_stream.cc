@@ -1,6 +1,7 @@
 #include "client/cpp/capture/side_stream.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "common/base/status.h"
@@ -11,6 +12,12 @@ namespace {
 // PCIe 4 moves this in about 1.3 ms, which is the most that a copy of the trainer's then waits. The
 // bus is idle while the thread wakes between two pieces, so smaller ones would waste more of it.
 constexpr int64_t kPieceBytes = int64_t{32} << 20;
+// A permit wakes the thread at once. Only a stop has to be looked for.
+constexpr std::chrono::milliseconds kPermitPoll(50);
+
+bool IsDecided(const std::shared_future<bool>& permitted, std::chrono::milliseconds time) {
+  return permitted.wait_for(time) == std::future_status::ready;
+}
 
 }  // namespace
 
@@ -51,14 +58,20 @@ void SideStream::Run() {
       continue;
     }
     const cuda::Handle progress = task_->progress;
+    const std::shared_future<bool> permitted = task_->transfer.permitted;
     mutex_.Unlock();
-    const absl::Status reached = gpu_.Wait(progress);
+    const bool is_decided = IsDecided(permitted, kPermitPoll);
+    const absl::Status reached = is_decided ? gpu_.Wait(progress) : absl::OkStatus();
     mutex_.Lock();
-    if (task_ && task_->progress == progress) Advance(reached);
+    if (is_decided && task_ && task_->progress == progress) Advance(reached);
   }
 }
 
 absl::Status SideStream::IssuePiece() {
+  const std::shared_future<bool>& permitted = task_->transfer.permitted;
+  if (!IsDecided(permitted, {}) || !permitted.get()) {
+    return absl::CancelledError("the copy was called off");
+  }
   std::deque<Span>& spans = task_->transfer.spans;
   for (int64_t room = kPieceBytes; room > 0 && !spans.empty();) {
     Span& span = spans.front();

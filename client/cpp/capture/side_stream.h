@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "absl/status/statusor.h"
 #include "common/base/mutex.h"
@@ -19,7 +20,7 @@ namespace ema {
 
 // A GPU serves the copies in one direction in the order of their issue, whatever their streams. So
 // that the trainer's own small ones get through, a thread issues the weights one piece at a time.
-// That thread waits for nothing but the GPU. The methods are for one other thread.
+// That thread waits only for a permit and the GPU. The methods are for one other thread.
 class SideStream {
  public:
   struct Span {
@@ -28,10 +29,32 @@ class SideStream {
     int64_t bytes;
   };
 
+  // Keeps a transfer back while the daemon may be reading the memory that it goes to. One that is
+  // destroyed before it is given calls the transfer off. For one thread.
+  class Permit {
+   public:
+    Permit() = default;
+    Permit(const Permit&) = delete;
+    ~Permit() { Decide(false); }
+
+    const std::shared_future<bool>& decision() const { return decision_; }
+    void Give() { Decide(true); }
+
+   private:
+    void Decide(bool given) {
+      if (!std::exchange(is_decided_, true)) promise_.set_value(given);
+    }
+
+    std::promise<bool> promise_;
+    const std::shared_future<bool> decision_ = promise_.get_future().share();
+    bool is_decided_ = false;
+  };
+
   struct Transfer {
     std::deque<Span> spans;
     cuda::Handle done;                  // Recorded after the last span.
     std::shared_ptr<const void> owner;  // Kept until then.
+    std::shared_future<bool> permitted;
   };
 
   // Ready once a transfer's `done` is recorded. Before that, the event tells nothing of it.
@@ -44,7 +67,8 @@ class SideStream {
   // Has the transfer follow all that is on `after` now, and the transfer before it.
   absl::StatusOr<Issued> Start(Transfer transfer, cuda::Stream after) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Issues every piece that is left, and does not wait for them.
+  // Issues every piece that is left, and does not wait for them. It calls off a transfer whose
+  // permit is still to come.
   void Flush() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:

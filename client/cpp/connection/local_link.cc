@@ -1,5 +1,6 @@
 #include "client/cpp/connection/local_link.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/socket.h>
@@ -77,6 +78,13 @@ absl::StatusOr<std::shared_ptr<const SharedRegion>> SharedRegion::Create(const c
       SharedRegion{NewRegionId(), std::move(fd), size, daemon_writes});
 }
 
+absl::StatusOr<std::shared_ptr<const SharedRegion>> SharedRegion::Of(const Fd& file) {
+  EMA_ASSIGN_OR_RETURN(const int64_t size, FileSize(file));
+  Fd own(fcntl(file.get(), F_DUPFD_CLOEXEC, 0));
+  if (!own.valid()) return ErrnoError("cannot duplicate a descriptor");
+  return std::make_shared<const SharedRegion>(SharedRegion{NewRegionId(), std::move(own), size});
+}
+
 absl::StatusOr<std::shared_ptr<const SharedRegion>> SharedRegion::Export(
     const cuda::Gpu& gpu, cuda::Range allocation, std::shared_ptr<const void> owner) {
   EMA_ASSIGN_OR_RETURN(const cuda::IpcHandle handle, gpu.Export(allocation.data));
@@ -144,6 +152,11 @@ absl::StatusOr<std::vector<Fd>> LocalLink::Read(v1::FdResponse& response) {
   for (const char rule : response.version().rules()) {
     EMA_ASSIGN_OR_RETURN(version.rules.emplace_back(), FromWire(static_cast<v1::Rule>(rule)));
   }
+  for (const v1::FdResponse::Version::Place& place : response.version().places()) {
+    version.places.push_back({static_cast<int64_t>(place.offset()),
+                              place.has_rate() ? std::optional(place.rate()) : std::nullopt});
+  }
+  version.places.resize(version.tracks.size());  // A daemon of an earlier release sends none.
   versions_.push_back(std::move(version));
   response.Clear();
   return std::vector<Fd>();

@@ -29,6 +29,8 @@ struct SharedRegion {
   // `name` shows in /proc.
   static absl::StatusOr<std::shared_ptr<const SharedRegion>> Create(const char* name, int64_t size,
                                                                     bool daemon_writes);
+  // For the daemon to read all of a memory file.
+  static absl::StatusOr<std::shared_ptr<const SharedRegion>> Of(const Fd& file);
   // `owner` keeps the allocation from being freed.
   static absl::StatusOr<std::shared_ptr<const SharedRegion>> Export(
       const cuda::Gpu& gpu, cuda::Range allocation, std::shared_ptr<const void> owner);
@@ -45,10 +47,17 @@ struct SharedRegion {
 // The daemon's newest version of a run, which the trainer keeps alive for the next daemon. It
 // takes no memory of its own while its daemon lives.
 struct KeptVersion {
+  // As ema.v1.FdResponse.Version.Place.
+  struct Place {
+    int64_t offset = 0;
+    std::optional<double> rate;
+  };
+
   uint32_t ticket = 0;
   std::vector<Fd> buffers;  // The constants, and then each track.
   std::vector<TrackProgress> tracks;
-  std::vector<Rule> rules;  // Empty if they are those of the version before.
+  std::vector<Rule> rules;    // Empty if they are those of the version before.
+  std::vector<Place> places;  // One for each track.
 };
 
 // Whether an offer failed because a daemon that is otherwise well could not import GPU memory.

@@ -1,5 +1,7 @@
 #include "client/cpp/connection/pull.h"
 
+#include <google/protobuf/arena.h>
+
 #include <utility>
 
 #include "client/cpp/connection/local_link.h"
@@ -37,13 +39,17 @@ absl::StatusOr<std::vector<Place>> ReadManifest(Call& call, Snapshot& snapshot) 
   Manifest manifest;
   std::vector<Place> places;
   while (std::ssize(manifest) < header.tensor_count()) {
-    EMA_RETURN_IF_ERROR(ReadNext(call, message));
-    for (const v1::SnapshotTensor& tensor : message.manifest().tensors()) {
+    google::protobuf::Arena arena;  // Or most of the time goes to allocating the message's parts.
+    v1::SnapshotResponse& listed = *message.New(&arena);
+    EMA_RETURN_IF_ERROR(ReadNext(call, listed));
+    manifest.reserve(manifest.size() + listed.manifest().tensors_size());
+    for (const v1::SnapshotTensor& tensor : listed.manifest().tensors()) {
       EMA_ASSIGN_OR_RETURN(manifest.emplace_back(), FromWire(tensor.spec()));
       places.push_back({tensor.descriptor_index(), tensor.offset()});
     }
   }
   EMA_RETURN_IF_ERROR(ValidateManifest(manifest));
+  snapshot.tensors.reserve(manifest.size());
   for (TensorSpec& spec : manifest) snapshot.tensors.push_back({std::move(spec)});
   return places;
 }

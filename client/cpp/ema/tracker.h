@@ -22,6 +22,9 @@ enum class Transport : uint8_t { kAuto, kShm, kStream, kCudaIpc, kDelta };
 // What a failure of the daemon does to the trainer. The trainer's own mistakes are always errors.
 enum class OnError : uint8_t { kRaise, kContinue };
 
+// What a push does if it would have to wait for the daemon. A step that is skipped is a gap.
+enum class WhenBusy : uint8_t { kWait, kSkip };
+
 // Something that the user should know, and that is no error.
 struct Notice {
   enum class Kind : uint8_t {
@@ -78,6 +81,15 @@ struct TrackerOptions {
   // Has the daemon delete the model once the run is over and nobody holds it. See Client::Hold.
   bool transient = false;
   ShardOptions shard;
+  // With kSkip, the daemon is lent no live weights. A shard and PushDelta refuse it.
+  WhenBusy when_busy = WhenBusy::kWait;
+  // Called on another thread when weights that were lent on a GPU have all reached the host. It
+  // must not block, and should have Tracker::EndIdleLoan called soon. Without it, such a loan lasts
+  // until the fence, and so takes the daemon a spare buffer.
+  std::function<void()> on_loan_copied;
+  // If set, it gets the one notice that cannot wait for the call to return, that the call is
+  // waiting for the daemon. Otherwise `on_notice` does.
+  std::function<void(const Notice&)> on_long_wait;
 };
 
 struct PushOptions {
@@ -139,7 +151,7 @@ class Tracker {
   // As Fence, before a write that is no regular part of a step, such as loading a checkpoint.
   virtual absl::Status EndLoan() = 0;
 
-  // Ends a loan that the daemon finished with a while ago, so that readers see its step although no
+  // Ends a loan that was read to its end a while ago, so that readers see its step although no
   // fence comes. It never waits. Call it a few times a second, or not at all.
   virtual absl::Status EndIdleLoan() = 0;
 
@@ -191,6 +203,11 @@ class Tracker {
   // Reads all of each tensor that is stored once, and warns of those that have changed. A push
   // reads only some of their bytes, so call it before an average is kept.
   virtual absl::Status CheckFrozen() { return absl::OkStatus(); }
+
+  // Waits for the pushes, and gives the caller the host memory that they are copied into, if there
+  // is any. Its first 64 bytes must be left alone. A push that comes while the caller still has it
+  // takes new memory.
+  virtual absl::StatusOr<std::shared_ptr<const Mapping>> BorrowSlot() { return nullptr; }
 };
 
 }  // namespace ema

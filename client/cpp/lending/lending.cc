@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <set>
+#include <string_view>
 #include <utility>
 
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "common/base/status.h"
 
 namespace ema {
@@ -13,6 +17,10 @@ namespace {
 // Below this, copying a tensor costs the trainer about what checking its loan would.
 constexpr int64_t kSmallestLentBytes = int64_t{16} << 10;
 constexpr int kTrials = 3;
+
+constexpr const char* kWritten = "were written between a push and the fence";
+constexpr const char* kMoved = "were moved, or share their memory";
+constexpr const char* kUnexportable = "are in GPU memory that the daemon cannot map";
 
 // Those on the host, and those on GPUs.
 std::array<std::vector<size_t>, 2> SplitByPlace(const TrackedModel& model,
@@ -35,12 +43,38 @@ Lending::Lending(TrackedModel& model, ThreadPool& pool, GpuCopier& copier, Notif
       notify_(std::move(notify)),
       records_(model.manifest().size()) {}
 
-bool Lending::IsCandidate(size_t tensor) const {
-  const TensorSpec& spec = model_.manifest()[tensor];
-  if (!IsPushed(spec.rule) || records_[tensor].stays_copied) return false;
+const char* Lending::WhyCopied(size_t tensor) const {
   const Weight& weight = model_.weight(tensor);
-  return weight.fenced && !weight.mirrored && spec.bytes() >= kSmallestLentBytes &&
-         (weight.gpu == kOnHost ? reach_.host : lends_on_gpus_);
+  const bool on_host = weight.gpu == kOnHost;
+  if (!weight.fenced) return "have no optimizer attached";
+  if (model_.manifest()[tensor].bytes() < kSmallestLentBytes) return "are in tensors under 16 KiB";
+  if (weight.mirrored) return "have no plain memory of their own";
+  if (on_host && !reach_.host) return "go by a transport that cannot lend";
+  if (!reach_.may_read_live && (on_host || reach_.gpus.contains(weight.gpu))) {
+    return "are copied for when_busy=\"skip\"";
+  }
+  if (!on_host && !lends_on_gpus_) return "are written by a CUDA graph";
+  return records_[tensor].stays_copied;
+}
+
+bool Lending::IsCandidate(size_t tensor) const {
+  return IsPushed(model_.manifest()[tensor].rule) && WhyCopied(tensor) == nullptr;
+}
+
+std::string Lending::DescribeCopies(int64_t all_bytes) const {
+  std::map<std::string_view, int64_t> bytes;
+  for (size_t i = 0; i < records_.size(); ++i) {
+    const TensorSpec& tensor = model_.manifest()[i];
+    if (!IsPushed(tensor.rule) || records_[i].lent || tensor.bytes() == 0) continue;
+    bytes[IsCandidate(i) ? "are on trial" : WhyCopied(i)] += tensor.bytes();
+  }
+  std::vector<std::pair<std::string_view, int64_t>> reasons(bytes.begin(), bytes.end());
+  std::ranges::sort(reasons, std::greater(), [](const auto& one) { return one.second; });
+  return absl::StrJoin(reasons, ", ", [&](std::string* out, const auto& one) {
+    absl::StrAppendFormat(out, "%.3g%% %s",
+                          100 * static_cast<double>(one.second) / static_cast<double>(all_bytes),
+                          std::string(one.first));
+  });
 }
 
 const LentBlock* Lending::BlockHolding(size_t tensor) const {
@@ -73,6 +107,13 @@ Route Lending::RouteOf(size_t tensor) const {
           block.offset() + (weight.data - block.mapping().data())};
 }
 
+bool Lending::IsAboutToMove() const {
+  return plan_is_stale_ && std::ranges::any_of(on_trial_, [&](size_t tensor) {
+           return records_[tensor].passed_trials >= kTrials && IsCandidate(tensor) &&
+                  model_.weight(tensor).gpu == kOnHost;
+         });
+}
+
 void Lending::StopLendingOnGpus(const std::string& why) {
   if (!std::exchange(lends_on_gpus_, false)) return;
   CancelTrial();
@@ -87,7 +128,8 @@ void Lending::StopStagingOnGpus(const std::string& why) {
 }
 
 void Lending::NoteMoved(size_t tensor) {
-  records_[tensor] = {.was_moved = true, .stays_copied = records_[tensor].was_moved};
+  records_[tensor] = {.was_moved = true,
+                      .stays_copied = records_[tensor].was_moved ? kMoved : nullptr};
   plan_is_stale_ = true;
 }
 
@@ -117,7 +159,7 @@ absl::StatusOr<std::shared_ptr<const CapturePlan>> Lending::Plan(const Reach& re
     if (!record.lent) continue;
     if (IsCandidate(i) && HasMoved(i)) {
       NoteMoved(i);
-      if (record.stays_copied) moved_again.push_back(i);
+      if (record.stays_copied != nullptr) moved_again.push_back(i);
     } else if (!IsCandidate(i) || (!same_gpus && record.gpu_address != nullptr)) {
       record = {record.passed_trials, record.was_moved, record.stays_copied};
     }
@@ -130,8 +172,10 @@ absl::StatusOr<std::shared_ptr<const CapturePlan>> Lending::Plan(const Reach& re
   for (size_t i = 0; i < records_.size(); ++i) {
     if (!records_[i].lent && IsCandidate(i)) on_trial_.push_back(i);
   }
-  plan_ = std::make_shared<const CapturePlan>(model_,
-                                              [this](size_t tensor) { return RouteOf(tensor); });
+  auto plan =
+      std::make_shared<CapturePlan>(model_, [this](size_t tensor) { return RouteOf(tensor); });
+  plan->not_lent = DescribeCopies(plan->bytes);
+  plan_ = std::move(plan);
   plan_generation_ = model_.generation();
   plan_is_stale_ = false;
   return plan_;
@@ -143,8 +187,9 @@ void Lending::RuleOutUnexportable() {
     if (records_[i].lent || !IsCandidate(i) || !reach_.gpus.contains(model_.weight(i).gpu)) {
       continue;
     }
-    records_[i].stays_copied = !exports_.CanExport(i);
-    if (records_[i].stays_copied) refused.push_back(i);
+    if (exports_.CanExport(i)) continue;
+    records_[i].stays_copied = kUnexportable;
+    refused.push_back(i);
   }
   TellCopied(Notice::Kind::kSlowPath, refused,
              ", which takes their size again in GPU memory: their allocator has no IPC handles; "
@@ -183,7 +228,7 @@ absl::Status Lending::LendOnGpus(const std::vector<size_t>& tensors) {
       record.gpu_address = weight.data;
       record.gpu_route = *route;
     } else {
-      record.stays_copied = true;
+      record.stays_copied = kUnexportable;
       refused.push_back(tensor);
       why_not.Update(route.status());
     }
@@ -223,7 +268,7 @@ absl::Status Lending::LendOnHost(const std::vector<size_t>& tensors) {
       continue;
     }
     NoteMoved(tensor);  // What shares it may be gone after another trial.
-    if (records_[tensor].stays_copied) refused.push_back(tensor);
+    if (records_[tensor].stays_copied != nullptr) refused.push_back(tensor);
   }
   TellCopied(Notice::Kind::kInfo, refused, ": " + why_not);
   return absl::OkStatus();
@@ -259,7 +304,7 @@ void Lending::CancelTrial() {
 absl::StatusOr<bool> Lending::NoteUnseenWrites() {
   EMA_ASSIGN_OR_RETURN(const std::vector<size_t> written, retrials_.TakeChanged());
   if (written.empty()) return false;
-  for (const size_t tensor : written) records_[tensor].stays_copied = true;
+  for (const size_t tensor : written) records_[tensor].stays_copied = kWritten;
   plan_is_stale_ = true;
   notify_(Notice::Kind::kWarning,
           absl::StrCat("something wrote to ", TensorsText(model_.manifest(), written),
@@ -282,7 +327,7 @@ absl::StatusOr<std::vector<size_t>> Lending::Disturbed() {
     if (now[i] == stamps_[i]) continue;
     const size_t tensor = disturbed.emplace_back(plan_->lent[i]);
     NoteMoved(tensor);
-    if (now[i].address == stamps_[i].address) records_[tensor].stays_copied = true;
+    if (now[i].address == stamps_[i].address) records_[tensor].stays_copied = kWritten;
   }
   return disturbed;
 }
@@ -304,7 +349,7 @@ absl::Status Lending::JudgeTrial() {
     changed.push_back(tensor);
   }
   for (const size_t tensor : judged) plan_is_stale_ |= ++records_[tensor].passed_trials >= kTrials;
-  for (const size_t tensor : changed) records_[tensor].stays_copied = true;
+  for (const size_t tensor : changed) records_[tensor].stays_copied = kWritten;
   plan_is_stale_ |= !changed.empty();
   TellCopied(Notice::Kind::kInfo, changed, ": there was a write between a push and the fence");
   return absl::OkStatus();

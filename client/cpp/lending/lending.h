@@ -30,6 +30,9 @@ class Lending {
   // The plan for the next push, after the model's Refresh and with no loan open.
   absl::StatusOr<std::shared_ptr<const CapturePlan>> Plan(const Reach& reach);
 
+  // Whether that plan will move weights to shared memory, and so need less of a slot.
+  bool IsAboutToMove() const;
+
   // Both hold for all later plans.
   void StopLendingOnGpus(const std::string& why);
   void StopStagingOnGpus(const std::string& why);
@@ -56,14 +59,18 @@ class Lending {
   struct Record {
     int passed_trials = 0;
     bool was_moved = false;
-    bool stays_copied = false;
+    const char* stays_copied = nullptr;  // Why, if it does.
     bool lent = false;
     // While it is lent on a GPU:
     const std::byte* gpu_address = nullptr;
     Route gpu_route;
   };
 
+  // Null for a tensor that is lent, or will be once it has passed its trials.
+  const char* WhyCopied(size_t tensor) const;
   bool IsCandidate(size_t tensor) const;
+  // For ModelStats::not_lent.
+  std::string DescribeCopies(int64_t all_bytes) const;
   const LentBlock* BlockHolding(size_t tensor) const;
   bool HasMoved(size_t tensor) const;
   Route RouteOf(size_t tensor) const;

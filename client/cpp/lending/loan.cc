@@ -31,8 +31,8 @@ void Loan::Confirm() const {
 
 bool Loan::Revoke() const { return !is_revoked() && word_.Revoke(); }
 
-void Loan::AwaitVerdict() const {
-  word_.Advance(PushState::kLent, PushState::kRead);
+void Loan::AwaitVerdict(const std::function<void()>& on_read) const {
+  if (word_.Advance(PushState::kLent, PushState::kRead) && on_read) on_read();
   while (awaits_verdict()) word_.WaitWhile(PushState::kRead, std::chrono::seconds(1));
 }
 

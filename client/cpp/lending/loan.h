@@ -35,6 +35,9 @@ class Loan {
   bool awaits_verdict() const { return word_.state() == PushState::kRead; }
   bool is_committed() const { return word_.state() == PushState::kCommitted; }
   bool is_revoked() const { return word_.state() == PushState::kRevoked; }
+  bool is_confirmed() const { return word_.state() == PushState::kConfirmed; }
+  // Whether the daemon may have begun an update with it that no verdict undoes.
+  bool is_for_good() const { return word_.is_for_good(); }
 
   // The trainer's thread calls the first before it writes to the weights or gives a verdict. The
   // verdict is one of the other two. Revoke says whether it has ended the loan.
@@ -45,7 +48,8 @@ class Loan {
   // The rest is for the sender's thread.
 
   // Says that the weights have been read, and waits for the verdict, which any Revoke gives.
-  void AwaitVerdict() const;
+  // `on_read` is called in between, if the verdict is still to come.
+  void AwaitVerdict(const std::function<void()>& on_read = nullptr) const;
   // The same, and then commits it if it was confirmed, as a daemon that has died would have.
   void CommitForDaemon() const;
   // Readies it for a daemon that has not applied the push. False if its weights are gone.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory_resource>
+#include <string_view>
 #include <unordered_map>
 
 #include "client/cpp/connection/pull.h"
@@ -40,9 +42,11 @@ const SnapshotTensor* Snapshot::Find(const std::string& name) const {
 }
 
 absl::StatusOr<std::vector<const SnapshotTensor*>> Snapshot::Match(const Manifest& targets) const {
-  std::unordered_map<std::string, const SnapshotTensor*> unused;
+  std::pmr::monotonic_buffer_resource arena;
+  std::pmr::unordered_map<std::string_view, const SnapshotTensor*> unused(tensors.size(), &arena);
   for (const SnapshotTensor& tensor : tensors) {
-    for (std::string& name : tensor.spec.names()) unused.emplace(std::move(name), &tensor);
+    unused.emplace(tensor.spec.name, &tensor);
+    for (const std::string& alias : tensor.spec.aliases) unused.emplace(alias, &tensor);
   }
   const auto mismatch = [&](const std::string& name, const char* what) {
     return AboutModel(MismatchError(TensorText(name), what), model);
@@ -55,6 +59,7 @@ absl::StatusOr<std::vector<const SnapshotTensor*>> Snapshot::Match(const Manifes
     if (served) EMA_RETURN_IF_ERROR(AboutModel(CheckLoadable(entry.mapped()->spec, target), model));
     matches.push_back(served ? entry.mapped() : nullptr);
   }
+  if (unused.empty()) return matches;
   for (const SnapshotTensor& tensor : tensors) {
     if (tensor.spec.rule == Rule::kIgnore) continue;
     for (const std::string& name : tensor.spec.names()) {

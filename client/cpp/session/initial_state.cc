@@ -167,18 +167,23 @@ absl::StatusOr<InitialState> FromKeptVersion(const KeptVersion& version, const M
     return absl::InternalError("the daemon sent a version with too few buffers");
   }
   for (const Fd& buffer : version.buffers) {
+    const size_t mapped = initial.memory.size();
     const int64_t bytes =
-        std::max<int64_t>(initial.memory.empty() ? layout.constant_bytes : layout.track_bytes, 1);
+        std::max<int64_t>(mapped == 0 ? layout.constant_bytes
+                                      : version.places[mapped - 1].offset + layout.track_bytes,
+                          1);
     EMA_RETURN_IF_ERROR(CheckSealedMemfd(buffer, bytes));
     EMA_ASSIGN_OR_RETURN(initial.memory.emplace_back(),
                          Mapping::OfFile(buffer, bytes, Mapping::Access::kPrivate));
   }
   for (size_t track = 0; track < version.tracks.size(); ++track) {
+    const auto& [offset, rate] = version.places[track];
     for (size_t i = 0; i < manifest.size(); ++i) {
       const bool constant = manifest[i].rule == Rule::kOnce;
-      if (!IsPushed(manifest[i].rule) && (!constant || track > 0)) continue;
-      const Mapping& buffer = initial.memory[constant ? 0 : track + 1];
-      initial.data.push_back({{buffer.data() + layout.offsets[i], 1}, layout.StoredBytes(i)});
+      if (constant ? track > 0 : !IsPushed(manifest[i].rule) || rate) continue;
+      const std::byte* buffer =
+          constant ? initial.memory[0].data() : initial.memory[track + 1].data() + offset;
+      initial.data.push_back({{buffer + layout.offsets[i], 1}, layout.StoredBytes(i)});
     }
   }
   return initial;

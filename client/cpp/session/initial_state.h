@@ -41,7 +41,8 @@ absl::StatusOr<InitialState> FromSavedState(const TrackerState& state, const Man
 absl::StatusOr<InitialState> FromChangedModel(const TrackerState& state, const TrackedModel& model,
                                               Dtype shadow);
 
-// `manifest` has the version's rules. The step and the samples are left to the caller.
+// `manifest` has the version's rules. The step and the samples are left to the caller, as are
+// the tracks that are unfinished.
 absl::StatusOr<InitialState> FromKeptVersion(const KeptVersion& version, const Manifest& manifest,
                                              Dtype shadow);
 

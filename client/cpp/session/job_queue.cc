@@ -64,6 +64,11 @@ Job* JobQueue::Next(std::chrono::milliseconds time) {
   return jobs_.empty() || state_ == ConnectionState::kClosed ? nullptr : &jobs_.front();
 }
 
+bool JobQueue::HasMore() const {
+  const MutexLock lock(mutex_);
+  return jobs_.size() > 1;
+}
+
 void JobQueue::Pop() {
   const MutexLock lock(mutex_);
   do {

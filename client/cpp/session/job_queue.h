@@ -30,14 +30,26 @@ struct PushHeader : Position {
   int64_t previous_step = 0;
   DecayOverrides decays;
   TrainerTimes times;
+  int64_t busy = 0;  // The pushes that were skipped so far.
 };
 
-struct PushJob {
-  PushHeader header;
+// Where a push's weights are.
+struct PushedWeights {
   std::shared_ptr<const CapturePlan> plan;
   Loan loan;
+};
+
+struct PushJob : PushedWeights {
+  PushHeader header;
   std::vector<SideStream::Issued> side_copies;  // Into the loan's slot.
+  std::shared_ptr<SideStream::Permit> permit;   // For those.
   bool as_delta = false;
+  bool is_finite = false;  // As far as the plan checks that.
+};
+
+// A push that would have had to wait. The next one carries its decay.
+struct SkipJob {
+  PushHeader header;
 };
 
 // The last step again, which is only counted.
@@ -55,7 +67,7 @@ struct FreeJob {
   std::vector<std::shared_ptr<const Slot>> slots;
 };
 
-using Job = std::variant<PushJob, RepeatJob, CheckJob, FreeJob>;
+using Job = std::variant<PushJob, SkipJob, RepeatJob, CheckJob, FreeJob>;
 
 // In any state but kUp, each job is dropped at once and its loan is revoked. So an outage costs the
 // trainer one timeout, however long it lasts.
@@ -100,6 +112,8 @@ class JobQueue {
   // The oldest job, which stays pending and in its place until Pop. Null if none has come within
   // `time`, or sooner if the state has changed.
   Job* Next(std::chrono::milliseconds time);
+  // Whether any job waits behind that one.
+  bool HasMore() const;
   // Revokes that job's loan, unless it is committed.
   void Pop();
   void Tell(Notice::Kind kind, const std::string& text);

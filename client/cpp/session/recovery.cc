@@ -14,10 +14,13 @@ constexpr double kRoundSeconds = 1;
 
 }  // namespace
 
-void Recovery::Conclude(const PushJob& job) {
+void Recovery::Conclude(const PushJob& job, const absl::StatusOr<Session::Answer>& answer) {
   if (!session_.KeepsVersions() || kept_ticket_ == job.loan.ticket()) return;
   std::optional<KeptVersion> version = session_.TakeVersion(job.loan.ticket());
-  if (job.loan.is_committed()) Keep(job, std::move(version));
+  const bool may_have_begun = job.loan.is_for_good() && (!answer.ok() || answer->applied);
+  if (!job.loan.is_committed() && !may_have_begun) return;
+  Keep(job, std::move(version));
+  if (answer.ok()) NoteFinished();
 }
 
 void Recovery::Keep(const PushJob& job, std::optional<KeptVersion> version) {
@@ -26,14 +29,27 @@ void Recovery::Keep(const PushJob& job, std::optional<KeptVersion> version) {
       session_.NoteCommit(job.header, version ? version->rules : std::vector<Rule>());
   // Past one that is missing, the rules are not known either.
   if (kept_ || has_rules) kept_ = std::move(version);
+  unfinished_.reset();
+  if (job.loan.is_for_good()) unfinished_.emplace(job.plan, job.loan);
+}
+
+void Recovery::NoteFinished() {
+  unfinished_.reset();
+  if (!kept_) return;
+  for (KeptVersion::Place& place : kept_->places) place.rate.reset();
 }
 
 void Recovery::Salvage(const PushJob* job) {
-  if (job == nullptr || !session_.HasLostDaemon() || kept_ticket_ == job->loan.ticket()) return;
+  if (job == nullptr || !session_.HasLostDaemon() || !session_.KeepsVersions() ||
+      kept_ticket_ == job->loan.ticket()) {
+    return;
+  }
   std::optional<KeptVersion> version = session_.TakeVersion(job->loan.ticket());
-  // Without its version, a step that was committed is a gap or a replay. The daemon has died before
-  // it could write over the version that is kept.
-  if (!version) return;
+  if (job->loan.is_for_good()) return Keep(*job, std::move(version));
+  // The daemon has died before it could write over the version that is kept. Without a whole one
+  // of its own, a step that was committed is a gap or a replay.
+  const auto is_unfinished = [](const KeptVersion::Place& one) { return one.rate.has_value(); };
+  if (!version || std::ranges::any_of(version->places, is_unfinished)) return;
   job->loan.CommitForDaemon();
   if (job->loan.is_committed()) Keep(*job, std::move(version));
 }
@@ -88,12 +104,16 @@ absl::Status Recovery::Reconnect(const PushJob* job, double wait) {
 }
 
 absl::Status Recovery::Rejoin() {
-  const bool is_new = session_.lost_daemon();
+  // It is looked at now, since a daemon that is stopping ends its calls before its link.
+  const bool is_new = session_.HasLostDaemon();
   const int64_t before = session_.answered().step;
-  EMA_RETURN_IF_ERROR(session_.Rejoin(is_new && kept_ ? &*kept_ : nullptr, patience_));
-  if (is_new) kept_ = session_.TakeVersion(0);
+  EMA_RETURN_IF_ERROR(session_.Rejoin(is_new && kept_ ? &*kept_ : nullptr, unfinished_, patience_));
+  // The same daemon answers once its update has ended, and may have left that step out after all.
+  const bool was_in_doubt = !is_new && unfinished_;
+  kept_ = session_.TakeVersion(0);
+  unfinished_.reset();
   const int64_t now = session_.answered().step;
-  if (now < before) {
+  if (now < before && !was_in_doubt) {
     queue_.Tell(Notice::Kind::kWarning,
                 absl::StrCat("the daemon was restarted from its checkpoint of step ", now,
                              ", so the steps from there to ", before, " are a gap"));
@@ -110,14 +130,18 @@ void Recovery::Look() {
   const ConnectionState state = queue_.state();
   if (state != ConnectionState::kUp && state != ConnectionState::kOutage) return;
   if (session_.HasLostDaemon() || state == ConnectionState::kOutage) {
+    const bool was_lent = unfinished_ && unfinished_->loan.reader() == Loan::Reader::kDaemon;
+    const bool on_gpu = !session_.transports().shadow_gpu().empty();
     const absl::Status status = Reconnect(nullptr, 0);
     if (IsLossOfRun(status)) queue_.Fail(status);
     if (status.ok() && state == ConnectionState::kOutage) {
-      queue_.EndOutage(absl::StrCat(
-          "the daemon answers again; the steps that it missed are a gap",
-          session_.transports().shadow_gpu().empty()
-              ? ""
-              : ", but one that its GPU had begun stays in, and may have mixed in later weights"));
+      std::string text = "the daemon answers again; the steps that it missed are a gap";
+      if (on_gpu || was_lent) {
+        absl::StrAppend(&text, ", but one that ",
+                        on_gpu ? "its GPU had begun" : "it had begun in place",
+                        " stays in, and may have mixed in later weights");
+      }
+      queue_.EndOutage(text);
     }
   }
   queue_.CountLook();

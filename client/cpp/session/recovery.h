@@ -18,8 +18,11 @@ class Recovery {
   Recovery(Session& session, JobQueue& queue, const Patience& patience)
       : session_(session), queue_(queue), patience_(patience), kept_(session.TakeVersion(0)) {}
 
-  // Call it when a push's loan has ended, and before the next push.
-  void Conclude(const PushJob& job);
+  // Call it when a push's loan has ended, and before the next push. `answer` is the daemon's.
+  void Conclude(const PushJob& job, const absl::StatusOr<Session::Answer>& answer);
+
+  // Whether a daemon may still need the weights of the last push.
+  bool has_unfinished_step() const { return unfinished_.has_value(); }
 
   // Whether the run has to be claimed again, as far as that can be told after a call that ended
   // with `outcome`. Over TCP it may ask the daemon, and one that is hung is an error.
@@ -39,7 +42,9 @@ class Recovery {
  private:
   // For a job that has been committed. With no version, the one that was kept is of no more use.
   void Keep(const PushJob& job, std::optional<KeptVersion> version);
-  // Commits a push whose version was complete when its daemon died.
+  // The daemon has ended the update that the kept version was waiting for.
+  void NoteFinished();
+  // Commits a push whose version was complete when its daemon died, or had begun to slide.
   void Salvage(const PushJob* job);
   absl::Status Rejoin();
 
@@ -47,6 +52,8 @@ class Recovery {
   JobQueue& queue_;
   const Patience& patience_;
   std::optional<KeptVersion> kept_;
+  // While tracks of `kept_` may be sliding: what a daemon needs to finish them.
+  std::optional<PushedWeights> unfinished_;
   uint32_t kept_ticket_ = 0;
 };
 

@@ -13,13 +13,19 @@ namespace {
 constexpr std::chrono::milliseconds kLookInterval(250);
 // A wait in the driver could not be ended if the trainer's GPU hung, so its event is polled.
 constexpr std::chrono::microseconds kGpuPoll(200);
+// PyTorch counts a write on a GPU when it has launched it. This is ample for the launches of one
+// that began before a copy had ended.
+constexpr std::chrono::microseconds kLaunchTime(5000);
 // A run that has diverged is rejected at every step. Past this, only each doubling is warned of.
 constexpr uint64_t kRejectionsAllWarnedOf = 8;
 
 class Sender {
  public:
-  Sender(Session& session, JobQueue& queue, double timeout)
-      : session_(session), queue_(queue), patience_{timeout, [this] { return CheckOpen(); }} {}
+  Sender(Session& session, JobQueue& queue, const TrackerOptions& options)
+      : session_(session),
+        queue_(queue),
+        options_(options),
+        patience_{options.client.timeout, [this] { return CheckOpen(); }} {}
 
   void Run(const std::stop_token& stop) {
     const std::stop_callback close(stop, [this] { queue_.Close(); });
@@ -42,10 +48,22 @@ class Sender {
 
   void Do(const PushJob& job) {
     // A failure is on record before the trainer is woken by the revoke.
-    PassOn(Deliver(job));
+    const absl::StatusOr<Session::Answer> answer = Deliver(job);
+    PassOn(answer);
     // A loan that was read and not committed may have a verdict yet to come.
     job.loan.Revoke();
-    recovery_.Conclude(job);
+    recovery_.Conclude(job, answer);
+    // Whatever the failure was, no push may take the slot until a daemon has finished that step.
+    if (!answer.ok() && recovery_.has_unfinished_step() && queue_.state() == ConnectionState::kUp) {
+      queue_.Fail(
+          Reworded(answer.status(), absl::StatusCode::kUnavailable, answer.status().message()));
+    }
+  }
+
+  void Do(const SkipJob& job) {
+    session_.Skip(job.header);
+    // A daemon that is in trouble shows that at the next push, which has the totals too.
+    if (!queue_.HasMore()) session_.ReportSkip(job.header, patience_).IgnoreError();
   }
 
   void Do(const RepeatJob& job) {
@@ -66,6 +84,7 @@ class Sender {
 
   // Waits, for as long as it takes, until the trainer's side of the push is complete.
   absl::Status AwaitWeights(const PushJob& job) {
+    if (job.permit) job.permit->Give();  // The daemon has finished with every push before it.
     for (const SideStream::Issued& issued : job.side_copies) {
       while (issued.wait_for(kWaitSlice) != std::future_status::ready) {
         EMA_RETURN_IF_ERROR(patience_.check_interrupt());
@@ -78,10 +97,15 @@ class Sender {
       EMA_RETURN_IF_ERROR(patience_.Pause(kGpuPoll));
     }
     if (job.as_delta) session_.Encode(job);
-    // The daemon could not take it back: it does not see the word, or it updates in place.
     const Transports& transports = session_.transports();
-    if (!transports.shares_memory() ||
-        (job.loan.reader() == Loan::Reader::kSideStream && !transports.shadow_gpu().empty())) {
+    const bool has_landed = job.loan.reader() == Loan::Reader::kSideStream;
+    if (has_landed && options_.on_loan_copied) {
+      // Confirmed now and not at the fence, it is blended in place while the trainer goes on.
+      EMA_RETURN_IF_ERROR(
+          patience_.Pause(job.loan.is_confirmed() ? std::chrono::microseconds() : kLaunchTime));
+      job.loan.AwaitVerdict(options_.on_loan_copied);
+    } else if (!transports.shares_memory() || (has_landed && !transports.shadow_gpu().empty())) {
+      // The daemon could not take it back: it does not see the word, or it updates in place.
       job.loan.AwaitVerdict();
     }
     return absl::OkStatus();
@@ -100,8 +124,11 @@ class Sender {
         return Reworded(answer.status(), absl::StatusCode::kUnavailable, answer.status().message());
       }
       EMA_RETURN_IF_ERROR(recovery_.Reconnect(&job, patience_.timeout));
-      if (job.header.step <= session_.answered().step || !job.loan.Reopen())
+      if (job.header.step <= session_.answered().step) {
+        if (job.loan.is_for_good()) job.loan.CommitForDaemon();  // Its weights have been read now.
         return Session::Answer();
+      }
+      if (!job.loan.Reopen()) return Session::Answer();
       if (!failing) failing.emplace();
     }
   }
@@ -120,6 +147,7 @@ class Sender {
 
   Session& session_;
   JobQueue& queue_;
+  const TrackerOptions& options_;
   const Patience patience_;
   Recovery recovery_{session_, queue_, patience_};
   uint64_t rejected_in_a_row_ = 0;
@@ -127,8 +155,8 @@ class Sender {
 
 }  // namespace
 
-std::jthread StartSender(Session& session, JobQueue& queue, double timeout) {
-  return std::jthread([sender = std::make_unique<Sender>(session, queue, timeout)](
+std::jthread StartSender(Session& session, JobQueue& queue, const TrackerOptions& options) {
+  return std::jthread([sender = std::make_unique<Sender>(session, queue, options)](
                           const std::stop_token& stop) { sender->Run(stop); });
 }
 

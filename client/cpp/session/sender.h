@@ -11,8 +11,8 @@
 namespace ema {
 
 // It does the queue's jobs one at a time, and a job fails when no daemon has made progress for
-// `timeout`. `session` and `queue` outlive it. Destroying it closes the queue.
-std::jthread StartSender(Session& session, JobQueue& queue, double timeout);
+// the options' timeout. The arguments outlive it. Destroying it closes the queue.
+std::jthread StartSender(Session& session, JobQueue& queue, const TrackerOptions& options);
 
 }  // namespace ema
 

@@ -1,9 +1,11 @@
 #include "client/cpp/session/session.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "client/cpp/connection/write_manifest.h"
 #include "client/cpp/launch/autostart.h"
+#include "client/cpp/session/offers.h"
 #include "common/base/status.h"
 #include "common/os/process_limits.h"
 #include "common/protocol/wire/wire.h"
@@ -141,6 +143,7 @@ v1::RegisterRequest Session::Header(const InitialState& initial) const {
   header.set_shadow_dtype(ToWire(options_.shadow_dtype));
   header.set_transient(options_.transient);
   header.set_send_version(KeepsVersions());
+  header.set_in_place(true);
   if (initial.tracks.empty()) return request;
   v1::SavedState& state = *header.mutable_state();
   state.set_step(initial.step);
@@ -182,7 +185,9 @@ absl::StatusOr<v1::RegisterResponse> Session::Register(v1::RegisterRequest reque
   return response;
 }
 
-absl::Status Session::Rejoin(const KeptVersion* version, const Patience& patience) {
+absl::Status Session::Rejoin(const KeptVersion* version,
+                             const std::optional<PushedWeights>& unfinished,
+                             const Patience& patience) {
   const MutexLock lock(link_mutex_);
   if (lost_daemon_ && transports_->link()->HasEnded()) {
     absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(*channel_, patience);
@@ -200,11 +205,18 @@ absl::Status Session::Rejoin(const KeptVersion* version, const Patience& patienc
   v1::RegisterRequest request = Header(initial);
   v1::RegisterHeader& header = *request.mutable_header();
   header.set_shadow_device("cpu");  // Only such a version is kept.
-  header.set_send_version(header.send_version() && lost_daemon_);
   header.mutable_recovery()->set_run_id(welcome_.run_id);
   header.mutable_recovery()->set_tracker_id(welcome_.tracker_id);
   header.mutable_recovery()->set_since(welcome_.since);
+  std::vector<std::shared_ptr<const SharedRegion>> buffers;
+  if (version != nullptr && unfinished) {
+    EMA_ASSIGN_OR_RETURN(
+        buffers, OfferUnfinishedStep(*transports_, *version, *unfinished,
+                                     *header.mutable_recovery()->mutable_unfinished(), patience));
+  }
   const absl::StatusOr<v1::RegisterResponse> response = Register(request, initial, patience);
+  if (!std::exchange(buffers, {}).empty())
+    transports_->link()->Offer({}, "", patience).IgnoreError();
   if (absl::IsNotFound(response.status())) {
     return AboutModel(
         absl::NotFoundError("it was deleted, or its daemon was restarted with no checkpoint of "
@@ -243,32 +255,6 @@ bool Session::NoteCommit(const Position& position, const std::vector<Rule>& rule
   return true;
 }
 
-absl::Status Session::Share(const PushJob& job, v1::SharedWeights& shared,
-                            const Patience& patience) {
-  const Slot& slot = *job.loan.slot();
-  std::vector regions(job.plan->lent_regions.begin(), job.plan->lent_regions.end());
-  regions.push_back(slot.region);
-  for (const auto& [ordinal, part] : slot.gpus) {
-    if (part.region) regions.push_back(part.region);
-  }
-  LocalLink& link = *transports_->link();
-  EMA_RETURN_IF_ERROR(link.Offer(regions, transports_->shadow_gpu(), patience));
-
-  shared.set_connection_id(link.id());
-  shared.set_send_version(KeepsVersions());
-  shared.mutable_commit()->set_region_id(slot.region->id);
-  shared.mutable_commit()->set_ticket(job.loan.ticket());
-  for (const CapturePlan::Place& place : job.plan->places) {
-    const SharedRegion& staging =
-        place.gpu == kOnHost ? *slot.region : *slot.gpus.at(place.gpu).region;
-    v1::TensorLocation& location = *shared.add_tensors();
-    location.set_region_id(place.region_id == 0 ? staging.id : place.region_id);
-    location.set_offset(place.offset);
-    location.mutable_strides()->Add(place.strides.begin(), place.strides.end());
-  }
-  return absl::OkStatus();
-}
-
 void Session::Encode(const PushJob& job) {
   base_step_ = encoder_.Absorb(job.plan->Data(*job.loan.slot())) ? encoded_step_ : std::nullopt;
   encoded_step_ = job.header.step;
@@ -301,7 +287,8 @@ v1::PushRequest Session::Header(const PushHeader& push) const {
   header.set_samples(push.samples);
   header.set_trainer_wait_seconds(push.times.wait_seconds);
   header.set_trainer_stall_seconds(push.times.stall_seconds);
-  for (const auto& [track, decay] : push.decays) (*header.mutable_decays())[track] = decay;
+  header.set_busy(push.busy);
+  header.mutable_decays()->insert(push.decays.begin(), push.decays.end());
   return request;
 }
 
@@ -309,6 +296,16 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
   v1::PushRequest request = Header(job.header);
   v1::PushHeader& header = *request.mutable_header();
   header.set_lent(job.loan.reader() != Loan::Reader::kNobody);
+  header.set_lent_share(static_cast<double>(job.plan->lent_bytes) /
+                        static_cast<double>(std::max<int64_t>(job.plan->bytes, 1)));
+  header.set_not_lent(job.plan->not_lent);
+  for (const PushHeader& one : skipped_) {
+    if (one.step == job.header.step) break;
+    v1::SkippedPush& skipped = *header.add_skipped();
+    skipped.set_step(one.step);
+    skipped.set_samples(one.samples);
+    skipped.mutable_decays()->insert(one.decays.begin(), one.decays.end());
+  }
   for (const auto& [tensor, rule] : job.plan->rule_changes) {
     v1::RuleChange& change = *header.add_rule_changes();
     change.set_tensor(static_cast<int64_t>(tensor));
@@ -316,7 +313,8 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
   }
   std::vector<StreamedTensor> data;
   if (transports_->shares_memory()) {
-    const absl::Status shared = Share(job, *header.mutable_shared(), patience);
+    header.mutable_shared()->set_send_version(KeepsVersions());
+    const absl::Status shared = OfferPush(*transports_, job, *header.mutable_shared(), patience);
     if (IsRefusalOfGpuMemory(shared)) {
       transports_->GiveUpOnGpus();
       return Answer{.warnings = {absl::StrCat("step ", job.header.step,
@@ -329,17 +327,33 @@ absl::StatusOr<Session::Answer> Session::Push(const PushJob& job, Patience patie
     if (job.loan.is_revoked()) return Answer{};
     data = job.plan->Data(*job.loan.slot());
   }
-  // Both have the daemon at work before it reads any weight.
-  if (header.rule_changes_size() > 0 || job.as_delta) patience = channel_->WhileAtWork(patience);
+  // The commit word shows only the work on its weights, and none on rules or new buffers.
+  patience = channel_->WhileAtWork(patience);
   absl::StatusOr<Answer> answer = Hear(job.as_delta ? PushDelta(request, patience)
                                                     : PushData(*channel_, request, data, patience));
-  if (answer.ok()) answered_ = job.header;
+  if (!answer.ok()) return answer;
+  answered_ = job.header;
+  skipped_.clear();
   return answer;
 }
 
 absl::StatusOr<Session::Answer> Session::Repeat(const PushHeader& header,
                                                 const Patience& patience) {
   return Hear(PushData(*channel_, Header(header), {}, patience));
+}
+
+void Session::Skip(const PushHeader& header) {
+  if (!skipped_.empty() && (skipped_.back().step == header.step ||
+                            (skipped_.back().decays.empty() && header.decays.empty()))) {
+    skipped_.pop_back();  // This one says all that it does.
+  }
+  skipped_.push_back(header);
+}
+
+absl::Status Session::ReportSkip(const PushHeader& header, const Patience& patience) {
+  v1::PushRequest request = Header(header);
+  request.mutable_header()->set_is_skipped(true);
+  return PushData(*channel_, request, {}, patience).status();
 }
 
 absl::StatusOr<Session::Answer> Session::Hear(const absl::StatusOr<v1::PushResponse>& response) {

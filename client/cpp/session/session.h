@@ -24,7 +24,6 @@ class PushRequest;
 class PushResponse;
 class RegisterRequest;
 class RegisterResponse;
-class SharedWeights;
 }  // namespace v1
 
 // The daemon counts the trainer as alive for as long as this object is. It lasts through cut
@@ -94,6 +93,10 @@ class Session {
   // Both return once the daemon has dealt with it.
   absl::StatusOr<Answer> Push(const PushJob& job, Patience patience);
   absl::StatusOr<Answer> Repeat(const PushHeader& header, const Patience& patience);
+  // Has the next push carry this one, which is not made.
+  void Skip(const PushHeader& header);
+  // Has the daemon answer that step, so that nobody waits for it.
+  absl::Status ReportSkip(const PushHeader& header, const Patience& patience);
 
   // As LocalLink::TakeVersion. A registration's ticket is 0.
   std::optional<KeptVersion> TakeVersion(uint32_t ticket);
@@ -105,7 +108,9 @@ class Session {
   absl::StatusOr<bool> IsRunning(const Patience& patience) const;
   absl::Status EnsureDaemon(const Patience& patience, const Notify& notify) const;
   // Registers the same run again: with `version`, or if that is null, with the daemon's own.
-  absl::Status Rejoin(const KeptVersion* version, const Patience& patience);
+  // `unfinished` is there if the version has tracks that are.
+  absl::Status Rejoin(const KeptVersion* version, const std::optional<PushedWeights>& unfinished,
+                      const Patience& patience);
 
  private:
   Session(std::shared_ptr<Channel> channel, TrackerOptions options, Manifest manifest);
@@ -116,8 +121,6 @@ class Session {
                                                 const InitialState& initial,
                                                 const Patience& patience);
   v1::PushRequest Header(const PushHeader& push) const;
-  // Offers the job's memory to the daemon, and says where each tensor is in it.
-  absl::Status Share(const PushJob& job, v1::SharedWeights& shared, const Patience& patience);
   // Sends the changes, and then, if the daemon asks for them, the whole weights.
   absl::StatusOr<v1::PushResponse> PushDelta(v1::PushRequest& request, const Patience& patience);
   absl::StatusOr<Answer> Hear(const absl::StatusOr<v1::PushResponse>& response);
@@ -135,6 +138,7 @@ class Session {
   std::optional<int64_t> encoded_step_;
   std::optional<int64_t> base_step_;  // What its changes lead from.
   Position answered_;
+  std::vector<PushHeader> skipped_;  // Since the last push that was answered.
   std::atomic<int64_t> safe_step_ = 0;
   std::atomic<bool> lost_daemon_ = false;
   std::atomic<bool> finished_ = false;

@@ -99,9 +99,9 @@ void AddShard(const ModelStats& shard, ModelStats& sum) {
         &Stats::disturbed, &Stats::checkpoint_failures, &Stats::archive_missed}) {
     sum.*most = std::max(sum.*most, shard.*most);
   }
-  for (const auto most :
-       {&Stats::last_update_seconds, &Stats::total_update_seconds, &Stats::trainer_wait_seconds,
-        &Stats::trainer_stall_seconds, &Stats::last_checkpoint_seconds}) {
+  for (const auto most : {&Stats::last_update_seconds, &Stats::total_update_seconds,
+                          &Stats::trainer_wait_seconds, &Stats::trainer_stall_seconds,
+                          &Stats::last_checkpoint_seconds, &Stats::checkpoint_wait_seconds}) {
     sum.*most = std::max(sum.*most, shard.*most);
   }
   for (const auto total :
@@ -110,6 +110,12 @@ void AddShard(const ModelStats& shard, ModelStats& sum) {
   }
   sum.state = Worse(sum.state, shard.state);
   sum.awaits_trainer |= shard.awaits_trainer;
+  sum.waits_for_checkpoint |= shard.waits_for_checkpoint;
+  sum.in_place &= shard.in_place;
+  if (shard.lent_share < sum.lent_share) {
+    sum.lent_share = shard.lent_share;
+    sum.not_lent = shard.not_lent;
+  }
   if (sum.durable_step != shard.durable_step) sum.durable_step.reset();
   std::erase_if(sum.archived_steps, [&](int64_t step) {
     return !std::ranges::binary_search(shard.archived_steps, step);

@@ -1,6 +1,5 @@
 #include "client/cpp/tracker/capturer.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -9,26 +8,15 @@
 namespace ema {
 namespace {
 
-// With two, the trainer can copy one step while the daemon still reads the one before.
-constexpr size_t kSlots = 2;
-// A second slot that takes more of a GPU than this is not worth it. With one, the trainer's thread
-// still runs a whole step ahead of its GPU.
-constexpr int64_t kMostGpuBytesTwice = int64_t{64} << 20;
-
 // PyTorch counts a write to a tensor when the write ends. So a loan is confirmed from another
 // thread only after any write that overlapped the daemon's read has had ample time to end.
 double IdleLoanSeconds(int64_t lent_bytes) { return 0.2 + static_cast<double>(lent_bytes) / 0.5e9; }
 
-int64_t GpuBytes(const SlotSize& size) {
-  int64_t total = 0;
-  for (const auto& [gpu, bytes] : size.gpu_bytes) total += bytes;
-  return total;
-}
-
 }  // namespace
 
-Capturer::Capturer(TrackedModel& model, const TrackerOptions& options, Notify notify)
-    : model_(model), options_(options), notify_(std::move(notify)) {}
+Capturer::Capturer(TrackedModel& model, const TrackerOptions& options, Notify notify,
+                   LongWait& long_wait)
+    : model_(model), options_(options), notify_(std::move(notify)), long_wait_(long_wait) {}
 
 absl::Status Capturer::LookAtModel() {
   EMA_RETURN_IF_ERROR(SettleLoan());
@@ -40,34 +28,51 @@ absl::Status Capturer::LookAtModel() {
 
 absl::Status Capturer::Capture(const PushHeader& header, TrainerRun& run) {
   JobQueue& queue = run.queue();
+  run.NoteDue();
   EMA_RETURN_IF_ERROR(run.ProbeGpus(model_.gpus()));
   if (queue.state() != ConnectionState::kUp) return absl::OkStatus();
   const Transports& transports = run.session().transports();
-  EMA_ASSIGN_OR_RETURN(const auto plan, lending_->Plan(transports.reach()));
-  const absl::StatusOr<std::shared_ptr<const Slot>> slot = TakeSlot(plan->slot_size, queue);
-  if (absl::IsResourceExhausted(slot.status()) && GpuBytes(plan->slot_size) > 0) {
+  const bool skips = options_.when_busy == WhenBusy::kSkip;
+  Reach reach = transports.reach();
+  reach.may_read_live = !skips;  // Or the wait would only move to the fence.
+  if (lending_->IsAboutToMove()) EMA_RETURN_IF_ERROR(slots_.GiveBack(queue));
+  EMA_ASSIGN_OR_RETURN(const auto plan, lending_->Plan(reach));
+  if (skips && slots_.IsBusy(plan->slot_size, queue)) {
+    run.Skip(header);
+    return absl::OkStatus();
+  }
+  const absl::StatusOr<std::shared_ptr<const Slot>> slot = slots_.Take(plan->slot_size, queue);
+  if (absl::IsResourceExhausted(slot.status()) && plan->slot_size.all_gpu_bytes() > 0) {
     lending_->StopStagingOnGpus(std::string(slot.status().message()));
     return Capture(header, run);
   }
+  const bool is_idle = !plan->side_stream_gpus.empty() && !slots_.IsBusy(plan->slot_size, queue);
   if (!slot.ok() || queue.state() != ConnectionState::kUp) return slot.status();
 
   EMA_RETURN_IF_ERROR(model_.PrepareToRead(plan->staged));
   const Loan::Reader reader = ReaderOf(*plan);
-  PushJob job{header, plan, Loan(*slot, ++last_ticket_, reader)};
+  PushJob job{{plan, Loan(*slot, ++last_ticket_, reader)}, header};
   job.as_delta = options_.transport == Transport::kDelta;
   std::shared_ptr<const void> allocations;
   if (!plan->side_stream_gpus.empty()) {
     EMA_ASSIGN_OR_RETURN(allocations, model_.KeepAllocated(plan->lent));
+    job.permit = std::make_shared<SideStream::Permit>();
+    if (is_idle) job.permit->Give();
   }
   // With no loan, nothing would keep the weights allocated for the pieces that are issued later.
   absl::Cleanup flush = [this] { copier_.Flush(); };
-  EMA_ASSIGN_OR_RETURN(job.side_copies, copier_.Start(*plan, *slot));
-  plan->Stage(**slot, pool_);
+  EMA_ASSIGN_OR_RETURN(job.side_copies, copier_.Start(*plan, *slot, job.permit.get()));
+  job.is_finite = plan->Stage(**slot, pool_);
   EMA_RETURN_IF_ERROR(lending_->Begin(*slot));
   std::move(flush).Cancel();
   if (reader != Loan::Reader::kNobody) {
     const bool in_place = reader == Loan::Reader::kDaemon && !transports.shadow_gpu().empty();
-    open_ = {job.loan, plan, header.step, in_place, std::move(allocations)};
+    open_ = {job.loan,
+             plan,
+             header.step,
+             in_place,
+             job.permit ? job.permit->decision() : std::shared_future<bool>(),
+             std::move(allocations)};
   }
   sum_->Restart(job);
   queue.Submit(std::move(job));
@@ -75,7 +80,7 @@ absl::Status Capturer::Capture(const PushHeader& header, TrainerRun& run) {
 }
 
 void Capturer::SubmitSum(const PushHeader& header, TrainerRun& run) {
-  PushJob job{header, sum_->plan(), Loan(sum_->slot(), ++last_ticket_, Loan::Reader::kNobody)};
+  PushJob job{{sum_->plan(), Loan(sum_->slot(), ++last_ticket_, Loan::Reader::kNobody)}, header};
   job.as_delta =
       !run.session().transports().shares_memory() && options_.transport != Transport::kStream;
   run.queue().Submit(std::move(job));
@@ -85,26 +90,6 @@ Loan::Reader Capturer::ReaderOf(const CapturePlan& plan) const {
   if (plan.lent.empty()) return Loan::Reader::kNobody;
   if (plan.lent_regions.empty()) return Loan::Reader::kSideStream;
   return options_.transport == Transport::kDelta ? Loan::Reader::kSender : Loan::Reader::kDaemon;
-}
-
-absl::StatusOr<std::shared_ptr<const Slot>> Capturer::TakeSlot(const SlotSize& size,
-                                                               JobQueue& queue) {
-  if (!slots_.empty() && slots_.front()->size != size)
-    queue.Submit(FreeJob{std::exchange(slots_, {})});
-  const size_t most = GpuBytes(size) > kMostGpuBytesTwice ? 1 : kSlots;
-  if (slots_.empty() || (slots_.size() < most && queue.IsPending(slots_.front().get()))) {
-    const absl::StatusOr<std::shared_ptr<Slot>> added = Slot::Create(size);
-    if (added.ok()) slots_.insert(slots_.begin(), *added);
-    if (slots_.empty()) return WithContext(added.status(), "cannot stage the weights");
-  }
-  const Slot& oldest = *slots_.front();
-  if (!oldest.page_lock.ok() && !std::exchange(warned_of_page_lock_, true)) {
-    notify_(Notice::Kind::kSlowPath,
-            absl::StrCat("each push waits for the GPU: ", oldest.page_lock.status().message()));
-  }
-  EMA_RETURN_IF_ERROR(queue.AwaitDone(&oldest, forever_));
-  std::ranges::rotate(slots_, slots_.begin() + 1);
-  return slots_.back();
 }
 
 absl::Status Capturer::Fence() {
@@ -126,6 +111,10 @@ absl::Status Capturer::EndLoan() {
 
 absl::Status Capturer::EndIdleLoan() {
   if (!open_ || !open_->loan.awaits_verdict()) return absl::OkStatus();
+  // The sender has waited already.
+  if (open_->loan.reader() == Loan::Reader::kSideStream && options_.on_loan_copied) {
+    return SettleLoan();
+  }
   if (!open_->read_since) open_->read_since.emplace();
   if (open_->read_since->Seconds() < IdleLoanSeconds(open_->plan->lent_bytes)) {
     return absl::OkStatus();
@@ -138,11 +127,21 @@ absl::Status Capturer::EndLoanForWait() {
   return SettleLoan();
 }
 
+absl::Status Capturer::AwaitRead(const OpenLoan& open) {
+  return long_wait_.Time(LongWait::For::kLoan, [&](const Patience& patience) {
+    EMA_RETURN_IF_ERROR(Await(patience, [&] {
+      return !open.permitted.valid() ||
+             open.permitted.wait_for(kWaitSlice) == std::future_status::ready;
+    }));
+    EMA_RETURN_IF_ERROR(copier_.Fence(*open.plan, *open.loan.slot()));
+    return open.loan.AwaitRead(patience);
+  });
+}
+
 absl::Status Capturer::SettleLoan() {
   if (!open_) return absl::OkStatus();
   const Loan& loan = open_->loan;
-  EMA_RETURN_IF_ERROR(copier_.Fence(*open_->plan, *loan.slot()));
-  EMA_RETURN_IF_ERROR(loan.AwaitRead(forever_));
+  EMA_RETURN_IF_ERROR(AwaitRead(*open_));
   EMA_ASSIGN_OR_RETURN(const std::vector<size_t> disturbed, lending_->Disturbed());
   if (disturbed.empty()) {
     loan.Confirm();
@@ -152,7 +151,9 @@ absl::Status Capturer::SettleLoan() {
         absl::StrCat("step ", open_->step,
                      open_->is_read_in_place
                          ? " may have mixed in later weights, which a shadow on a GPU cannot undo: "
-                         : " is left out of the average: ",
+                     : loan.is_for_good() ? " may have mixed in later weights, which the daemon "
+                                            "has too little memory to undo: "
+                                          : " is left out of the average: ",
                      TensorsText(model_.manifest(), disturbed),
                      " changed while lent to the daemon; call fence() before writing to "
                      "weights outside the optimizer's step"));
@@ -174,7 +175,7 @@ absl::Status Capturer::ReplaceManifest(const Manifest& manifest) {
 absl::Status Capturer::Close() {
   copier_.Flush();
   open_.reset();
-  slots_.clear();
+  slots_.Clear();
   return lending_->Close();
 }
 

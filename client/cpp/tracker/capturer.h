@@ -3,11 +3,12 @@
 #ifndef EMA_CLIENT_CPP_TRACKER_CAPTURER_H_
 #define EMA_CLIENT_CPP_TRACKER_CAPTURER_H_
 
+#include <future>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "client/cpp/lending/lending.h"
+#include "client/cpp/tracker/slots.h"
 #include "client/cpp/tracker/summed_weights.h"
 #include "client/cpp/tracker/trainer_run.h"
 #include "common/base/stopwatch.h"
@@ -17,10 +18,11 @@ namespace ema {
 // It has the slots, and at most one loan that awaits its verdict. For one thread.
 class Capturer {
  public:
-  // `model` and `options` outlive it.
-  Capturer(TrackedModel& model, const TrackerOptions& options, Notify notify);
+  // What it is given by reference outlives it.
+  Capturer(TrackedModel& model, const TrackerOptions& options, Notify notify, LongWait& long_wait);
 
   SummedWeights& sum() { return *sum_; }
+  absl::StatusOr<std::shared_ptr<const Mapping>> BorrowSlot() { return slots_.Borrow(); }
 
   // Settles the last loan and refreshes the model. Call it before either of the next two.
   absl::Status LookAtModel();
@@ -50,31 +52,31 @@ class Capturer {
     Loan loan;
     std::shared_ptr<const CapturePlan> plan;
     int64_t step;
-    bool is_read_in_place;  // By a shadow on a GPU.
+    bool is_read_in_place;               // By a shadow on a GPU.
+    std::shared_future<bool> permitted;  // For side streams.
     // What side streams read. An allocator that unmaps memory waits only for streams that it knows.
     std::shared_ptr<const void> allocations;
     std::optional<Stopwatch> read_since;
   };
 
-  // One that no pending job uses.
-  absl::StatusOr<std::shared_ptr<const Slot>> TakeSlot(const SlotSize& size, JobQueue& queue);
   Loan::Reader ReaderOf(const CapturePlan& plan) const;
+  // Until nothing is left to read the live weights, but for side streams whose copies are issued.
+  absl::Status AwaitRead(const OpenLoan& open);
   // Makes sure that no later write can disturb the loan, and then confirms or revokes it.
   absl::Status SettleLoan();
 
   TrackedModel& model_;
   const TrackerOptions& options_;
   const Notify notify_;
-  const Patience forever_{kForever, options_.client.check_interrupt};  // The sender has a timeout.
+  LongWait& long_wait_;
   ThreadPool pool_{options_.threads};
   GpuCopier copier_{model_};
   // Never empty. They are made anew for another manifest.
   std::optional<Lending> lending_{std::in_place, model_, pool_, copier_, notify_};
   std::optional<SummedWeights> sum_{std::in_place, model_, copier_, notify_};
-  std::vector<std::shared_ptr<const Slot>> slots_;  // The one that was used last is last.
+  Slots slots_{long_wait_, notify_};
   std::optional<OpenLoan> open_;
   uint32_t last_ticket_ = 0;
-  bool warned_of_page_lock_ = false;
 };
 
 }  // namespace ema

@@ -81,6 +81,11 @@ absl::Status LiveTracker::GoBackFor(const PushOptions& push) {
 absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<TensorDelta>* deltas) {
   EMA_RETURN_IF_ERROR(SettleDoubt());
   EMA_RETURN_IF_ERROR(unregistered_);
+  if (deltas != nullptr && options_.when_busy == WhenBusy::kSkip) {
+    return InvalidError(
+        "a delta builds on the push before it, so none can be skipped; call push(), "
+        "or leave out when_busy=\"skip\"");
+  }
   EMA_RETURN_IF_ERROR(GoBackFor(push));
   EMA_ASSIGN_OR_RETURN(PushHeader header, run_->HeaderFor(push));
   if (header.step == header.previous_step) {
@@ -96,8 +101,11 @@ absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<Tensor
     return track.schedule.IsDue(header.previous_step, header.step);
   });
   if (deltas != nullptr) {
-    EMA_RETURN_IF_ERROR(Drain());  // The sum has one slot.
     EMA_RETURN_IF_ERROR(capturer_.EndLoan());
+    // The sum has one slot.
+    EMA_RETURN_IF_ERROR(long_wait_.Time(LongWait::For::kSlot, [&](const Patience& patience) {
+      return run_->queue().AwaitDone(nullptr, patience);
+    }));
   } else {
     capturer_.sum().Restart();
   }
@@ -149,7 +157,24 @@ absl::StatusOr<TrackerState> LiveTracker::SaveState() {
     EMA_ASSIGN_OR_RETURN(Snapshot snapshot, GetSnapshot(track.name));
     state.tracks.push_back({std::move(snapshot), ScheduleText(track.schedule)});
   }
+  WarnIfLastWasSkipped();
   return state;
+}
+
+void LiveTracker::WarnIfLastWasSkipped() const {
+  if (!run_ || !run_->last_if_skipped()) return;
+  notify_(Notice::Kind::kWarning,
+          absl::StrCat("the last push, of step ", run_->last_if_skipped()->step,
+                       ", was skipped because the daemon was busy, so the average lacks those "
+                       "weights. An open Tracker takes them in with wait() and a push of the same "
+                       "step"));
+}
+
+absl::StatusOr<std::shared_ptr<const Mapping>> LiveTracker::BorrowSlot() {
+  EMA_RETURN_IF_ERROR(capturer_.EndLoan());
+  EMA_RETURN_IF_ERROR(Drain());
+  capturer_.sum().LetGoOfLastPush();
+  return capturer_.BorrowSlot();
 }
 
 absl::Status LiveTracker::WaitAtEnd() {
@@ -163,6 +188,7 @@ absl::Status LiveTracker::WaitAtEnd() {
 
 absl::Status LiveTracker::EndRun(bool failed) {
   if (!run_) return absl::OkStatus();
+  if (!failed) WarnIfLastWasSkipped();
   capturer_.RevokeLoan();          // One is left only if the wait before this has failed.
   meter_.Collect().IgnoreError();  // A GPU that has failed does not keep the run from ending.
   return run_->End(failed, meter_.times());

@@ -38,6 +38,7 @@ class LiveTracker {
   absl::StatusOr<Snapshot> GetSnapshot(const std::string& track);
   absl::StatusOr<TrackerState> SaveState();
   absl::Status CheckFrozen();
+  absl::StatusOr<std::shared_ptr<const Mapping>> BorrowSlot();
   absl::Status LoadState(const TrackerState& state);
   absl::StatusOr<std::vector<std::string>> Refresh();
 
@@ -65,6 +66,7 @@ class LiveTracker {
   absl::Status GoBackFor(const PushOptions& push);
   // Of a run that was taken over.
   absl::Status ExpectStoredConstants();
+  void WarnIfLastWasSkipped() const;
   // Ends the loan, and waits for every job.
   absl::Status Drain();
 
@@ -74,7 +76,8 @@ class LiveTracker {
   TrackedModel model_;
   WaitMeter meter_{model_};
   Constants constants_{model_, notify_};
-  Capturer capturer_{model_, options_, notify_};
+  LongWait long_wait_{model_, options_, notify_};
+  Capturer capturer_{model_, options_, notify_, long_wait_};
   std::unique_ptr<TrainerRun> run_;  // Null while `unregistered_` holds an error.
   absl::Status unregistered_;        // Why a LoadState has to come first, if one has.
   std::optional<Load> doubt_;        // One that was cut short.

@@ -57,6 +57,23 @@ void SummedWeights::Restart(const PushJob& push) {
   last_slot_ = push.loan.slot();
 }
 
+void SummedWeights::HashLastPush(const Additions* only) {
+  const std::shared_ptr<const CapturePlan> plan = std::exchange(last_plan_, {}).lock();
+  const std::shared_ptr<const Slot> slot = last_slot_.lock();
+  std::vector<size_t> tensors;
+  for (size_t i = 0; i < model_.manifest().size(); ++i) {
+    if (IsPushed(model_.manifest()[i].rule)) tensors.push_back(i);
+  }
+  if (!plan || !slot || plan->places.size() != tensors.size()) return;
+  const std::vector<StreamedTensor> data = plan->Data(*slot);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const bool was_copied = data[i].view.data != nullptr && plan->places[i].lent == nullptr;
+    if (was_copied && (only == nullptr || only->contains(tensors[i]))) {
+      hashes_[tensors[i]] = HashOf(data[i]);
+    }
+  }
+}
+
 absl::StatusOr<SummedWeights::Additions> SummedWeights::Resolve(
     const std::vector<TensorDelta>& deltas) {
   const Manifest& manifest = model_.manifest();
@@ -82,8 +99,14 @@ absl::StatusOr<SummedWeights::Additions> SummedWeights::Resolve(
 
 absl::Status SummedWeights::Add(const std::vector<TensorDelta>& deltas) {
   EMA_ASSIGN_OR_RETURN(const Additions additions, Resolve(deltas));
-  for (; !undo_.empty(); undo_.pop_back())
-    std::ranges::copy(undo_.back().second, undo_.back().first);
+  if (slot_.use_count() > 1) {  // A daemon may have a step to finish from it.
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Slot> own, Slot::Create(slot_->size));
+    std::copy_n(slot_->mapping.data(), slot_->mapping.size(), own->mapping.data());
+    slot_ = own;
+  }
+  for (; !undo_.empty(); undo_.pop_back()) {
+    std::ranges::copy(undo_.back().second, slot_->mapping.data() + undo_.back().first);
+  }
   keeps_undo_ =
       !std::ranges::all_of(additions, [](const auto& one) { return AllFinite(one.second); });
   EMA_RETURN_IF_ERROR(Arrange());
@@ -95,8 +118,9 @@ absl::Status SummedWeights::Add(const std::vector<TensorDelta>& deltas) {
 
 absl::Status SummedWeights::Arrange() {
   if (plan_ && generation_ == model_.generation()) return absl::OkStatus();
-  auto plan = std::make_shared<const CapturePlan>(
+  auto plan = std::make_shared<CapturePlan>(
       model_, [](size_t /*tensor*/) { return Route{Route::Kind::kSummed}; });
+  plan->not_lent = "100% are sums of deltas";
   if (!plan_ || plan->staged != plan_->staged) {
     absl::StatusOr<std::shared_ptr<Slot>> slot = Slot::Create(plan->slot_size);
     EMA_RETURN_IF_ERROR(WithContext(slot.status(), "cannot keep the weights"));
@@ -116,15 +140,7 @@ absl::Status SummedWeights::Arrange() {
 // Where the model is still as it was last pushed, the trainer has not added the delta to it.
 absl::Status SummedWeights::Begin(const Additions& additions) {
   const std::vector<size_t>& tensors = plan_->staged;
-  const std::shared_ptr<const CapturePlan> last_plan = last_plan_.lock();
-  const std::shared_ptr<const Slot> last_slot = last_slot_.lock();
-  if (last_plan && last_slot && last_plan->places.size() == tensors.size()) {
-    const std::vector<StreamedTensor> data = last_plan->Data(*last_slot);
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      const bool was_copied = data[i].view.data != nullptr && last_plan->places[i].lent == nullptr;
-      if (was_copied && additions.contains(tensors[i])) hashes_[tensors[i]] = HashOf(data[i]);
-    }
-  }
+  HashLastPush(&additions);
   for (const size_t tensor : tensors) EMA_RETURN_IF_ERROR(TakeFromModel(tensor));
   for (const auto& [tensor, addition] : additions) {
     const TensorSpec& spec = model_.manifest()[tensor];
@@ -135,7 +151,6 @@ absl::Status SummedWeights::Begin(const Additions& additions) {
     }
   }
   hashes_.clear();
-  last_plan_.reset();
   EMA_ASSIGN_OR_RETURN(stamps_, model_.Stamps(tensors));
   return absl::OkStatus();
 }
@@ -174,7 +189,8 @@ void SummedWeights::Apply(size_t tensor, const Addition& addition) {
   const TensorSpec& spec = model_.manifest()[tensor];
   const auto keep = [&](int64_t first, int64_t count) {
     std::byte* data = DataOf(tensor) + first * spec.element_size();
-    undo_.emplace_back(data, std::vector(data, data + count * spec.element_size()));
+    undo_.emplace_back(data - slot_->mapping.data(),
+                       std::vector(data, data + count * spec.element_size()));
   };
   if (keeps_undo_) ForEachRange(spec, addition, keep);
   ema::Add(spec, addition, DataOf(tensor));

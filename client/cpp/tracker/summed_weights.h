@@ -31,6 +31,8 @@ class SummedWeights {
   void Restart();
   void Restart(const InitialState& weights);
   void Restart(const PushJob& push);
+  // Takes what it needs of that push's slot, which may then be written over.
+  void LetGoOfLastPush() { HashLastPush(nullptr); }
 
   // Call it after the model's Refresh, while no push is pending. If a delta is refused, nothing has
   // changed.
@@ -44,6 +46,8 @@ class SummedWeights {
   using Additions = std::map<size_t, Addition>;  // By tensor.
 
   absl::StatusOr<Additions> Resolve(const std::vector<TensorDelta>& deltas);
+  // Of the tensors that `only` has, or with null, of all.
+  void HashLastPush(const Additions* only);
   absl::Status Arrange();
   absl::Status Begin(const Additions& additions);
   absl::Status Continue(const Additions& additions);
@@ -73,7 +77,7 @@ class SummedWeights {
 
   // A step with NaN in it is pushed, so that it is counted, and then taken out of the sum again.
   bool keeps_undo_ = false;
-  std::vector<std::pair<std::byte*, std::vector<std::byte>>> undo_;
+  std::vector<std::pair<int64_t, std::vector<std::byte>>> undo_;  // By offset in the slot.
 };
 
 }  // namespace ema

@@ -75,6 +75,10 @@ class GuardedTracker final : public Tracker {
     return live_ ? Guarded([&] { return live_->CheckFrozen(); }) : absl::OkStatus();
   }
 
+  absl::StatusOr<std::shared_ptr<const Mapping>> BorrowSlot() override {
+    return Guarded([&] { return live_->BorrowSlot(); });
+  }
+
   void SetAverageInUse(bool in_use) override { averages_in_use_ += in_use ? 1 : -1; }
 
   absl::Status Close(bool failed) override {
@@ -139,6 +143,11 @@ class GuardedTracker final : public Tracker {
 absl::StatusOr<std::unique_ptr<LiveTracker>> Start(std::shared_ptr<WeightSource> source,
                                                    const TrackerOptions& options) {
   if (!options.client.more_addresses.empty()) return InvalidError("a tracker takes one address");
+  if (options.when_busy == WhenBusy::kSkip && options.shard.count > 1) {
+    return InvalidError(
+        "a sharded model cannot take when_busy=\"skip\", since its shards would "
+        "skip different steps; raise the schedule's `every` instead");
+  }
   EMA_RETURN_IF_ERROR(ValidateTracks(options.tracks));
   EMA_RETURN_IF_ERROR(ValidateShadowDtype(options.shadow_dtype));
   EMA_ASSIGN_OR_RETURN(Client client, Client::Create(options.client));

@@ -37,7 +37,9 @@ absl::StatusOr<PushHeader> TrainerRun::HeaderFor(const PushOptions& push) const 
     return StepError("step ", header.step, " is ", header.step - pushed_.step, " ahead of step ",
                      pushed_.step, "; the limit is ", max_gap, " (emad --max-step-gap)");
   }
+  if (last_if_skipped_ && last_if_skipped_->step == header.step) return *last_if_skipped_;
   header.previous_step = pushed_.step;
+  header.busy = busy_;
   const int64_t samples = push.samples.value_or(0);
   if (push.samples && (samples < 1 || samples > kLargest - pushed_.samples)) {
     return InvalidError("samples must be above 0 and keep the total in 63 bits, not ", samples);

@@ -4,8 +4,10 @@
 #define EMA_CLIENT_CPP_TRACKER_TRAINER_RUN_H_
 
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
+#include <utility>
 
 #include "client/cpp/session/sender.h"
 #include "ema/tracker.h"
@@ -28,10 +30,19 @@ class TrainerRun {
     pushed_ = position;
     needs_step_ = false;
   }
+  // The last push that was due.
+  const std::optional<PushHeader>& last_if_skipped() const { return last_if_skipped_; }
+  // Each push that is due calls this first, and then perhaps Skip.
+  void NoteDue() { last_if_skipped_.reset(); }
+  void Skip(PushHeader header) {
+    header.busy = ++busy_;
+    last_if_skipped_ = header;
+    queue_.Submit(SkipJob{std::move(header)});
+  }
   // Whether the next push must name its step, as the first after a resume must.
   bool needs_step() const { return needs_step_; }
   void set_needs_step(bool needs) { needs_step_ = needs; }
-  // Checks a push against the last one.
+  // Checks a push against the last one. One that was skipped can be made again.
   absl::StatusOr<PushHeader> HeaderFor(const PushOptions& push) const;
 
   // Passes on what the sender has to say. A failure is an error or a warning, by `on_error`.
@@ -72,9 +83,11 @@ class TrainerRun {
   const std::unique_ptr<Session> session_;
   Position pushed_ = session_->answered();
   bool needs_step_ = session_->welcome().resumed;
+  std::optional<PushHeader> last_if_skipped_;
+  int64_t busy_ = 0;
   absl::Status told_failure_;
   JobQueue queue_;
-  std::jthread sender_ = StartSender(*session_, queue_, options_.client.timeout);
+  std::jthread sender_ = StartSender(*session_, queue_, options_);
 };
 
 }  // namespace ema

@@ -25,6 +25,21 @@ void PrefetchLines(const void* start, uintptr_t lines) {
   asm volatile("");  // Or GCC finds that a call has no effect, and drops it.
 }
 
+// A dict's members are found only through the dict, which must have been fetched by now.
+void PrefetchMembers(const nb::object& container) {
+  if (!PyDict_Check(container.ptr())) return;
+  PrefetchLines(reinterpret_cast<PyDictObject*>(container.ptr())->ma_keys, 2);
+}
+
+// Visits each index below `count`. `fetch` gets it well before that, and `fetch_more` in between.
+void Walk(size_t count, auto fetch, auto fetch_more, auto visit) {
+  for (size_t i = 0; i < count + 2 * kAhead; ++i) {
+    if (i < count) fetch(i);
+    if (i >= kAhead && i - kAhead < count) fetch_more(i - kAhead);
+    if (i >= 2 * kAhead) visit(i - 2 * kAhead);
+  }
+}
+
 const void* NativeObjectOf(const nb::object& wrapper) {
   if (!wrapper.is_valid()) return nullptr;
   const nb::object address = OrNull(PyObject_GetAttrString(wrapper.ptr(), "_cdata"));
@@ -34,7 +49,10 @@ const void* NativeObjectOf(const nb::object& wrapper) {
 
 }  // namespace
 
-Census::Hints Census::Hints::Of(nb::handle tensor) {
+Census::Hints Census::Hints::Of(nb::handle tensor, const TensorReader& reader) {
+  if (const TensorFields* fields = reader.FieldsOf(tensor)) {
+    return {tensor.ptr(), fields, fields->storage, fields->writes};
+  }
   return {tensor.ptr(), NativeObjectOf(nb::borrow(tensor)),
           NativeObjectOf(OrNull(PyObject_CallMethod(tensor.ptr(), "untyped_storage", nullptr)))};
 }
@@ -49,7 +67,6 @@ Census::Census(nb::handle scan)
     : tensor_type_(nb::module_::import_("torch").attr("Tensor")),
       reader_(tensor_type_),
       requires_grad_(Interned("requires_grad")),
-      version_(Interned("_version")),
       containers_(nb::cast<std::vector<nb::object>>(scan.attr("containers"))),
       lists_(nb::cast<Pairs>(scan.attr("lists"))),
       tensors_(nb::cast<std::vector<nb::object>>(scan.attr("tensors"))),
@@ -62,7 +79,7 @@ Census::Census(nb::handle scan)
   });
   std::unordered_map<const void*, Hints> by_object;
   for (const nb::object& tensor : tensors_) {
-    by_object[tensor.ptr()] = tensor_hints_.emplace_back(Hints::Of(tensor));
+    by_object[tensor.ptr()] = tensor_hints_.emplace_back(Hints::Of(tensor, reader_));
   }
   for (const auto& [container, key] : places_) {
     place_hints_.push_back(by_object[OrNull(PyObject_GetItem(container.ptr(), key.ptr())).ptr()]);
@@ -78,7 +95,7 @@ bool Census::IsCurrent() {
 bool Census::NextEmptiesAreEmpty() {
   Py_ssize_t members = 0;
   for (size_t i = 0; i < std::min(kEmptiesAtOnce, empties_.size()); ++i) {
-    members += PyDict_Size(empties_[next_empty_].ptr());
+    members += PyDict_GET_SIZE(empties_[next_empty_].ptr());
     if (++next_empty_ == empties_.size()) next_empty_ = 0;
   }
   return members == 0;
@@ -90,19 +107,19 @@ bool Census::Take(std::vector<int64_t>& record, std::vector<nb::object>* members
     record.push_back(Number(value));
     if (members != nullptr) members->insert(members->end(), {nb::borrow(key), nb::borrow(value)});
   };
-  for (size_t i = 0; i < containers_.size(); ++i) {
-    if (i + 4 * kAhead < containers_.size()) PrefetchLines(containers_[i + 4 * kAhead].ptr(), 2);
+  const auto fetch = [&](size_t i) { PrefetchLines(containers_[i].ptr(), 2); };
+  const auto fetch_members = [&](size_t i) { PrefetchMembers(containers_[i]); };
+  Walk(containers_.size(), fetch, fetch_members, [&](size_t i) {
     const nb::object& container = containers_[i];
     const nb::object dict =
         PyDict_Check(container.ptr())
             ? container
             : nb::handle(reinterpret_cast<PyObject*>(&PyDict_Type))(container.attr("items")());
-    record.push_back(PyDict_Size(dict.ptr()));
-    if (record.back() == 0) continue;
+    record.push_back(PyDict_GET_SIZE(dict.ptr()));
     PyObject* key = nullptr;
     PyObject* value = nullptr;
     for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, &key, &value) != 0;) note(key, value);
-  }
+  });
   for (const auto& [owner, name] : lists_) record.push_back(nb::len(nb::getattr(owner, name)));
   for (const nb::object& tensor : frozen_) {
     record.push_back(Number(nb::getattr(tensor, requires_grad_).ptr()));
@@ -116,15 +133,15 @@ bool Census::Take(std::vector<int64_t>& record, std::vector<nb::object>* members
 
 std::vector<Stamp> Census::Stamps(const std::vector<size_t>& indices) const {
   std::vector<Stamp> stamps(indices.size());
-  for (size_t i = 0; i < indices.size(); ++i) {
-    if (i + kAhead < indices.size()) {
-      const auto& [container, key] = places_[indices[i + kAhead]];
-      PrefetchLines(container.ptr(), 2);
-      PrefetchLines(key.ptr(), 1);
-      place_hints_[indices[i + kAhead]].Prefetch();
-    }
-    stamps[i] = StampOf(indices[i]);
-  }
+  const auto fetch = [&](size_t i) {
+    const auto& [container, key] = places_[indices[i]];
+    PrefetchLines(container.ptr(), 2);
+    PrefetchLines(key.ptr(), 1);
+    place_hints_[indices[i]].Prefetch();
+    PrefetchLines(place_hints_[indices[i]].writes, 1);
+  };
+  const auto fetch_members = [&](size_t i) { PrefetchMembers(places_[indices[i]].first); };
+  Walk(indices.size(), fetch, fetch_members, [&](size_t i) { stamps[i] = StampOf(indices[i]); });
   return stamps;
 }
 
@@ -135,12 +152,7 @@ Stamp Census::StampOf(size_t index) const {
       !PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
     return {};
   }
-  Stamp stamp;
-  stamp.address = reader_.AddressOf(tensor);
-  // A tensor that was made in inference mode does not count its writes.
-  const nb::object version = OrNull(PyObject_GetAttr(tensor.ptr(), version_.ptr()));
-  if (version.is_valid()) stamp.version = nb::cast<int64_t>(version);
-  return stamp;
+  return {reader_.AddressOf(tensor), reader_.VersionOf(tensor)};
 }
 
 }  // namespace ema::python

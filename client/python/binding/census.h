@@ -36,8 +36,9 @@ class Census {
     const void* object = nullptr;
     const void* impl = nullptr;
     const void* storage = nullptr;
+    const void* writes = nullptr;
 
-    static Hints Of(nb::handle tensor);
+    static Hints Of(nb::handle tensor, const TensorReader& reader);
     void Prefetch() const;
   };
 
@@ -50,7 +51,6 @@ class Census {
   nb::object tensor_type_;
   TensorReader reader_;
   nb::object requires_grad_;
-  nb::object version_;
   std::vector<nb::object> containers_;
   std::vector<nb::object> empties_;  // The containers that are empty dicts.
   size_t next_empty_ = 0;

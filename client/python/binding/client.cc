@@ -3,6 +3,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 
+#include "client/python/binding/objects.h"
 #include "client/python/binding/tuples.h"
 #include "common/base/status.h"
 #include "common/base/text.h"
@@ -42,6 +43,41 @@ std::vector<std::optional<size_t>> Match(const Snapshot& snapshot,
     if ((*matches)[i] != nullptr) positions[i] = (*matches)[i] - snapshot.tensors.data();
   }
   return positions;
+}
+
+// For each of a model's tensors by name, where its value is. Python's garbage collector stops
+// following these tuples at once, so that thousands of them set off no full pass.
+nb::list Locate(const Snapshot& snapshot, const nb::dict& tensors, const nb::callable& spec_of) {
+  const nb::object dtype_name = Interned("dtype");
+  const nb::object shape_name = Interned("shape");
+  std::map<const PyObject*, TensorSpec> by_dtype;  // Each dtype is one object, and lives for good.
+  Manifest targets;
+  targets.reserve(tensors.size());
+  for (const auto [name, tensor] : tensors) {
+    const auto [kind, is_new] = by_dtype.try_emplace(nb::getattr(tensor, dtype_name).ptr());
+    if (is_new) kind->second = ToSpec(nb::cast<SpecTuple>(spec_of(name, tensor)));
+    TensorSpec& target = targets.emplace_back(kind->second);
+    target.name = nb::cast<std::string>(name);
+    target.shape = nb::cast<Numbers>(nb::getattr(tensor, shape_name));
+  }
+  const auto matches = snapshot.Match(targets);
+  Check(matches.status());
+  std::map<const Mapping*, nb::object> memories;
+  nb::list places;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if ((*matches)[i] == nullptr) {
+      places.append(nb::none());
+      continue;
+    }
+    const auto& [spec, data, memory] = *(*matches)[i];
+    if (memory == nullptr) Check(InvalidError("the snapshot's data has not been fetched"));
+    nb::object& shared = memories[memory.get()];
+    if (!shared.is_valid()) shared = nb::cast(Memory{memory});
+    const nb::object cast =
+        spec.dtype == targets[i].dtype ? nb::none() : nb::cast(spec.dtype_name());
+    places.append(nb::make_tuple(shared, data - memory->data(), cast, spec.rule == Rule::kOnce));
+  }
+  return places;
 }
 
 void SaveWhole(const Snapshot& snapshot, const nb::bytes& path, const nb::callable& address_of) {
@@ -90,6 +126,7 @@ void BindSnapshot(nb::module_& module) {
       .def("save_whole", SaveWhole)
       .def("tensors", TensorsOf)
       .def("match", Match)
+      .def("locate", Locate)
       .def("save", [](const Snapshot& self, const nb::bytes& path) {
         const std::string file(path.c_str(), path.size());
         WithoutGil([&] { return self.Save(file); });

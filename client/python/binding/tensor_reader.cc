@@ -43,7 +43,8 @@ TensorReader::TensorReader(nb::handle tensor_type)
     : data_ptr_(Interned("data_ptr")),
       dtype_(Interned("dtype")),
       shape_(Interned("shape")),
-      stride_(Interned("stride")) {
+      stride_(Interned("stride")),
+      version_(Interned("_version")) {
   if (const Exchange* exchange = ExchangeOf(tensor_type)) {
     view_ = exchange->dltensor_from_py_object_no_sync;
   }
@@ -57,6 +58,16 @@ bool TensorReader::View(nb::handle tensor, nb::dlpack::dltensor& view) const {
 }
 
 bool TensorReader::Describe(nb::handle tensor, std::vector<int64_t>& record) const {
+  if (const TensorFields* fields = FieldsOf(tensor)) {
+    record.push_back(Number(fields->storage->data));
+    record.push_back(fields->offset);
+    record.push_back(static_cast<int64_t>(fields->dimensions << 16 | fields->dtype));
+    for (size_t i = 0; i < fields->dimensions; ++i) {
+      record.push_back(fields->shape[i]);
+      record.push_back(fields->strides[i]);
+    }
+    return true;
+  }
   if (nb::dlpack::dltensor view; View(tensor, view)) {
     record.insert(record.end(), {Number(view.data) + static_cast<int64_t>(view.byte_offset),
                                  std::bit_cast<int32_t>(view.dtype), view.ndim});
@@ -72,10 +83,22 @@ bool TensorReader::Describe(nb::handle tensor, std::vector<int64_t>& record) con
 }
 
 uint64_t TensorReader::AddressOf(nb::handle tensor) const {
+  const TensorFields* fields = FieldsOf(tensor);
+  if (fields != nullptr && fields->offset == 0 && fields->elements > 0) {
+    return Number(fields->storage->data);
+  }
   if (nb::dlpack::dltensor view; View(tensor, view)) return Number(view.data) + view.byte_offset;
   const nb::object address = OrNull(PyObject_CallMethodNoArgs(tensor.ptr(), data_ptr_.ptr()));
   uint64_t number = 0;
   return address.is_valid() && nb::try_cast(address, number) ? number : 0;
+}
+
+int64_t TensorReader::VersionOf(nb::handle tensor) const {
+  if (const TensorFields* fields = FieldsOf(tensor)) {
+    return fields->writes == nullptr ? 0 : fields->writes->count.load();
+  }
+  const nb::object version = OrNull(PyObject_GetAttr(tensor.ptr(), version_.ptr()));
+  return version.is_valid() ? nb::cast<int64_t>(version) : 0;
 }
 
 }  // namespace ema::python

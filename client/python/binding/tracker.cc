@@ -6,9 +6,11 @@
 #include <nanobind/stl/pair.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <iostream>
 
+#include "client/python/binding/calls.h"
 #include "client/python/binding/census.h"
 #include "client/python/binding/tuples.h"
 #include "common/base/status.h"
@@ -107,8 +109,6 @@ class PythonSource final : public WeightSource {
   bool distrusted_ = false;
 };
 
-using Notices = std::vector<std::pair<Notice::Kind, std::string>>;
-
 struct BoundTracker {
   std::shared_ptr<Tracker> tracker;
   std::shared_ptr<PythonSource> source;
@@ -119,10 +119,11 @@ std::atomic<bool> exiting = false;
 
 void PrintAtExit(absl::string_view text) { std::cerr << "ema-sidecar: " << text << '\n'; }
 
-// What the tracker has to say waits here, until Python can raise or log it in the right place.
-struct Inbox {
-  std::shared_ptr<Notices> notices = std::make_shared<Notices>();
-};
+void LogNow(const Notice& notice) {
+  InPython([&] {
+    nb::module_::import_("ema_sidecar._errors").attr("logger").attr("warning")("%s", notice.text);
+  }).IgnoreError();
+}
 
 using TensorTuple = std::tuple<SpecTuple, Rule, uintptr_t>;
 using ProgressTuple = std::tuple<int64_t, int64_t, int64_t>;
@@ -143,6 +144,10 @@ void LoadState(BoundTracker& self, int64_t step, int64_t samples,
     state.tracks.push_back({std::move(snapshot), schedule});
   }
   WithoutGil([&] { return self.tracker->LoadState(state); });
+}
+
+void PushNext(BoundTracker& self) {
+  WithoutGil([&] { return self.tracker->Push({}); });
 }
 
 using DeltaTuple = std::tuple<SpecTuple, uintptr_t, std::optional<Numbers>>;
@@ -220,9 +225,19 @@ void BindOptions(nb::module_& module) {
       .value("slow_path", Notice::Kind::kSlowPath)
       .value("recovered", Notice::Kind::kRecovered)
       .value("not_durable", Notice::Kind::kNotDurable);
-  nb::class_<Inbox>(module, "Inbox").def(nb::init<>()).def("take", [](Inbox& self) {
-    return std::exchange(*self.notices, {});
-  });
+  nb::enum_<WhenBusy>(module, "WhenBusy")
+      .value("wait", WhenBusy::kWait)
+      .value("skip", WhenBusy::kSkip);
+  nb::class_<Inbox>(module, "Inbox")
+      .def(nb::init<>())
+      .def("take", [](Inbox& self) { return std::exchange(*self.notices, {}); })
+      .def("ring", [](Inbox& self) { self.bell->release(); })
+      .def(
+          "await_bell",
+          [](Inbox& self, double seconds) {
+            return self.bell->try_acquire_for(std::chrono::duration<double>(seconds));
+          },
+          nb::call_guard<nb::gil_scoped_release>());
 
   using Names = std::vector<std::string>;
   nb::class_<RuleOptions>(module, "RuleOptions").def(nb::init<Rule, Rule, Names, Names>());
@@ -235,11 +250,14 @@ void BindOptions(nb::module_& module) {
                  TrackerOptions{.client = InterruptibleOptions(address, timeout),
                                 .shadow_dtype = DtypeFromName(shadow_dtype),
                                 .on_error = raise_errors ? OnError::kRaise : OnError::kContinue,
-                                .on_notice = [notices = inbox.notices](const Notice& notice) {
-                                  notices->emplace_back(notice.kind, notice.text);
-                                  if (exiting && notice.kind != Notice::Kind::kInfo)
-                                    PrintAtExit(notice.text);
-                                }};
+                                .on_notice =
+                                    [notices = inbox.notices](const Notice& notice) {
+                                      notices->emplace_back(notice.kind, notice.text);
+                                      if (exiting && notice.kind != Notice::Kind::kInfo)
+                                        PrintAtExit(notice.text);
+                                    },
+                                .on_loan_copied = [bell = inbox.bell] { bell->release(); },
+                                .on_long_wait = LogNow};
            })
       .def("set_credentials",
            [](TrackerOptions& self, const Credentials& credentials) {
@@ -253,6 +271,7 @@ void BindOptions(nb::module_& module) {
       .def_rw("shadow_device", &TrackerOptions::shadow_device)
       .def_rw("rules", &TrackerOptions::rules)
       .def_rw("if_exists", &TrackerOptions::if_exists)
+      .def_rw("when_busy", &TrackerOptions::when_busy)
       .def_rw("threads", &TrackerOptions::threads)
       .def_rw("daemon_program", &TrackerOptions::daemon_program)
       .def_rw("await_state", &TrackerOptions::await_state)
@@ -263,6 +282,8 @@ void BindOptions(nb::module_& module) {
 
 void BindTracker(nb::module_& module) {
   BindOptions(module);
+  module.def("caller", Caller);
+  module.def("reads_tensor_fields", [] { return FieldFinder::Create().has_value(); });
   nb::class_<BoundTracker>(module, "Tracker")
       .def("__init__",
            [](BoundTracker* self, nb::object weights, const TrackerOptions& options) {
@@ -272,6 +293,7 @@ void BindTracker(nb::module_& module) {
            })
       .def_prop_ro("samples", [](const BoundTracker& self) { return self.tracker->samples(); })
       .def_prop_ro("step", [](const BoundTracker& self) { return self.tracker->step(); })
+      .def("push_next", PushNext)
       .def(
           "push",
           [](BoundTracker& self, std::optional<int64_t> step, std::optional<double> decay,
@@ -289,6 +311,11 @@ void BindTracker(nb::module_& module) {
       .def("snapshot",
            [](BoundTracker& self, const std::string& track) {
              return WithoutGil([&] { return self.tracker->GetSnapshot(track); });
+           })
+      .def("borrow_slot",
+           [](BoundTracker& self) {
+             auto mapping = WithoutGil([&] { return self.tracker->BorrowSlot(); });
+             return mapping ? nb::cast(Memory{std::move(mapping)}) : nb::none();
            })
       .def("rules", RulesOf)
       .def("save_state", SaveState)

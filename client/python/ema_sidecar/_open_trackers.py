@@ -26,8 +26,8 @@ class Tracker(Protocol):
 # By address and model name. A tracker stays open until it is closed, referenced or not, so that
 # the end of a run never depends on the garbage collector.
 by_name: dict[tuple[str, str], Tracker] = {}
-# The trackers that are in a call. An interrupt may leave one here until its next call.
-in_call: set[Tracker] = set()
+# The locks of the trackers that are in a call.
+in_call: set[object] = set()
 _abandoned: list[Tracker] = []
 
 

@@ -86,7 +86,7 @@ class Snapshot:
             Mismatch: Any other name, a shape or a kind of dtype differs.
             InvalidArgument: A value is too large for the module's dtype.
         """
-        _loading.write(module, _loading.prepare_load(self._open(), module))
+        _loading.load(self._open(), module)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, whole or not at all.

@@ -70,7 +70,7 @@ class ModelStats:
     revoked: int
     """Pushes whose loan was disturbed, or that timed out."""
     disturbed: int
-    """Those of them that a GPU had applied already."""
+    """Those of them that had been applied in place already."""
     last_update_seconds: float
     """The daemon's time to read, check and blend the last push."""
     total_update_seconds: float
@@ -124,6 +124,19 @@ class ModelStats:
     trainer_stall_seconds: float = 0.0
     """For how long ``push`` and the fence kept training from going on. With weights on a GPU this
     is the time that its stream stood still, and otherwise it is ``trainer_wait_seconds``."""
+    busy: int = 0
+    """Pushes that the trainer left out under ``when_busy="skip"``. They count as ``skipped`` too,
+    once a later step has been applied."""
+    lent_share: float = 0.0
+    """The share of the last push's bytes that was lent, from 0 to 1. Of shards, the lowest."""
+    not_lent: str = ""
+    """Why the rest was copied, as in ``"0.1% are in tensors under 16 KiB"``."""
+    in_place: bool = False
+    """Whether the last update was made with no spare buffer."""
+    checkpoint_wait_seconds: float = 0.0
+    """For how long updates have waited for a checkpoint, because memory was short."""
+    waits_for_checkpoint: bool = False
+    """Whether one is waiting now."""
 
 
 def parse_stats(text: str) -> list[ModelStats]:

@@ -9,7 +9,7 @@ import torch
 
 from ema_sidecar._credentials import Credentials
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._errors import Error, Mismatch, logger
+from ema_sidecar._errors import Error, InvalidArgument, Mismatch, logger
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import Snapshot, moving_values
 from ema_sidecar._torch import _entries, _optimizers
@@ -62,6 +62,9 @@ class Tracker:
         timeout: Seconds without progress, after which the daemon counts as hung. It is also how
             long the tracker waits for a daemon, at first and after one has died.
         credentials: A token and TLS files. By default they come from the environment.
+        when_busy: With ``"skip"``, a push that would have to wait for the daemon becomes a gap at
+            once, and the next one carries its ``decay`` and ``samples``. Weights on the CPU are
+            then copied and not lent. A sharded model and `push_delta` refuse it.
     """
 
     def __init__(
@@ -83,6 +86,7 @@ class Tracker:
         on_error: Literal["raise", "continue"] = "raise",
         timeout: float | None = 30,
         credentials: Credentials | None = None,
+        when_busy: Literal["wait", "skip"] = "wait",
     ) -> None:
         ranks = Ranks.of_job()
         try:
@@ -100,7 +104,13 @@ class Tracker:
                 on_error=on_error,
                 timeout=timeout,
                 credentials=credentials,
+                when_busy=when_busy,
             )
+            if settings.when_busy == "skip" and _is_sharded(source):
+                raise InvalidArgument(
+                    'a sharded model cannot take when_busy="skip", since its shards would skip '
+                    "different steps; raise the schedule's `every` instead"
+                )
             self._core = TrackerCore(Weights(source), name, schedule, settings, ranks)
         except BaseException:
             ranks.give_up()
@@ -133,9 +143,10 @@ class Tracker:
         """Hands the weights over, and returns without waiting for the daemon.
 
         Args:
-            step: From 1, and by default the last one plus 1. The last one again is ignored. After a
-                gap, the decay is the product of the decays of all the steps covered. A first push
-                that skips more than 1,000 steps warns that history is missing.
+            step: From 1, and by default the last one plus 1. The last one again is ignored, unless
+                it was skipped. After a gap, the decay is the product of the decays of all the steps
+                covered. A first push that skips more than 1,000 steps warns that history is
+                missing.
             decay: Overrides the schedule for each step covered. A mapping, for several tracks.
                 `PostHoc` tracks take none.
             samples: How many there were since the last push.
@@ -219,7 +230,8 @@ class Tracker:
         """A context that swaps the average into the model, and the training weights back.
 
         They come back whole after an exception or Ctrl-C too. It holds a copy of them in host
-        memory meanwhile. A push inside it raises.
+        memory meanwhile, in the buffer that pushes are copied into if there is one. A push inside
+        it raises.
 
         A tensor that gets another shape inside it stays as it is. Weights that pruning,
         ``weight_norm`` or ``spectral_norm`` compute are computed anew, and ``autocast`` forgets its
@@ -241,7 +253,7 @@ class Tracker:
 
         return Swap(
             lambda: KeptWeights(core.weights.source, core.swaps),
-            lambda kept: swap_in(kept, read, core.end_loan, Ranks()),
+            lambda kept: swap_in(kept, read, core.end_loan, Ranks(), tracker=core),
         )
 
     def refresh(self) -> None:
@@ -318,6 +330,12 @@ class Tracker:
 
     def __repr__(self) -> str:
         return f"Tracker(name={self.name!r}, address={self.address!r}, step={self.step})"
+
+
+def _is_sharded(source: _entries.Source) -> bool:
+    if isinstance(source, Mapping):
+        return any(map(_entries.is_sharded, source.values()))
+    return isinstance(source, torch.nn.Module) and _entries.has_shards(source)
 
 
 def core_of(tracker: Tracker) -> TrackerCore:

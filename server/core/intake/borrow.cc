@@ -17,7 +17,12 @@ Borrow::Borrow(std::byte* word, uint32_t ticket, std::function<bool()> is_abando
       arrived_(word_->state()),
       committed_(false) {}
 
-bool Borrow::BeginForGood() { return (word_ && word_->state() == PushState::kLent) || Commit(); }
+bool Borrow::BeginForGood() {
+  if (committed_ || word_->state() == PushState::kRevoked) return committed_;
+  // In this order, so that a trainer which revokes and then finds no mark knows that it came first.
+  word_->MarkForGood();
+  return word_->state() == PushState::kLent || Commit();
+}
 
 void Borrow::NoteProgress() const {
   if (word_) word_->NoteProgress();

@@ -3,12 +3,13 @@
 #ifndef EMA_SERVER_CORE_INTAKE_UPLOAD_H_
 #define EMA_SERVER_CORE_INTAKE_UPLOAD_H_
 
+#include <span>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "common/protocol/byte_stream.h"
 #include "server/core/run/registration.h"
-#include "server/core/shadow/placement.h"
+#include "server/core/shadow/update.h"
 
 namespace ema {
 
@@ -24,6 +25,12 @@ class Upload {
 
   absl::Status Read(absl::string_view data) { return scatter_.Read(data); }
 
+  const Layout& layout() const { return *received_.layout; }
+  // Makes one of the registration's unfinished tracks, from the buffer of `size` bytes that a
+  // daemon has left it in.
+  absl::Status Complete(size_t track, const SlidingTrack& cut_short, int64_t size,
+                        std::span<const WeightsPart> weights);
+
   // The first version, with any spare buffers ready. One that goes to a GPU may have a single
   // track, which stands for all.
   absl::StatusOr<Version> Finish() &&;
@@ -32,11 +39,14 @@ class Upload {
   Upload(const Placement& placement, const Registration& registration, Version received);
 
   absl::Status CheckSavedValues() const;
+  // Turns the weights into averages where they lie.
+  absl::StatusOr<Version> Widen() const;
 
   Placement placement_;
   std::vector<Rule> rules_;
   size_t tracks_;
   bool saved_;
+  bool widens_ = false;
   Version received_;
   Claim room_;  // For what Finish allocates.
   ByteStreamScatter scatter_;

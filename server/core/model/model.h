@@ -3,17 +3,27 @@
 #ifndef EMA_SERVER_CORE_MODEL_MODEL_H_
 #define EMA_SERVER_CORE_MODEL_MODEL_H_
 
+#include <atomic>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <span>
 
-#include "absl/functional/function_ref.h"
 #include "server/core/intake/borrow.h"
 #include "server/core/intake/delta_base.h"
 #include "server/core/pins/pins.h"
 #include "server/core/run/run.h"
 
 namespace ema {
+
+// What a push that is under way needs of its call. Each may be empty.
+struct PushCall {
+  // Called before the step is committed, while the trainer still has its weights: when the new
+  // version is whole, or has only to slide.
+  std::function<void()> announce;
+  std::function<bool()> is_cancelled;
+  std::function<uint64_t()> count_disk_operations;
+};
 
 // Thread-safe.
 class Model {
@@ -41,21 +51,25 @@ class Model {
   Pins& pins() { return pins_; }
 
   // Applies the weights that an update from Run::BeginPush still lacks, and publishes it if they
-  // are finite and `borrow` commits. If the new version is whole before it is published,
-  // `before_return` is called then, while the trainer still has the weights of its step.
-  absl::StatusOr<PushResult> FinishPush(
-      const PushSpec& push, Update& update, std::span<const WeightsPart> parts, Borrow borrow = {},
-      absl::FunctionRef<void()> before_return = [] {});
+  // are finite and `borrow` commits.
+  absl::StatusOr<PushResult> FinishPush(const PushSpec& push, Update& update,
+                                        std::span<const WeightsPart> parts, Borrow borrow = {},
+                                        const PushCall& call = {});
 
   ModelStats Stats() const;
 
  private:
+  // The trainer's turn, in which `update` has been placed. That may wait for a checkpoint.
+  absl::StatusOr<ShadowGate::Turn> AwaitTurn(Update& update, const Borrow& borrow,
+                                             const PushCall& call);
   // A run that is over needs no delta base.
   void DropDeltaBaseIfOver();
 
   const std::unique_ptr<Shadow> shadow_;
   Run run_;
   Pins pins_{*shadow_, run_};
+  // The count of operations at which an update last gave up waiting for the disk.
+  std::atomic<uint64_t> disk_stuck_at_ = std::numeric_limits<uint64_t>::max();
   mutable Mutex mutex_;  // Taken before the run's.
   std::unique_ptr<DeltaBase> delta_base_ ABSL_GUARDED_BY(mutex_);
   int64_t delta_base_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // Also while it is in use.

@@ -100,8 +100,8 @@ absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
 }
 
 absl::StatusOr<Placement> Registry::Place(const Registration& registration) const {
-  absl::StatusOr<Placement> placement =
-      Placement::On(devices_, registration.imported() ? "cpu" : registration.device);
+  absl::StatusOr<Placement> placement = Placement::On(
+      devices_, registration.imported() ? "cpu" : registration.device, registration.in_place);
   if (placement.ok()) return placement;
   return NoShadowDevice(registration.device, "the daemon", placement.status(),
                         registration.manifest, registration.shadow, registration.tracks.size());
@@ -127,7 +127,7 @@ absl::StatusOr<Registered> Registry::Resume(const Registration& registration) {
   while (true) {
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> earlier, Find(registration.name));
     if (!earlier->run().Mark().imported) {
-      EMA_RETURN_IF_ERROR(earlier->shadow().CheckRoomForSpares());
+      if (!registration.in_place) EMA_RETURN_IF_ERROR(earlier->shadow().CheckRoomForSpares());
       return earlier->run().Resume(registration);
     }
     EMA_ASSIGN_OR_RETURN(const auto successor, Successor(*earlier, registration));

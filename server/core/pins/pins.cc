@@ -25,7 +25,7 @@ absl::StatusOr<std::shared_ptr<const SavedRun>> Reservation::pinned() const {
 
 void Reservation::MakeWay() {
   const MutexLock lock(mutex_);
-  room_.clear();
+  room_.reset();
 }
 
 void Reservation::Pin(absl::StatusOr<std::shared_ptr<const SavedRun>> run) {
@@ -45,9 +45,15 @@ absl::StatusOr<ServedSnapshot> Reservation::Snapshot(const std::string& track,
   EMA_ASSIGN_OR_RETURN(const size_t index, FindTrack(run->registration.tracks, track));
   // No update will need a buffer in the place of a synthesised one.
   filter.past_budget |= run->synthesized && !filter.dtype;
+  const Version& version = run->version;
+  if (!filter.past_budget) {
+    EMA_RETURN_IF_ERROR(NoRoomForSnapshot(version.pool->AdmitReader(host_.budget())));
+  }
+  const bool shares = !IsSmallerAsCopy(*version.layout, {.dtype = filter.dtype});
   EMA_ASSIGN_OR_RETURN(PendingSnapshot pending,
-                       PendingSnapshot::Prepare(host_, run->version, index, filter, /*pin=*/true));
-  EMA_ASSIGN_OR_RETURN(ServedSnapshot snapshot, std::move(pending).Finish(host_));
+                       PendingSnapshot::Prepare(host_, version, index, filter, shares));
+  EMA_ASSIGN_OR_RETURN(ServedSnapshot snapshot,
+                       std::move(pending).Finish(host_, version.tracks[index]));
   Label(snapshot, *run, index);
   return snapshot;
 }
@@ -67,9 +73,10 @@ absl::StatusOr<ServedSnapshot> Pins::Snapshot(const std::string& track,
   return snapshot;
 }
 
-absl::StatusOr<SavedRun> Pins::Capture() {
+absl::StatusOr<SavedRun> Pins::Capture(Pinner pinner) {
   SavedRun run;
-  EMA_ASSIGN_OR_RETURN(run.version, shadow_.Pin([&] { return (run = run_.Save()).version; }));
+  EMA_ASSIGN_OR_RETURN(run.version,
+                       shadow_.Pin([&] { return (run = run_.Save()).version; }, pinner));
   run.registration.manifest = run.version.layout->manifest;
   return run;
 }
@@ -83,11 +90,7 @@ SavedRun Pins::Describe() const {
 
 absl::StatusOr<std::shared_ptr<Reservation>> Pins::Reserve(std::optional<int64_t> step) {
   // As for any reader, the memory is found now, so that a lack of it never reaches the trainer.
-  std::vector<Claim> room;
-  const std::shared_ptr<const Version> version = shadow_.version();
-  for (size_t track = 0; track < version->tracks.size(); ++track) {
-    EMA_ASSIGN_OR_RETURN(room.emplace_back(), shadow_.RoomToPin(*version, track));
-  }
+  EMA_ASSIGN_OR_RETURN(Claim room, shadow_.RoomToPin());
   HostDevice& host = *shadow_.placement().host;
   std::shared_ptr<Reservation> reservation;
   {
@@ -122,7 +125,7 @@ bool Pins::PinReserved() {
   }
   if (due.empty()) return false;
   for (const std::shared_ptr<Reservation>& one : due) one->MakeWay();
-  absl::StatusOr<SavedRun> captured = Capture();
+  absl::StatusOr<SavedRun> captured = Capture(Pinner::kPromised);
   if (!captured.ok()) {
     for (const std::shared_ptr<Reservation>& one : due) one->Pin(captured.status());
     return true;

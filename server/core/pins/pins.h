@@ -17,7 +17,7 @@ namespace ema {
 class Reservation {
  public:
   // `room` is memory that is given back just before the version is pinned, to make way for it.
-  Reservation(HostDevice& host, int64_t step, std::vector<Claim> room)
+  Reservation(HostDevice& host, int64_t step, Claim room)
       : host_(host), step_(step), room_(std::move(room)) {}
   // One that is pinned already.
   Reservation(HostDevice& host, int64_t step, std::shared_ptr<const SavedRun> run)
@@ -42,7 +42,7 @@ class Reservation {
   HostDevice& host_;
   const int64_t step_;
   mutable Mutex mutex_;
-  std::vector<Claim> room_ ABSL_GUARDED_BY(mutex_);
+  Claim room_ ABSL_GUARDED_BY(mutex_);
   absl::StatusOr<std::shared_ptr<const SavedRun>> pinned_ ABSL_GUARDED_BY(mutex_) = nullptr;
 };
 
@@ -55,7 +55,7 @@ class Pins {
   // An empty `track` means the first. Both fail with ABORTED if the model is being replaced.
   absl::StatusOr<ServedSnapshot> Snapshot(const std::string& track, const SnapshotFilter& filter);
   // The run with all its tracks, at one step.
-  absl::StatusOr<SavedRun> Capture();
+  absl::StatusOr<SavedRun> Capture(Pinner pinner = Pinner::kDisk);
   // The same without the version, so that nothing is pinned.
   SavedRun Describe() const;
 

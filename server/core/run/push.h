@@ -17,6 +17,22 @@ struct Delivery {
   const char* transport = "stream";
   bool lent = false;
   int64_t bytes = 0;
+  double lent_share = 0;
+  std::string not_lent;
+};
+
+// As ema.v1.SkippedPush.
+struct SkippedPush {
+  int64_t step = 0;
+  int64_t samples = 0;
+  DecayOverrides decays;
+};
+
+// What the trainer has counted so far.
+struct TrainerTotals {
+  double wait_seconds = 0;
+  double stall_seconds = 0;
+  int64_t busy = 0;
 };
 
 // As ema.v1.PushHeader.
@@ -26,11 +42,13 @@ struct PushSpec {
   int64_t samples = 0;
   DecayOverrides decays;
   RuleChanges rule_changes;
-  double trainer_wait_seconds = 0;
-  double trainer_stall_seconds = 0;
+  TrainerTotals totals;
   int64_t previous_step = 0;
   Limit max_gap = Limits().step_gap;  // The daemon's.
   Delivery delivery;
+  std::vector<SkippedPush> skipped;
+  bool is_whole = false;  // Its weights are all there from the start, and will not be taken back.
+  bool is_skipped = false;
 };
 
 // The numbers are those of ema.v1.PushOutcome.

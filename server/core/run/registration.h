@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -49,6 +50,9 @@ struct Registration {
   std::optional<RunIdentity> recovery;  // Of a run that goes on, instead of a new one.
   std::string run_id;                   // For a new one. Empty means a random one.
   std::optional<RunState> restored;     // For a run from a checkpoint, the state that it had there.
+  bool in_place = false;
+  bool shares_memory = false;   // Whether its pushes will come in slots of its own.
+  std::set<size_t> unfinished;  // The saved tracks that Upload::Complete makes, and no data holds.
 };
 
 absl::Status ValidateRegistration(const Registration& registration);

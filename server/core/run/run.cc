@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "common/base/random_id.h"
 #include "common/base/status.h"
-#include "server/core/run/decay.h"
+#include "server/core/run/moves.h"
 
 namespace ema {
 namespace {
@@ -38,6 +38,7 @@ Run::Run(const Registration& registration, Shadow& shadow, TrainerOrder& order,
       tracks_(registration.tracks),
       trainer_(NewTrainer(registration)),
       tally_(tracks_, *shadow.version()) {
+  shadow_.SetSlides(registration.in_place);
   Enter(FirstPhase(registration));
   if (registration.saved) {
     last_step_ = registration.saved->step;
@@ -61,7 +62,8 @@ Run::Trainer Run::NewTrainer(const Registration& registration) {
           .connection_id = registration.connection_id,
           .transient = registration.transient,
           .granted_here = !earlier,
-          .is_new = !earlier};
+          .is_new = !earlier,
+          .in_place = registration.in_place};
 }
 
 void Run::Enter(Phase phase) {
@@ -112,10 +114,13 @@ absl::StatusOr<Registered> Run::Resume(const Registration& registration) {
   Registered result;
   {
     const ShadowGate::Turn after_last_update = shadow_.TrainersTurn();
-    const MutexLock lock(mutex_);
-    EMA_RETURN_IF_ERROR(retired_);
-    EMA_ASSIGN_OR_RETURN(result,
-                         registration.recovery ? Rejoin(registration) : TakeOver(registration));
+    {
+      const MutexLock lock(mutex_);
+      EMA_RETURN_IF_ERROR(retired_);
+      EMA_ASSIGN_OR_RETURN(result,
+                           registration.recovery ? Rejoin(registration) : TakeOver(registration));
+    }
+    if (!registration.in_place) EMA_RETURN_IF_ERROR(shadow_.MoveToStart());
   }
   on_change_();
   if (registration.recovery || registration.device.empty()) return result;
@@ -133,6 +138,7 @@ absl::StatusOr<Registered> Run::TakeOver(const Registration& registration) {
     return MismatchError(status.message(), "; pass if_exists=\"replace\" to start again");
   }
   const std::vector<TrackSpec> earlier = std::exchange(tracks_, registration.tracks);
+  shadow_.SetSlides(registration.in_place);
   Enter(Phase::kTraining);
   trainer_ = NewTrainer(registration);
   trainer_.sent_last_step = false;
@@ -157,6 +163,7 @@ absl::StatusOr<Registered> Run::Rejoin(const Registration& registration) {
   EMA_RETURN_IF_ERROR(CheckResumable(registration));
   // A checkpoint may be from before this trainer resumed the run.
   tracks_ = registration.tracks;
+  shadow_.SetSlides(trainer_.in_place = registration.in_place);
   Enter(Phase::kTraining);
   trainer_.id = run.tracker_id;
   trainer_.since = run.since;
@@ -208,12 +215,11 @@ absl::Status Run::CheckTrainer(uint64_t tracker_id) const {
                                                   "; register with if_exists=\"resume\" to go on"));
 }
 
-absl::Status Run::Finish(uint64_t tracker_id, bool failed, double wait_seconds,
-                         double stall_seconds) {
+absl::Status Run::Finish(uint64_t tracker_id, bool failed, const TrainerTotals& totals) {
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckTrainer(tracker_id));
-    tally_.NoteTimes(wait_seconds, stall_seconds);
+    tally_.NoteTotals(totals);
     Enter(failed ? Phase::kCrashed : Phase::kFinished);
   }
   on_change_();
@@ -246,6 +252,7 @@ bool Run::RetireIfSpent(absl::Status reason) {
 absl::StatusOr<std::variant<Update, PushOutcome>> Run::BeginPush(const PushSpec& push) {
   std::shared_ptr<const Version> base;
   std::vector<TrackMove> moves;
+  Spares spares = Spares::kAlways;
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckTrainer(push.tracker_id));
@@ -263,28 +270,28 @@ absl::StatusOr<std::variant<Update, PushOutcome>> Run::BeginPush(const PushSpec&
     }
     EMA_RETURN_IF_ERROR(
         ValidatePush(tracks_, push.decays, last_step_, last_samples_, push.samples));
-    base = shadow_.version();
-    for (size_t i = 0; i < tracks_.size(); ++i) {
-      const TrackProgress& last = base->tracks[i].progress;
-      if (!tracks_[i].schedule.IsDue(last.step, push.step)) continue;
-      const auto given = push.decays.find(tracks_[i].name);
-      const DecayStep decay =
-          Advance(tracks_[i].schedule, last, push.step, push.samples,
-                  given == push.decays.end() ? std::nullopt : std::optional(given->second));
-      moves.push_back({i, decay.rate, decay.log_decay, decay.progress});
+    EMA_RETURN_IF_ERROR(CheckSkipped(push, tracks_));
+    if (push.is_skipped) {  // The step may yet be pushed, so the run stays where it is.
+      tally_.NoteSkipped(push);
+      return PushOutcome::kNotDue;
     }
+    base = shadow_.version();
+    moves = MovesOf(push, tracks_, *base);
+    if (trainer_.in_place) spares = push.is_whole ? Spares::kNone : Spares::kIfRoom;
     if (moves.empty()) {
       Acknowledge(push);
       return PushOutcome::kNotDue;
     }
   }
-  return Update::Begin(shadow_.placement(), std::move(base), std::move(moves), push.rule_changes);
+  return Update::Begin(shadow_.placement(), std::move(base), std::move(moves), push.rule_changes,
+                       spares);
 }
 
 absl::StatusOr<PushResult> Run::Commit(const PushSpec& push, const Update& update,
                                        absl::FunctionRef<bool()> commit) {
   PushResult result{};
   {
+    const ShadowGate::Turn turn = shadow_.TrainersTurn();  // Its base may be sliding.
     const MutexLock lock(mutex_);
     EMA_ASSIGN_OR_RETURN(const bool repeats, Recheck(push, update));
     if (repeats) return PushResult{PushOutcome::kRepeated};
@@ -294,22 +301,23 @@ absl::StatusOr<PushResult> Run::Commit(const PushSpec& push, const Update& updat
   return result;
 }
 
-absl::StatusOr<PushResult> Run::CommitFirst(const PushSpec& push, const Update& update,
-                                            absl::FunctionRef<bool()> commit,
+absl::StatusOr<PushResult> Run::CommitFirst(ShadowGate::Turn turn, const PushSpec& push,
+                                            const Update& update,
+                                            absl::FunctionRef<absl::StatusOr<bool>()> commit,
                                             absl::FunctionRef<absl::Status()> apply) {
   PushResult result{};
   {
-    const ShadowGate::Turn turn = shadow_.TrainersTurn();
+    const ShadowGate::Turn until_published = std::move(turn);
     {
       const MutexLock lock(mutex_);
       EMA_ASSIGN_OR_RETURN(const bool repeats, Recheck(push, update));
       if (repeats) return PushResult{PushOutcome::kRepeated};
-      if (!commit()) return Conclude(push, update, /*committed=*/false);
     }
-    EMA_RETURN_IF_ERROR(apply());
-    // The tracks hold this step now, whatever has become of its trainer meanwhile.
+    EMA_ASSIGN_OR_RETURN(const bool committed, commit());
+    if (committed) EMA_RETURN_IF_ERROR(apply());
+    // The tracks then hold this step, whatever has become of its trainer meanwhile.
     const MutexLock lock(mutex_);
-    result = Conclude(push, update, /*committed=*/true);
+    result = Conclude(push, update, committed);
   }
   if (result.outcome == PushOutcome::kApplied) on_change_();
   return result;
@@ -346,7 +354,7 @@ void Run::Acknowledge(const PushSpec& push) {
   last_step_ = push.step;
   last_samples_ = push.samples;
   trainer_.sent_last_step = true;
-  tally_.NoteTimes(push.trainer_wait_seconds, push.trainer_stall_seconds);
+  tally_.NoteTotals(push.totals);
 }
 
 void Run::NoteApplied(int64_t step, const Update& update, std::vector<std::string>& warnings) {
@@ -370,6 +378,11 @@ void Run::NoteApplied(int64_t step, const Update& update, std::vector<std::strin
           "load_state_dict before the first push"));
     }
   }
+}
+
+void Run::NoteWait(double seconds, bool goes_on) {
+  const MutexLock lock(mutex_);
+  tally_.NoteWait(seconds, goes_on);
 }
 
 void Run::NoteDisturbed() {
@@ -432,7 +445,7 @@ ModelStats Run::Stats() const {
   stats.name = name_;
   stats.run_id = id_;
   stats.state = State();
-  stats.answered_step = last_step_;
+  stats.answered_step = std::max(stats.answered_step, last_step_);
   stats.since = trainer_.since;
   stats.awaits_trainer = MarkLocked().state != stats.state;
   stats.transient = trainer_.transient;

@@ -40,7 +40,7 @@ class Run {
   // Makes the sender of `registration` the trainer, if its tensors and tracks are the model's. With
   // a `recovery`, that is the run's own trainer, which is back. NOT_FOUND after a deletion.
   absl::StatusOr<Registered> Resume(const Registration& registration);
-  absl::Status Finish(uint64_t tracker_id, bool failed, double wait_seconds, double stall_seconds);
+  absl::Status Finish(uint64_t tracker_id, bool failed, const TrainerTotals& totals);
   // If the trainer was behind this connection, the run has crashed. Returns whether it was.
   bool Disconnect(uint64_t connection_id);
 
@@ -57,10 +57,14 @@ class Run {
   // agrees. That is called last, under the lock, and only when nothing else stands in the way.
   absl::StatusOr<PushResult> Commit(const PushSpec& push, const Update& update,
                                     absl::FunctionRef<bool()> commit);
-  // For one that cannot be dropped: has `apply` fill it only once `commit` has agreed.
-  absl::StatusOr<PushResult> CommitFirst(const PushSpec& push, const Update& update,
-                                         absl::FunctionRef<bool()> commit,
+  // For one that cannot be dropped: has `apply` fill it only once `commit` has agreed. `turn` is
+  // the trainer's.
+  absl::StatusOr<PushResult> CommitFirst(ShadowGate::Turn turn, const PushSpec& push,
+                                         const Update& update,
+                                         absl::FunctionRef<absl::StatusOr<bool>()> commit,
                                          absl::FunctionRef<absl::Status()> apply);
+  // For an update that waits for the disk: the time since the last call, and whether it goes on.
+  void NoteWait(double seconds, bool goes_on);
   // Counts a step that was applied in place, and that its trainer then did not vouch for.
   void NoteDisturbed();
   // Nothing if the run has no archive.
@@ -96,6 +100,7 @@ class Run {
     bool granted_here = false;  // It got the model from this daemon, and not from an earlier one.
     bool is_new = false;        // It has yet to show, by an update, that its steps are the model's.
     bool sent_last_step = true;
+    bool in_place = false;
   };
 
   static Phase FirstPhase(const Registration& registration);

@@ -41,6 +41,8 @@ void Tally::Count(const PushSpec& push, const Update& update, const std::vector<
   stats_.transport = push.delivery.transport;
   stats_.last_push_bytes = push.delivery.bytes;
   stats_.capture = push.delivery.lent ? "lend" : "copy";
+  stats_.lent_share = push.delivery.lent_share;
+  stats_.not_lent = push.delivery.not_lent;
   if (result.outcome != PushOutcome::kApplied) {
     ++(result.outcome == PushOutcome::kRejected ? stats_.rejected : stats_.revoked);
     return;
@@ -64,18 +66,31 @@ void Tally::Count(const PushSpec& push, const Update& update, const std::vector<
     }
   }
   ++stats_.applied;
+  stats_.in_place = !update.takes_spares();
   stats_.skipped += most_skipped;
   stats_.last_update_seconds = update.seconds();
   stats_.total_update_seconds += update.seconds();
 }
 
-void Tally::NoteTimes(double wait_seconds, double stall_seconds) {
-  stats_.trainer_wait_seconds = std::max(stats_.trainer_wait_seconds, wait_seconds);
-  stats_.trainer_stall_seconds = std::max(stats_.trainer_stall_seconds, stall_seconds);
+void Tally::NoteTotals(const TrainerTotals& totals) {
+  stats_.trainer_wait_seconds = std::max(stats_.trainer_wait_seconds, totals.wait_seconds);
+  stats_.trainer_stall_seconds = std::max(stats_.trainer_stall_seconds, totals.stall_seconds);
+  stats_.busy = std::max(stats_.busy, totals.busy);
+}
+
+void Tally::NoteSkipped(const PushSpec& push) {
+  stats_.answered_step = push.step;
+  NoteTotals(push.totals);
+}
+
+void Tally::NoteWait(double seconds, bool goes_on) {
+  stats_.checkpoint_wait_seconds += seconds;
+  stats_.waits_for_checkpoint = goes_on;
 }
 
 void Tally::ChangeTrainer() {
   stats_.trainer_wait_seconds = stats_.trainer_stall_seconds = 0;
+  stats_.busy = stats_.answered_step = 0;
   warned_of_precision_.assign(warned_of_precision_.size(), false);
 }
 

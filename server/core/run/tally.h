@@ -19,12 +19,14 @@ class Tally {
 
   void CountRepeat() { ++stats_.repeated; }
   void CountDisturbed() { ++stats_.disturbed; }
+  void NoteSkipped(const PushSpec& push);
+  void NoteWait(double seconds, bool goes_on);
   // For a push whose weights came. Adds to the result's warnings.
   void Count(const PushSpec& push, const Update& update, const std::vector<TrackSpec>& tracks,
              PushResult& result);
 
   // The totals that the trainer reports, which start again with a new one.
-  void NoteTimes(double wait_seconds, double stall_seconds);
+  void NoteTotals(const TrainerTotals& totals);
   void ChangeTrainer();
 
   // Warns of each track whose schedule is set to reach a decay that the shadow is too narrow for.

@@ -11,6 +11,10 @@ namespace {
 // A reader that comes back within this time finds its replacement buffer still warm.
 constexpr double kSurplusSeconds = 2;
 
+auto& EntryOf(auto& entries, const Buffer& buffer) {
+  return *std::ranges::find(entries, &buffer, [](const auto& one) { return one.buffer.get(); });
+}
+
 }  // namespace
 
 std::shared_ptr<BufferPool> BufferPool::Create(Device& device, int64_t buffer_bytes) {
@@ -22,14 +26,25 @@ std::shared_ptr<BufferPool> BufferPool::Create(Device& device, int64_t buffer_by
 BufferPool::BufferPool(Device& device, int64_t buffer_bytes)
     : device_(device), buffer_bytes_(buffer_bytes) {}
 
-absl::StatusOr<std::shared_ptr<Buffer>> BufferPool::Acquire() {
+absl::StatusOr<std::shared_ptr<Buffer>> BufferPool::Acquire(const Room& room) {
   {
     const MutexLock lock(mutex_);
     for (Entry& entry : entries_) {
       if (entry.IsFree()) return Lease(entry);
     }
   }
-  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, device_.Allocate(buffer_bytes_));
+  return Grow(room);
+}
+
+absl::StatusOr<std::shared_ptr<Buffer>> BufferPool::Allocate(const Room& room) {
+  if (room.budget == nullptr) return device_.AllocateTrack(buffer_bytes_);
+  EMA_ASSIGN_OR_RETURN(const Claim reserved, room.budget->Reserve(buffer_bytes_));
+  if (room.headroom > 0) EMA_RETURN_IF_ERROR(device_.CheckRoom(buffer_bytes_ + room.headroom));
+  return device_.AllocateTrack(buffer_bytes_);
+}
+
+absl::StatusOr<std::shared_ptr<Buffer>> BufferPool::Grow(const Room& room) {
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, Allocate(room));
   buffer->Prefault();
   const MutexLock lock(mutex_);
   return Lease(entries_.emplace_back(Entry{.buffer = std::move(buffer), .touched = true}));
@@ -51,23 +66,40 @@ std::shared_ptr<Buffer> BufferPool::GiveOut(Entry& entry, Claim owner, void (*ta
           }};
 }
 
-absl::StatusOr<std::shared_ptr<const Buffer>> BufferPool::Pin(
-    const std::shared_ptr<const Buffer>& buffer, MemoryBudget* budget) {
-  constexpr const char* kRefusal = "there is no room for a snapshot";
-  const absl::Status overdrawn = budget != nullptr ? budget->Reserve(0).status() : absl::OkStatus();
-  Entry* entry = nullptr;
+std::shared_ptr<const Buffer> BufferPool::Pin(const std::shared_ptr<const Buffer>& buffer,
+                                              Holder holder) {
+  const MutexLock lock(mutex_);
+  Entry& entry = EntryOf(entries_, *buffer);
+  ++entry.pins;
+  NoteSurplus();
+  if (holder != Holder::kDisk) return GiveOut(entry, buffer, [](Entry& back) { --back.pins; });
+  ++entry.disk_pins;
+  return GiveOut(entry, buffer, [](Entry& back) {
+    --back.pins;
+    --back.disk_pins;
+  });
+}
+
+Holder BufferPool::HolderOf(const Buffer& buffer) const {
+  const MutexLock lock(mutex_);
+  const Entry& entry = EntryOf(entries_, buffer);
+  if (entry.pins > entry.disk_pins || buffer.IsShared()) return Holder::kReader;
+  return entry.pins > 0 ? Holder::kDisk : Holder::kNobody;
+}
+
+int BufferPool::CountUnheld() const {
+  const MutexLock lock(mutex_);
+  return CountWithoutReaders();
+}
+
+absl::Status BufferPool::AdmitReader(MemoryBudget& budget) {
+  const absl::Status overdrawn = budget.Reserve(0).status();
   {
     const MutexLock lock(mutex_);
     // A spare that was allocated past the budget must go again, and not become a reader's.
-    if (reserve_ > 0) EMA_RETURN_IF_ERROR(WithContext(overdrawn, kRefusal));
-    entry = &*std::find_if(entries_.begin(), entries_.end(),
-                           [&](const Entry& other) { return other.buffer == buffer; });
-    ++entry->pins;
-    NoteSurplus();
+    if (reserve_ > 0) EMA_RETURN_IF_ERROR(overdrawn);
   }
-  std::shared_ptr<const Buffer> pinned = GiveOut(*entry, buffer, [](Entry& back) { --back.pins; });
-  EMA_RETURN_IF_ERROR(WithContext(Replenish(budget), kRefusal));
-  return pinned;
+  return Replenish({&budget});
 }
 
 void BufferPool::SetReserve(int reserve) {
@@ -75,16 +107,14 @@ void BufferPool::SetReserve(int reserve) {
   reserve_ = reserve;
 }
 
-absl::Status BufferPool::Replenish(MemoryBudget* budget) {
+absl::Status BufferPool::Replenish(const Room& room) {
   const MutexLock one_at_a_time(replenishing_);
   while (true) {
     {
       const MutexLock lock(mutex_);
       if (CountWithoutReaders() >= reserve_) return absl::OkStatus();
     }
-    const absl::StatusOr<Claim> room = budget != nullptr ? budget->Reserve(buffer_bytes_) : Claim();
-    EMA_RETURN_IF_ERROR(room.status());
-    EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, device_.Allocate(buffer_bytes_));
+    EMA_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, Allocate(room));
     const MutexLock lock(mutex_);
     entries_.push_back({.buffer = std::move(buffer)});
   }
@@ -142,6 +172,11 @@ std::list<BufferPool::Entry> BufferPool::TakeFree(int count) {
   }
   surplus_.reset();
   return taken;
+}
+
+bool BufferPool::HasExtra() const {
+  const MutexLock lock(mutex_);
+  return std::ssize(entries_) > reserve_;
 }
 
 BufferPool::Usage BufferPool::usage() const {

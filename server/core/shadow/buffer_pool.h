@@ -14,6 +14,15 @@
 
 namespace ema {
 
+// Who keeps a buffer from being written over. An update may wait for the disk, and for no reader.
+enum class Holder : uint8_t { kNobody, kDisk, kReader };
+
+// What a buffer that can be done without has to fit in.
+struct Room {
+  MemoryBudget* budget = nullptr;
+  int64_t headroom = 0;  // Bytes of the machine's that it leaves to the trainer.
+};
+
 // The equal buffers that a model's tracks take turns in. It keeps a reserve of them that no reader
 // has, so that an update always finds one, and recycles a buffer only when nobody can see it.
 // Thread-safe. Its lock is never held while memory is allocated, touched or freed.
@@ -28,18 +37,24 @@ class BufferPool final : public Cache, public std::enable_shared_from_this<Buffe
   static std::shared_ptr<BufferPool> Create(Device& device, int64_t buffer_bytes);
 
   // A buffer to write. It comes back when the last copy of the pointer is gone.
-  absl::StatusOr<std::shared_ptr<Buffer>> Acquire();
+  absl::StatusOr<std::shared_ptr<Buffer>> Acquire(const Room& room = {});
+  // The same, but it is a new one even if another is free.
+  absl::StatusOr<std::shared_ptr<Buffer>> Grow(const Room& room);
 
-  // Counts `buffer`, which came from Acquire, as a reader's while the result lives. Its
-  // replacement is allocated here, so if memory is short it is the reader who is refused. With no
-  // `budget`, only the machine's memory can be short.
-  absl::StatusOr<std::shared_ptr<const Buffer>> Pin(const std::shared_ptr<const Buffer>& buffer,
-                                                    MemoryBudget* budget);
+  // Counts `buffer`, which came from Acquire, as `holder`'s while the result lives.
+  std::shared_ptr<const Buffer> Pin(const std::shared_ptr<const Buffer>& buffer, Holder holder);
+  Holder HolderOf(const Buffer& buffer) const;
+  // The buffers that are nobody's but an update's, whether or not they are in use.
+  int CountUnheld() const;
+
+  // After a reader's Pin. The replacement is allocated here, so if memory is short it is the reader
+  // who is refused.
+  absl::Status AdmitReader(MemoryBudget& budget);
 
   void SetReserve(int reserve);
 
   // Allocates what the reserve lacks, without touching it.
-  absl::Status Replenish(MemoryBudget* budget = nullptr);
+  absl::Status Replenish(const Room& room = {});
 
   // The slow work: touches new buffers, and frees those that have been surplus for a while.
   // Returns whether it should be called again soon.
@@ -48,6 +63,8 @@ class BufferPool final : public Cache, public std::enable_shared_from_this<Buffe
   // Frees all that are surplus now.
   void FreeIdle() override;
 
+  // Whether it has more buffers than its reserve.
+  bool HasExtra() const;
   Usage usage() const;
 
  private:
@@ -56,6 +73,7 @@ class BufferPool final : public Cache, public std::enable_shared_from_this<Buffe
     bool acquired = false;
     bool touched = false;
     int pins = 0;
+    int disk_pins = 0;  // Of those.
 
     bool HasReaders() const { return pins > 0 || buffer->IsShared(); }
     bool IsFree() const { return !acquired && !HasReaders(); }
@@ -69,6 +87,7 @@ class BufferPool final : public Cache, public std::enable_shared_from_this<Buffe
 
   BufferPool(Device& device, int64_t buffer_bytes);
 
+  absl::StatusOr<std::shared_ptr<Buffer>> Allocate(const Room& room);
   // Returns the buffers that are surplus now.
   int NoteSurplus() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Up to `count` free entries, to be destroyed once the lock is released.

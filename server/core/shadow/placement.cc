@@ -6,12 +6,11 @@
 
 namespace ema {
 
-absl::StatusOr<Placement> Placement::On(Devices& devices, const std::string& device) {
+absl::StatusOr<Placement> Placement::On(Devices& devices, const std::string& device, bool slides) {
   EMA_ASSIGN_OR_RETURN(GpuDevice* const gpu, devices.FindGpu(device));
-  // A GPU's memory is too dear for spare buffers. The host's Blend does not scan before it writes,
-  // as one in place must.
-  const UpdateMode mode = gpu != nullptr ? UpdateMode::kInPlace : UpdateMode::kSwapped;
-  return Placement{&devices.host(), gpu, mode};
+  // A GPU's memory is too dear for spare buffers.
+  const UpdateMode mode = gpu != nullptr ? UpdateMode::kInPlace : UpdateMode::kShared;
+  return Placement{&devices.host(), gpu, mode, slides};
 }
 
 absl::StatusOr<Version> Placement::MoveIn(Version built, size_t tracks,
@@ -25,7 +24,7 @@ absl::StatusOr<Version> Placement::MoveIn(Version built, size_t tracks,
   for (size_t track = 0; track < tracks; ++track) {
     const TrackVersion& source = built.tracks[track < built.tracks.size() ? track : 0];
     to.tracks[track].progress = source.progress;
-    EMA_RETURN_IF_ERROR(gpu->CopyIn(*to.tracks[track].buffer, source.buffer->data()));
+    EMA_RETURN_IF_ERROR(gpu->CopyIn(*to.tracks[track].buffer, source.data()));
   }
   return to;
 }
@@ -34,20 +33,16 @@ absl::Status Placement::CopyOut(const Version& from, Version& to) const {
   std::vector<Conversion> copies;
   for (size_t track = 0; track < from.tracks.size(); ++track) {
     to.tracks[track].progress = from.tracks[track].progress;
-    copies.push_back({from.tracks[track].buffer->data(), Dtype::kUInt8,
-                      to.tracks[track].buffer->data(), Dtype::kUInt8, from.layout->track_bytes});
+    copies.push_back({from.tracks[track].data(), Dtype::kUInt8, to.tracks[track].data(),
+                      Dtype::kUInt8, from.layout->track_bytes});
   }
   // A GPU that has failed refuses this, so a half-made update is never saved.
   return device().CopyOut(copies).status();
 }
 
-void Placement::KeepSpares(const Version& version, bool keep) const {
-  const int buffers = buffers_per_track() * static_cast<int>(version.tracks.size());
-  version.pool->SetReserve(keep && buffers_per_track() > 1 ? buffers : 0);
-}
-
 absl::Status Placement::PrepareSpares(const Version& version) const {
-  KeepSpares(version, true);
+  if (buffers_per_track() == 1) return absl::OkStatus();
+  version.pool->SetReserve(buffers_per_track() * static_cast<int>(version.tracks.size()));
   EMA_RETURN_IF_ERROR(version.pool->Replenish());
   version.pool->Tend();
   return absl::OkStatus();

@@ -14,21 +14,24 @@
 namespace ema {
 
 enum class UpdateMode : uint8_t {
-  kSwapped,  // Into spare buffers, which then take the tracks' place. Readers map those buffers.
-  kInPlace,  // Over the tracks. That cannot be undone, and readers take turns with it.
+  // Readers map the buffers, which then never change. An update goes into spare buffers that take
+  // the tracks' place, or, if its trainer allows that, slides over those that nobody holds.
+  kShared,
+  kInPlace,  // Always over the tracks. That cannot be undone, and readers take turns with it.
 };
 
 // The tracks are on the GPU, if there is one. Tensors that are stored once, all that readers get,
 // and every version while it is being built are on the host in any case.
 struct Placement {
-  // Makes both choices. `device` and the errors are as for Devices::FindGpu.
-  static absl::StatusOr<Placement> On(Devices& devices, const std::string& device);
+  // Makes the choices. `device` and the errors are as for Devices::FindGpu.
+  static absl::StatusOr<Placement> On(Devices& devices, const std::string& device,
+                                      bool slides = false);
 
   Device& device() const { return gpu != nullptr ? static_cast<Device&>(*gpu) : *host; }
-  // While the run lasts, and without those of readers.
-  int buffers_per_track() const { return mode == UpdateMode::kSwapped ? 2 : 1; }
+  // That the first trainer cannot do without.
+  int buffers_per_track() const { return mode == UpdateMode::kShared && !slides ? 2 : 1; }
   // Whether a trainer can keep a version, by having its buffers open.
-  bool shares_versions() const { return gpu == nullptr && mode == UpdateMode::kSwapped; }
+  bool shares_versions() const { return gpu == nullptr && mode == UpdateMode::kShared; }
 
   // Takes a version from the host to the device. If it has one track, that fills all `tracks`. The
   // buffers of `recycled`, of the right size and number, are written over instead of allocating.
@@ -37,14 +40,13 @@ struct Placement {
   // Copies the tracks of `from`, which are at rest, to a version on the host with the same layout.
   absl::Status CopyOut(const Version& from, Version& to) const;
 
-  // Has the version's pool keep the spare buffers that updates need, or else none.
-  void KeepSpares(const Version& version, bool keep) const;
-  // Gives a version that was just built those spare buffers now.
+  // Gives a version that was just built its spare buffers now.
   absl::Status PrepareSpares(const Version& version) const;
 
   HostDevice* host;
   GpuDevice* gpu = nullptr;
-  UpdateMode mode = UpdateMode::kSwapped;
+  UpdateMode mode = UpdateMode::kShared;
+  bool slides = false;  // Whether the first trainer allows it.
 };
 
 }  // namespace ema

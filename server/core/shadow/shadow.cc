@@ -1,41 +1,14 @@
 #include "server/core/shadow/shadow.h"
 
+#include <algorithm>
 #include <atomic>
 #include <utility>
 
 #include "common/base/status.h"
+#include "server/core/shadow/shared_shadow.h"
 
 namespace ema {
 namespace {
-
-// No version is ever written over, so a reader shares its buffers, and the pool replaces them.
-class SwappedShadow final : public Shadow {
- public:
-  SwappedShadow(const Placement& placement, Version first) : Shadow(placement, std::move(first)) {}
-
-  absl::StatusOr<ServedSnapshot> Snapshot(Look look, const SnapshotFilter& filter) override {
-    EMA_ASSIGN_OR_RETURN(PendingSnapshot pending,
-                         PendingSnapshot::Prepare(host(), look(), 0, filter, /*pin=*/true));
-    return std::move(pending).Finish(host());
-  }
-
-  absl::StatusOr<Version> Pin(Look look) override {
-    Version version = look();
-    for (TrackVersion& track : version.tracks) {
-      EMA_ASSIGN_OR_RETURN(track.buffer, version.pool->Pin(track.buffer, /*budget=*/nullptr));
-    }
-    return version;
-  }
-
-  absl::StatusOr<Claim> RoomToPin(const Version& version, size_t track) override {
-    return version.pool->Pin(version.tracks[track].buffer, &host().budget());
-  }
-
-  std::optional<Version> HandOver(size_t /*tracks*/, int64_t /*track_bytes*/,
-                                  absl::FunctionRef<void()> /*retire*/) override {
-    return std::nullopt;
-  }
-};
 
 // A reader copies the tracks out between two updates. Its memory is made ready first, so that the
 // trainer waits for the copy alone. If a change of rules has moved the tracks by then, it starts
@@ -47,15 +20,18 @@ class InPlaceShadow final : public Shadow {
   absl::StatusOr<ServedSnapshot> Snapshot(Look look, const SnapshotFilter& filter) override {
     while (true) {
       const Version before = look();
-      EMA_ASSIGN_OR_RETURN(PendingSnapshot pending,
-                           PendingSnapshot::Prepare(host(), before, 0, filter, /*pin=*/false));
+      EMA_ASSIGN_OR_RETURN(
+          PendingSnapshot pending,
+          PendingSnapshot::Prepare(host(), before, 0, filter, /*is_pinned=*/false));
       const ShadowGate::Turn turn = ReadersTurn();
       if (handed_over_) return BeingReplaced();
-      if (look().layout == before.layout) return std::move(pending).Finish(placement().device());
+      const Version now = look();
+      if (now.layout != before.layout) continue;
+      return std::move(pending).Finish(placement().device(), now.tracks[0]);
     }
   }
 
-  absl::StatusOr<Version> Pin(Look look) override {
+  absl::StatusOr<Version> Pin(Look look, Pinner /*pinner*/) override {
     while (true) {
       const Version before = look();
       EMA_ASSIGN_OR_RETURN(Version copy, AllocateVersion(host(), *before.layout,
@@ -69,8 +45,9 @@ class InPlaceShadow final : public Shadow {
     }
   }
 
-  absl::StatusOr<Claim> RoomToPin(const Version& version, size_t /*track*/) override {
-    return host().budget().Reserve(version.layout->track_bytes);
+  absl::StatusOr<Claim> RoomToPin() override {
+    const std::shared_ptr<const Version> now = version();
+    return host().budget().Reserve(std::ssize(now->tracks) * now->layout->track_bytes);
   }
 
   std::optional<Version> HandOver(size_t tracks, int64_t track_bytes,
@@ -97,7 +74,7 @@ std::unique_ptr<Shadow> Shadow::Create(const Placement& placement, Version first
   if (placement.mode == UpdateMode::kInPlace) {
     return std::make_unique<InPlaceShadow>(placement, std::move(first));
   }
-  return std::make_unique<SwappedShadow>(placement, std::move(first));
+  return std::make_unique<SharedShadow>(placement, std::move(first));
 }
 
 std::shared_ptr<const Version> Shadow::version() const {
@@ -121,16 +98,62 @@ void Shadow::Describe(ModelStats& stats) const {
 
 void Shadow::Publish(const Update& update) {
   // A reservation or a checkpoint may keep the pool of the old rules, but has no use for spares.
-  if (update.base()->pool != update.next().pool) placement_.KeepSpares(*update.base(), false);
+  if (update.base()->pool != update.next().pool) update.base()->pool->SetReserve(0);
   const MutexLock lock(mutex_);
   version_ = std::make_shared<const Version>(update.next());
+  took_spares_ = update.can_be_dropped();
+  SetReserve();
+}
+
+void Shadow::SetSlides(bool slides) {
+  const MutexLock lock(mutex_);
+  slides_ = slides;
+  took_spares_.reset();
+  SetReserve();
+}
+
+absl::Status Shadow::MoveToStart() {
+  for (size_t i = 0; i < version()->tracks.size(); ++i) {
+    Version moved = *version();
+    TrackVersion& track = moved.tracks[i];
+    if (track.offset == 0) continue;
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Buffer> buffer, moved.pool->Acquire());
+    std::copy_n(track.data(), moved.layout->track_bytes, buffer->data());
+    track = {buffer, track.progress};
+    const MutexLock lock(mutex_);
+    version_ = std::make_shared<const Version>(std::move(moved));
+  }
+  return absl::OkStatus();
+}
+
+void Shadow::KeepSpares(bool keep) {
+  const MutexLock lock(mutex_);
+  keeps_spares_ = keep;
+  SetReserve();
+}
+
+void Shadow::SetReserve() {
+  const bool keeps = keeps_spares_ && placement_.mode == UpdateMode::kShared;
+  const int each = slides_ && !took_spares_.value_or(false) ? 1 : 2;
+  version_->pool->SetReserve(keeps ? each * static_cast<int>(version_->tracks.size()) : 0);
+}
+
+bool Shadow::IsSliding() const {
+  const MutexLock lock(mutex_);
+  return slides_ && keeps_spares_;
+}
+
+bool Shadow::has_moved() const {
+  const MutexLock lock(mutex_);
+  return took_spares_.has_value();
 }
 
 absl::Status Shadow::CheckRoomForSpares() const {
+  if (placement_.mode != UpdateMode::kShared) return absl::OkStatus();
   const std::shared_ptr<const Version> now = version();
   const auto lacking = [&] {
     const BufferPool::Usage usage = now->pool->usage();
-    return placement_.buffers_per_track() * std::ssize(now->tracks) * now->layout->track_bytes -
+    return 2 * std::ssize(now->tracks) * now->layout->track_bytes -
            (usage.bytes - usage.reader_bytes);
   };
   if (lacking() <= 0) return absl::OkStatus();

@@ -15,6 +15,14 @@
 
 namespace ema {
 
+// Who pins a version, which decides what becomes of a lack of memory for its replacement.
+enum class Pinner : uint8_t {
+  kReader,    // It is refused.
+  kPromised,  // It has had its room already, and may overdraw the budget.
+  kTrainer,   // Where tracks slide, there is no replacement unless an update comes meanwhile.
+  kDisk,      // Where tracks slide, updates wait for it. Elsewhere it may overdraw the budget.
+};
+
 // The newest version, and the ways to read it while updates go on. Those differ with the update
 // mode, and not with the device. Thread-safe.
 class Shadow {
@@ -39,16 +47,22 @@ class Shadow {
   // Waits for an update in place, or a copy out, to end. None begins while the result lives.
   ShadowGate::Turn TrainersTurn() { return {gate_, ShadowGate::Caller::kTrainer}; }
 
+  // Whether its trainer lets the tracks slide. A run keeps spare buffers only if it does not, or
+  // its last update took them all the same.
+  void SetSlides(bool slides);
+  // For a trainer that does not, which looks for each track at the start of its buffer: copies
+  // those that have slid. Call it in the trainer's turn.
+  absl::Status MoveToStart();
   // A run gives up its spare buffers when it ends, and needs room for them again to go on.
-  void KeepSpares(bool keep) const { placement_.KeepSpares(*version(), keep); }
+  void KeepSpares(bool keep);
   absl::Status CheckRoomForSpares() const;
 
   // Of the first track that `look` gives. Both fail with ABORTED after HandOver.
   virtual absl::StatusOr<ServedSnapshot> Snapshot(Look look, const SnapshotFilter& filter) = 0;
-  // A version on the host that never changes. It asks no budget.
-  virtual absl::StatusOr<Version> Pin(Look look) = 0;
-  // Takes from the budget the memory that pinning one track of `version` would.
-  virtual absl::StatusOr<Claim> RoomToPin(const Version& version, size_t track) = 0;
+  // A version on the host that never changes.
+  virtual absl::StatusOr<Version> Pin(Look look, Pinner pinner) = 0;
+  // Takes from the budget the memory that pinning all tracks would.
+  virtual absl::StatusOr<Claim> RoomToPin() = 0;
 
   // If its tracks are as many and as large as a successor's, and nobody can have them open, gives
   // them up to be written over. It first calls `retire`, which sees to it that no update will come.
@@ -61,12 +75,21 @@ class Shadow {
 
   HostDevice& host() const { return *placement_.host; }
   ShadowGate::Turn ReadersTurn() { return {gate_, ShadowGate::Caller::kReader}; }
+  // Whether a version that is pinned now may be in an update's way.
+  bool IsSliding() const;
+  bool has_moved() const;
 
  private:
+  void SetReserve() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   const Placement placement_;
   ShadowGate gate_;  // Taken before any lock.
   mutable Mutex mutex_;
   std::shared_ptr<const Version> version_ ABSL_GUARDED_BY(mutex_);
+  bool slides_ ABSL_GUARDED_BY(mutex_) = false;
+  bool keeps_spares_ ABSL_GUARDED_BY(mutex_) = false;
+  // Whether the last update could have been dropped. Nothing before the first.
+  std::optional<bool> took_spares_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace ema

@@ -2,6 +2,7 @@
 #define EMA_SERVER_CORE_SHADOW_SHADOW_GATE_H_
 
 #include <cstdint>
+#include <utility>
 
 #include "common/base/mutex.h"
 
@@ -25,10 +26,10 @@ class ShadowGate {
       gate_.trainers_waiting_ -= trainer;
       gate_.taken_ = true;
     }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
+    Turn(Turn&& other) noexcept : gate_(other.gate_), owns_(std::exchange(other.owns_, false)) {}
 
     ~Turn() {
+      if (!owns_) return;
       const MutexLock lock(gate_.mutex_);
       gate_.taken_ = false;
       gate_.left_.NotifyAll();
@@ -36,6 +37,7 @@ class ShadowGate {
 
    private:
     ShadowGate& gate_;
+    bool owns_ = true;
   };
 
  private:

@@ -22,6 +22,7 @@ struct SnapshotFilter {
   std::set<uint32_t> positions;    // Among those that match. Empty means all.
   bool past_budget = false;        // For the trainer, which must be able to save its state.
   bool may_be_empty = false;       // For a shard, since another may have the names.
+  bool by_trainer = false;         // It mostly lets go before its next push.
 };
 
 // Its bytes stay as they are while it lives, or a descriptor from one of its buffers does.
@@ -41,31 +42,45 @@ struct ServedSnapshot {
   std::vector<Tensor> tensors;
 };
 
+// Whether a copy of what `filter` asks of a track is much smaller than the track.
+bool IsSmallerAsCopy(const Layout& layout, const SnapshotFilter& filter);
+
+// Says of a lack of memory that it refuses a reader.
+absl::Status NoRoomForSnapshot(const absl::Status& status);
+
 // A snapshot whose memory is ready, and the copies that it still lacks: tensors that are cast, and
 // all of a track that is not pinned. The rest are the version's own bytes.
 class PendingSnapshot {
  public:
-  // `pin` is for a version on the host whose buffers never change.
+  // If the track `is_pinned`, its buffer is on the host, and never changes.
   static absl::StatusOr<PendingSnapshot> Prepare(HostDevice& host, const Version& version,
                                                  size_t track, const SnapshotFilter& filter,
-                                                 bool pin);
+                                                 bool is_pinned);
 
-  // Copies from the track's buffer, which is on `device`, alive and at rest. Fills in `buffers` and
-  // `tensors`.
-  absl::StatusOr<ServedSnapshot> Finish(Device& device) &&;
+  // Copies about `elements` more from `track`, which is on `device`, at rest, and laid out as the
+  // version was. Returns whether it has all now.
+  absl::StatusOr<bool> CopySome(Device& device, const TrackVersion& track, int64_t elements);
+  // Forgets what CopySome has copied.
+  void Rewind() { next_ = first_ = 0; }
+
+  // Copies the rest, and fills in `buffers` and `tensors`.
+  absl::StatusOr<ServedSnapshot> Finish(Device& device, const TrackVersion& track) &&;
 
  private:
   struct Copy {
     size_t served;  // Its position in the snapshot.
-    const std::byte* from;
+    int64_t offset;
     Dtype from_dtype;
   };
 
-  absl::Status Make(Device& device, const std::vector<Copy>& copies) const;
+  // As CopySome, for any list and buffer.
+  absl::StatusOr<bool> Make(Device& device, const std::vector<Copy>& copies, const std::byte* from,
+                            int64_t elements);
 
   ServedSnapshot snapshot_;
-  std::shared_ptr<const Buffer> pinned_;
   std::vector<Copy> from_track_;
+  size_t next_ = 0;    // The copy to go on with,
+  int64_t first_ = 0;  // and its element.
 };
 
 }  // namespace ema

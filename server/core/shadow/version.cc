@@ -15,7 +15,7 @@ int64_t Version::step() const {
 
 std::byte* Version::DataOf(size_t track, size_t tensor) const {
   const bool constant = layout->manifest[tensor].rule == Rule::kOnce;
-  return (constant ? constants : tracks[track].buffer)->data() + layout->offsets[tensor];
+  return (constant ? constants->data() : tracks[track].data()) + layout->offsets[tensor];
 }
 
 absl::StatusOr<Version> AllocateVersion(Device& device, Layout layout, size_t tracks,

@@ -15,8 +15,11 @@
 namespace ema {
 
 struct TrackVersion {
+  std::byte* data() const { return buffer->data() + offset; }
+
   std::shared_ptr<const Buffer> buffer;
   TrackProgress progress;
+  int64_t offset = 0;  // Where a Slide has left it.
 };
 
 // Once it is published it does not change, and neither do its buffers, unless the next

@@ -171,15 +171,20 @@ absl::Status SendBuffers(const Connection& connection,
 }
 
 void SendVersion(const Connection& connection, uint32_t ticket, const Version& version,
-                 bool with_rules) {
+                 const Update* update) {
   v1::FdResponse response;
   v1::FdResponse::Version& message = *response.mutable_version();
   message.set_ticket(ticket);
   std::vector buffers = {version.constants};
   for (const TrackVersion& track : version.tracks) {
     *message.add_tracks() = ToWire(track.progress);
+    v1::FdResponse::Version::Place& place = *message.add_places();
+    place.set_offset(track.offset);
+    const auto rate = update != nullptr ? update->RateLeft(buffers.size() - 1) : std::nullopt;
+    if (rate) place.set_rate(*rate);
     buffers.push_back(track.buffer);
   }
+  const bool with_rules = update != nullptr && version.layout != update->base()->layout;
   for (size_t i = 0; with_rules && i < version.layout->manifest.size(); ++i) {
     message.mutable_rules()->push_back(static_cast<char>(ToWire(version.layout->manifest[i].rule)));
   }

@@ -40,9 +40,10 @@ absl::Status SendBuffers(const Connection& connection,
                          const Claim& claim);
 
 // Sends an FdResponse.Version of a version on the host. A failure is only logged: the trainer
-// notices that none came, and falls back on the checkpoints.
+// notices that none came, and falls back on the checkpoints. `update` is the one that makes it, or
+// null for a registration's.
 void SendVersion(const Connection& connection, uint32_t ticket, const Version& version,
-                 bool with_rules);
+                 const Update* update);
 
 }  // namespace ema
 

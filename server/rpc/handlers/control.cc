@@ -28,7 +28,7 @@ absl::Status HandleFinish(CallContext& call, const v1::FinishRequest& request,
   call.model = request.name();
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(call.model));
   EMA_RETURN_IF_ERROR(model->run().Finish(request.tracker_id(), request.failed(),
-                                          request.trainer_wait_seconds(), StallSeconds(request)));
+                                          {request.trainer_wait_seconds(), StallSeconds(request)}));
   call.registry.RequestTending();
   const RunMark mark = model->run().Mark();
   Log(LogLevel::kInfo, request.failed() ? "failed" : "finished",

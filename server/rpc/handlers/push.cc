@@ -1,9 +1,11 @@
 // The Push RPC.
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/strip.h"
+#include "common/base/text.h"
 #include "common/protocol/wire/wire.h"
 #include "server/core/intake/streamed_weights.h"
 #include "server/log/log.h"
@@ -17,16 +19,25 @@ namespace {
 
 static_assert(static_cast<int>(PushOutcome::kNeedsWeights) == v1::PushOutcome_MAX);
 
+constexpr size_t kMostReasonBytes = 1024;
+
 absl::StatusOr<PushSpec> FromHeader(const v1::PushHeader& header, const Limits& limits) {
-  PushSpec push{.tracker_id = header.tracker_id(),
-                .step = header.step(),
-                .samples = header.samples(),
-                .decays = {header.decays().begin(), header.decays().end()},
-                .trainer_wait_seconds = header.trainer_wait_seconds(),
-                .trainer_stall_seconds = StallSeconds(header),
-                .previous_step = header.previous_step(),
-                .max_gap = limits.step_gap,
-                .delivery = {.lent = header.lent()}};
+  PushSpec push{
+      .tracker_id = header.tracker_id(),
+      .step = header.step(),
+      .samples = header.samples(),
+      .decays = {header.decays().begin(), header.decays().end()},
+      .totals = {header.trainer_wait_seconds(), StallSeconds(header), header.busy()},
+      .previous_step = header.previous_step(),
+      .max_gap = limits.step_gap,
+      .delivery = {.lent = header.lent(),
+                   .lent_share = header.lent_share() > 0 ? std::min(header.lent_share(), 1.0) : 0,
+                   .not_lent = Printable(header.not_lent().substr(0, kMostReasonBytes))},
+      .is_whole = header.has_delta() || header.shared().confirmed()};
+  push.is_skipped = header.is_skipped();
+  for (const v1::SkippedPush& one : header.skipped()) {
+    push.skipped.push_back({one.step(), one.samples(), {one.decays().begin(), one.decays().end()}});
+  }
   for (const v1::RuleChange& change : header.rule_changes()) {
     EMA_ASSIGN_OR_RETURN(const Rule rule, FromWire(change.rule()));
     push.rule_changes.emplace_back(change.tensor(), rule);
@@ -43,43 +54,54 @@ auto Counting(Reader<v1::PushRequest> read, Delivery& delivery) {
   };
 }
 
+PushCall PushCallOf(const CallContext& call) {
+  return {.is_cancelled = [&call] { return call.cancelled(); },
+          .count_disk_operations = DiskOperations};
+}
+
 absl::StatusOr<PushResult> PushStreamed(CallContext& call, Model& model, PushSpec& push,
                                         Update& update, Reader<v1::PushRequest> read) {
   EMA_ASSIGN_OR_RETURN(StreamedWeights weights, StreamedWeights::For(update));
   EMA_RETURN_IF_ERROR(ReadData<v1::PushRequest>(Counting(read, push.delivery), weights));
   EMA_ASSIGN_OR_RETURN(const std::span<const WeightsPart> rest, weights.Finish());
   if (call.cancelled()) return absl::CancelledError("the push was cancelled");
-  return model.FinishPush(push, update, rest);
+  return model.FinishPush(push, update, rest, {}, PushCallOf(call));
 }
 
-absl::StatusOr<PushResult> PushDelta(Model& model, PushSpec& push, Update& update,
-                                     const v1::PushHeader& header, Reader<v1::PushRequest> read) {
+absl::StatusOr<PushResult> PushDelta(CallContext& call, Model& model, PushSpec& push,
+                                     Update& update, const v1::PushHeader& header,
+                                     Reader<v1::PushRequest> read) {
   push.delivery.transport = "delta";
   Model::DeltaBaseInUse delta_base(model);
   EMA_ASSIGN_OR_RETURN(const bool whole,
                        ReceiveDelta(update.placement(), *update.base(), update.next().layout,
                                     header, Counting(read, push.delivery), delta_base.get()));
   if (!whole) return PushResult{PushOutcome::kNeedsWeights};
-  return model.FinishPush(push, update, delta_base.get()->Parts());
+  return model.FinishPush(push, update, delta_base.get()->Parts(), {}, PushCallOf(call));
 }
 
 absl::StatusOr<PushResult> PushShared(CallContext& call, Model& model, PushSpec& push,
                                       Update& update, const v1::SharedWeights& shared) {
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
                        call.connections.FindLocal(shared.connection_id()));
-  EMA_ASSIGN_OR_RETURN(const SharedWeights weights,
-                       ResolveSharedWeights(shared, update, *connection));
+  EMA_ASSIGN_OR_RETURN(
+      const SharedWeights weights,
+      ResolveSharedWeights(shared, update.layout(), update.placement().gpu, *connection));
   push.delivery.transport = weights.any_on_gpu ? "cuda-ipc" : "shm";
-  if (weights.commit_word == nullptr) return model.FinishPush(push, update, weights.parts);
+  PushCall push_call = PushCallOf(call);
+  if (weights.commit_word == nullptr) {
+    return model.FinishPush(push, update, weights.parts, {}, push_call);
+  }
 
   Borrow borrow(weights.commit_word, shared.commit().ticket(),
                 [&] { return call.cancelled() || !call.connections.IsOpen(connection->id()); });
   push.delivery.lent |= borrow.arrived_lent();
-  return model.FinishPush(push, update, weights.parts, std::move(borrow), [&] {
-    if (!shared.send_version()) return;
-    SendVersion(*connection, shared.commit().ticket(), update.next(),
-                /*with_rules=*/update.next().layout != update.base()->layout);
-  });
+  if (shared.send_version()) {
+    push_call.announce = [&] {
+      SendVersion(*connection, shared.commit().ticket(), update.next(), &update);
+    };
+  }
+  return model.FinishPush(push, update, weights.parts, std::move(borrow), push_call);
 }
 
 // `before` is the step that was answered last.
@@ -131,9 +153,11 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
   auto& update = std::get<Update>(begun);
   EMA_ASSIGN_OR_RETURN(const PushResult result,
                        header.has_shared() ? PushShared(call, *model, push, update, header.shared())
-                       : header.has_delta() ? PushDelta(*model, push, update, header, read)
+                       : header.has_delta() ? PushDelta(call, *model, push, update, header, read)
                                             : PushStreamed(call, *model, push, update, read));
   Answer(call, model, before, result.outcome, response);
+  // A buffer may have become surplus.
+  if (update.slides() && update.next().pool->HasExtra()) call.registry.RequestTending();
   LogPush(call.model, push.step, result, update.seconds());
   if (Archiver* archiver = call.checkpointer.archiver()) {
     for (const std::string& warning : archiver->AfterPush(call.model, *model)) {

@@ -11,6 +11,7 @@
 #include "server/log/log.h"
 #include "server/rpc/connections/fd_server.h"
 #include "server/rpc/handlers/handlers.h"
+#include "server/rpc/handlers/shared_weights.h"
 
 namespace ema {
 namespace {
@@ -48,7 +49,9 @@ absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
                             .device = header.shadow_device(),
                             .connection_id = header.connection_id(),
                             .transient = header.transient(),
-                            .run_id = header.run_id()};
+                            .run_id = header.run_id(),
+                            .in_place = header.in_place(),
+                            .shares_memory = header.send_version()};
   for (const v1::TrackSpec& message : header.tracks()) {
     EMA_ASSIGN_OR_RETURN(TrackSpec track, FromWire(message));
     registration.tracks.push_back(std::move(track));
@@ -65,6 +68,8 @@ absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
   if (header.has_recovery()) {
     const v1::Recovery& run = header.recovery();
     registration.recovery = {run.run_id(), run.tracker_id(), run.since()};
+    for (const auto& track : run.unfinished().tracks())
+      registration.unfinished.insert(track.track());
   }
   if (header.has_state()) {
     const v1::SavedState& state = header.state();
@@ -105,14 +110,56 @@ absl::StatusOr<Manifest> ReadManifest(const Registry& registry, Reader<v1::Regis
   return manifest;
 }
 
+// A trainer's own version of its run is newer than the checkpoint that was restored, and of the
+// same size. Returns whether that has made way for it.
+bool DropRestored(CallContext& call, const Registration& registration) {
+  if (!registration.recovery) return false;
+  {
+    const absl::StatusOr<std::shared_ptr<Model>> model = call.registry.Find(call.model);
+    if (!model.ok()) return false;
+    const RunMark mark = (*model)->run().Mark();
+    if (mark.identity.run_id != registration.recovery->run_id ||
+        !call.checkpointer.IsAsRestored(call.model, mark) || (*model)->Stats().reader_bytes > 0) {
+      return false;
+    }
+  }
+  Log(LogLevel::kWarning, "deleted",
+      {{"model", call.model}, {"reason", "its trainer's newer version needs the memory"}});
+  return call.registry.Delete(call.model).ok();
+}
+
+absl::Status CompleteStep(CallContext& call, const v1::UnfinishedStep& step, Upload& upload) {
+  if (step.tracks().empty()) return absl::OkStatus();
+  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
+                       call.connections.FindLocal(step.weights().connection_id()));
+  EMA_ASSIGN_OR_RETURN(const SharedWeights weights,
+                       ResolveSharedWeights(step.weights(), upload.layout(), nullptr, *connection));
+  for (const v1::UnfinishedStep::Track& track : step.tracks()) {
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const Region> region,
+                         connection->FindRegion(track.region_id()));
+    if (region->gpu != nullptr) return InvalidError("an unfinished track is not on a GPU");
+    EMA_RETURN_IF_ERROR(upload.Complete(
+        track.track(), {region->memory.get(), static_cast<int64_t>(track.offset()), track.rate()},
+        static_cast<int64_t>(region->size), weights.parts));
+  }
+  Log(LogLevel::kInfo, "step_completed", {{"model", call.model}});
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Registered> Register(CallContext& call, const Registration& registration,
+                                    const v1::UnfinishedStep& unfinished,
                                     Reader<v1::RegisterRequest> read) {
   EMA_ASSIGN_OR_RETURN(auto admitted, call.registry.Admit(registration));
   if (auto* resumed = std::get_if<Registered>(&admitted)) return std::move(*resumed);
   const auto& placement = std::get<Placement>(admitted);
   const bool replaces = !call.registry.Family(ShardName::Parse(call.model).model).empty();
-  EMA_ASSIGN_OR_RETURN(Upload upload, Upload::Begin(placement, registration, replaces));
+  absl::StatusOr<Upload> begun = Upload::Begin(placement, registration, replaces);
+  if (absl::IsResourceExhausted(begun.status()) && DropRestored(call, registration)) {
+    begun = Upload::Begin(placement, registration, replaces);
+  }
+  EMA_ASSIGN_OR_RETURN(Upload upload, std::move(begun));
   EMA_RETURN_IF_ERROR(ReadData(read, upload));
+  EMA_RETURN_IF_ERROR(CompleteStep(call, unfinished, upload));
   EMA_ASSIGN_OR_RETURN(Version first, std::move(upload).Finish());
   if (call.cancelled()) return absl::CancelledError("the registration was cancelled");
   const std::shared_ptr<const Layout> layout = first.layout;
@@ -154,7 +201,7 @@ void SendFirstVersion(CallContext& call, uint64_t connection_id, const Registere
   const std::shared_ptr<const Version> version = (*model)->shadow().version();
   // Otherwise a later trainer is at work already, and this one will be refused.
   if ((*model)->run().Mark().identity.tracker_id == registered.tracker_id) {
-    SendVersion(**connection, 0, *version, /*with_rules=*/false);
+    SendVersion(**connection, 0, *version, /*update=*/nullptr);
   }
 }
 
@@ -187,7 +234,8 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   if (first.header().has_go_back()) {
     EMA_RETURN_IF_ERROR(GoBack(call, registration, first.header().go_back()));
   }
-  EMA_ASSIGN_OR_RETURN(const Registered registered, Register(call, registration, read));
+  EMA_ASSIGN_OR_RETURN(const Registered registered,
+                       Register(call, registration, first.header().recovery().unfinished(), read));
   malloc_trim(0);  // The heap would keep the upload's messages, though pushes may never need it.
   // A trainer that died during the upload had no run yet when its connection closed.
   if (connection != 0 && !call.connections.IsOpen(connection)) call.connections.Close(connection);

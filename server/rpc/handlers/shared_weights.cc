@@ -55,9 +55,8 @@ absl::StatusOr<StridedView> Locate(const v1::TensorLocation& location, const Ten
 }  // namespace
 
 absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& message,
-                                                   const Update& update,
+                                                   const Layout& layout, const GpuDevice* gpu,
                                                    const Connection& connection) {
-  const Layout& layout = update.layout();
   if (message.tensors_size() != std::ssize(layout.pushed)) {
     return InvalidError("the push locates ", message.tensors_size(), " tensors, but must carry ",
                         layout.pushed.size());
@@ -70,10 +69,10 @@ absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& mess
     const absl::StatusOr<const Region*> region =
         KeepMapped(weights, connection, location.region_id());
     const absl::StatusOr<StridedView> view =
-        region.ok() ? Locate(location, tensor, **region, update.placement().gpu) : region.status();
+        region.ok() ? Locate(location, tensor, **region, gpu) : region.status();
     if (!view.ok()) return WithContext(view.status(), TensorText(tensor.name));
     const bool on_gpu = (*region)->gpu != nullptr;
-    weights.parts.push_back({index, *view, 0, tensor.elements(), on_gpu});
+    weights.parts.push_back({index, *view, 0, tensor.elements(), on_gpu, location.checked()});
     weights.any_on_gpu |= on_gpu;
   }
   if (message.has_commit()) {

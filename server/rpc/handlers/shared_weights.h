@@ -21,9 +21,10 @@ struct SharedWeights {
   std::map<uint64_t, std::shared_ptr<const Region>> regions;  // Keeps all of the above mapped.
 };
 
-// Checks every range against its region. `message` and `update` outlive the result.
+// Checks every range against its region. `message` and `layout` outlive the result. `gpu` is the
+// shadow's, if it is on one.
 absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& message,
-                                                   const Update& update,
+                                                   const Layout& layout, const GpuDevice* gpu,
                                                    const Connection& connection);
 
 }  // namespace ema

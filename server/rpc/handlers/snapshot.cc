@@ -1,5 +1,7 @@
 // The Snapshot RPC.
 
+#include <google/protobuf/arena.h>
+
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -31,9 +33,11 @@ absl::Status SendManifest(const ServedSnapshot& snapshot, bool local, v1::Snapsh
   header.set_tensor_count(std::ssize(snapshot.tensors));
   EMA_RETURN_IF_ERROR(Send(write, message));
 
+  google::protobuf::Arena arena;  // Or most of the time goes to allocating the message's parts.
+  v1::SnapshotResponse& listed = *message.New(&arena);
   size_t bytes = 0;
   for (const ServedSnapshot::Tensor& tensor : snapshot.tensors) {
-    v1::SnapshotTensor& out = *message.mutable_manifest()->add_tensors();
+    v1::SnapshotTensor& out = *listed.mutable_manifest()->add_tensors();
     *out.mutable_spec() = ToWire(tensor.spec);
     if (local) {
       out.set_descriptor_index(tensor.buffer);
@@ -41,8 +45,8 @@ absl::Status SendManifest(const ServedSnapshot& snapshot, bool local, v1::Snapsh
     }
     bytes += out.ByteSizeLong();
     if (bytes < kMessageBytes && &tensor != &snapshot.tensors.back()) continue;
-    EMA_RETURN_IF_ERROR(Send(write, message));
-    message.Clear();
+    EMA_RETURN_IF_ERROR(Send(write, listed));
+    listed.Clear();
     bytes = 0;
   }
   return absl::OkStatus();
@@ -100,10 +104,8 @@ absl::StatusOr<ServedSnapshot> TakeSnapshot(CallContext& call, const v1::Snapsho
   }
 }
 
-// A stream gives its buffers back when it ends, so a trainer's is let past the limits.
-bool IsTrainersStream(const CallContext& call, const v1::SnapshotRequest& request) {
-  if (request.tracker_id() == 0 || request.connection_id() != 0 || request.has_sigma_rel())
-    return false;
+bool IsTrainers(const CallContext& call, const v1::SnapshotRequest& request) {
+  if (request.tracker_id() == 0 || request.has_sigma_rel()) return false;
   const absl::StatusOr<std::shared_ptr<Model>> model = call.registry.Find(request.name());
   return model.ok() && (*model)->run().Mark().identity.tracker_id == request.tracker_id();
 }
@@ -119,7 +121,9 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
     EMA_ASSIGN_OR_RETURN(filter.dtype, FromWire(request.dtype()));
   }
   const bool local = request.connection_id() != 0 && !request.manifest_only();
-  filter.past_budget = IsTrainersStream(call, request);
+  filter.by_trainer = IsTrainers(call, request);
+  // A stream gives its buffers back when it ends, so a trainer's is let past the limits.
+  filter.past_budget = filter.by_trainer && request.connection_id() == 0;
   std::shared_ptr<Connection> connection;
   Claim stream;
   Claim held;

@@ -287,7 +287,7 @@ class Server final : public GrpcServer, public v1::EmaService::Service {
     uint64_t id = 0;
     if (!absl::SimpleAtoi(FieldOf(*context, kCallField), &id)) id = 0;
     const absl::string_view name = rpc;
-    watched_.Begin(id, needed, /*needs_disk=*/name != "Push" && name != "Register");
+    watched_.Begin(id, needed, /*needs_disk=*/name != "Register");
     const absl::Cleanup unwatch = [&] { watched_.End(id); };
     const auto cancelled = [&] { return context->IsCancelled() || watched_.IsGivenUp(id); };
     CallContext call{registry_, connections_, checkpointer_, cancelled};

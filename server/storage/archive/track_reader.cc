@@ -140,7 +140,7 @@ std::unique_ptr<TrackReader> TrackReader::Factory::Of(const Version& version, si
   }
   auto reader = std::make_unique<TrackReader>();
   reader->map_ = std::make_shared<const Map>(Select(stored, places, whole));
-  reader->memory_ = {version.tracks[track].buffer->data(), version.constants->data()};
+  reader->memory_ = {version.tracks[track].data(), version.constants->data()};
   return reader;
 }
 

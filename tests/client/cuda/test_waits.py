@@ -9,7 +9,7 @@ import torch
 
 import ema_sidecar as es
 from gpus import Weights
-from harness import emactl, wait_until
+from harness import emactl, memory_files, wait_until
 from oracle import Oracle
 
 PIECE = 32 << 20
@@ -71,15 +71,50 @@ def test_a_fence_before_the_first_piece_holds_the_next_write_back(double, lendin
     oracle.check(tracker.snapshot())
 
 
-def test_pieces_are_issued_while_the_daemon_is_hung(double, double_daemon, lending):
+def test_a_push_does_not_wait_for_the_slot_and_its_pieces_do(double, double_daemon, lending):
     daemon = double_daemon()
     weights, tracker, oracle = lending(PIECE + 4096, address=daemon.address)
     daemon.pause()
     with double.fault("copies"):
         weights.run(2, tracker, oracle)
+        wait_until(lambda: sum(double.copies()) >= PIECE + 4096)
+        time.sleep(0.05)  # Time in which the second push's pieces would be issued.
+        assert sum(double.copies()) == PIECE + 4096
+        daemon.resume()
         wait_until(lambda: sum(double.copies()) == 2 * (PIECE + 4096))
-    daemon.resume()
     oracle.check(tracker.snapshot())
+
+
+def test_a_loan_is_blended_in_place_with_no_fence_from_one_slot(gpu, track, name):
+    weights = Weights(gpu, {"large": torch.zeros(5 << 20), "small": torch.zeros(16)})
+    tracker = track(weights.tensors, shadow_device="cpu", optimizer="manual")
+    oracle = Oracle(weights.values)
+    for _ in range(6):
+        weights.run(1, tracker, oracle)
+        wait_until(lambda: gpu.daemon.client.stats(name).step == tracker.step)
+    stats = gpu.daemon.client.stats(name)
+    assert (stats.capture, stats.in_place, stats.bytes_held) == ("lend", True, (20 << 20) + 64)
+    assert [size >> 20 for size in memory_files("ema-staging")].count(20) == 1
+    oracle.check(tracker.snapshot())
+
+
+@pytest.mark.parametrize("shadow", ["cpu", "cuda"])
+def test_steps_are_skipped_while_the_daemon_is_paused(shadow, double, double_daemon, track, name):
+    daemon, weights = double_daemon(), Weights(double)
+    options = {"optimizer": "manual", "when_busy": "skip", "address": daemon.address}
+    tracker = track(weights.tensors, shadow_device=shadow, **options)
+    oracle = Oracle(weights.values)
+    for _ in range(5):
+        weights.run(1, tracker, oracle)
+        tracker.wait()
+    daemon.pause()
+    weights.run(2, tracker, oracle)  # A small model has two slots.
+    weights.run(8, tracker)
+    daemon.resume()
+    tracker.wait()
+    weights.run(1, tracker, oracle)
+    oracle.check(tracker.snapshot())
+    assert daemon.client.stats(name).busy == 8
 
 
 def test_a_piece_that_fails_is_reported_and_its_step_is_left_out(double, lending):

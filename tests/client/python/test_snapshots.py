@@ -87,8 +87,8 @@ def test_a_local_snapshot_is_the_daemons_memory_mapped_privately(follow):
     tensor = follow()(1).snapshot().state_dict()["w"]
     with open("/proc/self/maps") as lines:
         mappings = [line.split() for line in lines if "memfd:ema-shadow" in line]
-    starts = {int(mapping[0].split("-")[0], 16): mapping[1] for mapping in mappings}
-    assert starts[tensor.data_ptr()] == "rw-p"
+    spans = ((*(int(end, 16) for end in mapping[0].split("-")), mapping[1]) for mapping in mappings)
+    assert [mode for start, end, mode in spans if start <= tensor.data_ptr() < end] == ["rw-p"]
 
 
 def test_tensors_outlive_their_snapshot_their_model_and_their_daemon(follow, new_daemon):
@@ -126,21 +126,19 @@ def test_a_snapshot_in_a_forked_child_stays_after_the_parent_lets_go(follow):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_memory_is_two_buffers_and_what_readers_hold_until_they_die(follow, client, script):
+def test_memory_is_one_buffer_and_what_readers_hold_until_they_die(follow, client, script):
     def buffers():
         stats = client.stats(tracker.name)
         return stats.bytes_held / (4 * SIZE), stats.reader_bytes / (4 * SIZE)
 
     advance = follow()
     tracker = advance(3)
-    assert buffers() == (2, 0)
+    assert buffers() == (1, 0)
     reader = script("snapshot = es.Client().snapshot(NAME); print('holding'); input()")
     reader.expect("holding")
     advance(5)
-    assert buffers() == (3, 1)
+    assert buffers() == (2, 1)
     reader.kill()
-    wait_until(lambda: buffers() == (2, 0))
-    tracker.close()
     wait_until(lambda: buffers() == (1, 0))
 
 
@@ -195,6 +193,40 @@ def test_loading_into_another_model_names_the_tensor_and_writes_nothing(track, c
     assert_same_bits(other.state_dict(), before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_plain_tensors_are_loaded_as_any_others_are(track, monkeypatch, dtype):
+    def model(seed):
+        model = network(seed=seed)
+        model.empty, model.left_out = nn.Parameter(torch.ones(0, 2)), nn.Parameter(torch.rand(2))
+        model[3].weight.data = model[3].weight.data.t().contiguous().t()
+        return model
+
+    snapshot = track(model(0), ignore_names=["left_out"]).snapshot()
+    plain, other = model(1).to(dtype), model(1).to(dtype)
+    other.left_out.__class__ = type("Subclass", (nn.Parameter,), {})
+    snapshot.load_into(other)
+    monkeypatch.delattr(es._torch._loading, "prepare_load")
+    before = {name: one._version for name, one in plain.state_dict().items()}
+    snapshot.load_into(plain)
+    assert_same_bits(plain.state_dict(), other.state_dict())
+    unwritten = [name for name, one in plain.state_dict().items() if one._version == before[name]]
+    assert unwritten == ["left_out"]
+
+
+def test_a_tied_tensor_takes_the_value_of_its_first_name(track):
+    target = dict.fromkeys("ab", torch.zeros(2))
+    track({"a": torch.ones(2), "b": torch.full((2,), 2.0)}).snapshot().load_into(target)
+    assert target["b"].tolist() == [1, 1]
+
+
+def test_a_tensor_whose_storage_is_freed_is_named_and_nothing_is_written(track):
+    target = {"a": torch.zeros(2), "b": torch.zeros(2)}
+    target["b"].untyped_storage().resize_(0)
+    with pytest.raises(es.InvalidArgument, match='"b" cannot be loaded into: its storage has been'):
+        track({"a": torch.ones(2), "b": torch.ones(2)}).snapshot().load_into(target)
+    assert not target["a"].any()
+
+
 def test_stats_describe_the_model_and_each_track(track, client):
     weights = {"w": torch.zeros(1000)}
     tracker = track(weights, {"slow": es.Constant(0.99), "still": es.Constant(1)})
@@ -209,7 +241,7 @@ def test_stats_describe_the_model_and_each_track(track, client):
         "running",
         100,
         100,
-        16000,
+        8000,
     )
     assert (stats.transport, stats.capture, stats.device) == ("shm", "copy", "cpu")
     assert 0 < stats.last_update_seconds < stats.total_update_seconds

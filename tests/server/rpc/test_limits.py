@@ -7,14 +7,13 @@ import queue
 import re
 import signal
 import subprocess
-from pathlib import Path
 
 import grpc
 import pytest
 import torch
 
 import ema_sidecar as es
-from harness import BIN, SANITIZED, emactl, wait_until
+from harness import BIN, SANITIZED, emactl, memory_files, wait_until
 
 MIB = 1 << 20
 INVALID, EXHAUSTED = "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED"
@@ -42,14 +41,8 @@ def unless_limited(call):
 
 
 def buffer_bytes(daemon):
-    """The memory files that the daemon has made and still has open, as the kernel counts them."""
-    sizes = {}
-    for path in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            if "ema-shadow" in os.readlink(path):
-                info = path.stat()
-                sizes[info.st_ino] = info.st_size
-    return sum(size for size in sizes.values() if size > 1)  # No constants take one byte.
+    """The tracks that the daemon still has open, without their room to slide."""
+    return sum(size // MIB * MIB for size in memory_files("ema-shadow", daemon.process.pid))
 
 
 def test_a_registration_past_a_limit_is_refused_before_the_rest_is_sent(new_daemon, connect, api):
@@ -101,7 +94,7 @@ def test_a_limit_that_cannot_be_is_refused(flag):
 
 
 def test_past_the_budget_readers_are_refused_and_never_the_trainer(new_daemon, track, name):
-    daemon = new_daemon("--max-memory", "4.5MiB").start()
+    daemon = new_daemon("--max-memory", "3.5MiB").start()
     weights = mebibytes(1)
     tracker = track(weights, address=daemon.address)
     held = []
@@ -109,20 +102,20 @@ def test_past_the_budget_readers_are_refused_and_never_the_trainer(new_daemon, t
         held.append(daemon.client.snapshot(name))
         push(tracker, weights)
     for _ in range(3):
-        with pytest.raises(es.LimitReached, match=r"limit is 4718592 \(emad --max-memory\)"):
+        with pytest.raises(es.LimitReached, match=r"limit is 3670016 \(emad --max-memory\)"):
             daemon.client.snapshot(name)
         push(tracker, weights)
     with pytest.raises(es.LimitReached, match="--max-memory"):
         track(mebibytes(1), address=daemon.address, name="other")
-    assert buffer_bytes(daemon) == 4 * MIB
+    assert buffer_bytes(daemon) == 3 * MIB
 
-    # The spare that the trainer's own snapshots take is neither kept by them nor left to readers.
+    # The trainer's own snapshots overdraw it by one buffer, however many they are.
     for _ in range(3):
         held.append(tracker.snapshot())
         assert tracker.state_dict()["step"] == tracker.step
         assert unless_limited(lambda: daemon.client.snapshot(name)) is None
         push(tracker, weights)
-    assert buffer_bytes(daemon) <= 5 * MIB
+    assert buffer_bytes(daemon) <= 4 * MIB
     assert [snapshot.step for snapshot in held] == [0, 1, 5, 6, 7]
     assert all(map(holds_its_step, held))
     held.clear()
@@ -137,21 +130,25 @@ def test_casts_and_what_readers_keep_of_a_deleted_model_count(new_daemon, track,
         held += [daemon.client.snapshot(name, dtype=torch.float64) for _ in range(2)]
     daemon.client.delete(name)
     with pytest.raises(es.LimitReached, match=f"{3 * MIB} bytes are in use"):
-        track(mebibytes(2), address=daemon.address)
+        track(mebibytes(3), address=daemon.address)
     assert all(map(holds_its_step, held))
     held.clear()
     wait_until(lambda: buffer_bytes(daemon) == 0)
-    track(mebibytes(2), address=daemon.address)
+    track(mebibytes(3), address=daemon.address)
 
 
-def test_a_finished_run_is_resumed_only_if_its_spare_fits(new_daemon, track, name):
-    daemon = new_daemon("--max-memory", "3.5MiB").start()
-    track(mebibytes(1), address=daemon.address).close()
-    wait_until(lambda: buffer_bytes(daemon) == MIB)
+def test_a_trainer_that_allows_no_update_in_place_needs_room_for_its_spare(
+    new_daemon, connect, track
+):
+    daemon = new_daemon("--max-memory", "2.5MiB").start()
+    raw, model = connect(daemon), ([{"name": "w", "shape": [MIB // 4]}], bytes(MIB))
+    raw.register(*model)
+    assert buffer_bytes(daemon) == 2 * MIB
+    raw.stub.Finish(raw.api.FinishRequest(name=raw.name, tracker_id=raw.tracker_id))
     track(mebibytes(1), address=daemon.address, name="other")
-    with pytest.raises(es.LimitReached, match="--max-memory"):
-        track(mebibytes(1), address=daemon.address, if_exists="resume")
-    assert holds_its_step(daemon.client.snapshot(name))
+    resume = {"if_exists": "IF_EXISTS_RESUME"}
+    raw.refused(lambda: raw.register(*model, **resume), EXHAUSTED, "--max-memory")
+    assert raw.register(*model, **resume, in_place=True).resumed
 
 
 def test_readers_that_stall_count_as_holding_until_they_go(

@@ -3,11 +3,15 @@
 import fcntl
 import os
 import queue
+import socket
 import struct
 import tempfile
 
 import grpc
 import pytest
+import torch
+
+import ema_sidecar as es
 
 INVALID = "INVALID_ARGUMENT"
 CONFIRMED, COMMITTED, REVOKED = 3, 4, 5
@@ -111,3 +115,43 @@ def test_shared_memory_is_refused_over_tcp(connect, tcp_daemon):
     raw.refused(lambda: raw.push(shared=weights), INVALID, "refused over TCP")
     requests.put(None)
     raw.check_untouched()
+
+
+def test_a_trainer_that_allows_no_update_in_place_finds_a_track_that_has_slid_at_its_start(
+    connect, daemon, new_link, track
+):
+    weights = {"a": torch.zeros(2), "b": torch.zeros(2)}
+    tracker = track(weights, es.Constant(0.5))
+    weights["b"] += 2
+    tracker.push()
+    tracker.close()
+    raw, link = connect(daemon), new_link(daemon)
+    raw.register(if_exists="IF_EXISTS_RESUME", connection_id=link.id, send_version=True)
+    _, (constants, buffer), *_ = socket.recv_fds(link.socket, 4096, 2)
+    assert os.pread(buffer, 8, 64) == raw.floats(1, 1)
+    os.close(constants)
+    os.close(buffer)
+
+
+@pytest.mark.parametrize(
+    ("fields", "size", "words"),
+    [
+        ({"track": 1}, 1 << 14, "not as a daemon leaves one"),
+        ({"offset": 64}, 1 << 14, "not as a daemon leaves one"),
+        ({"rate": float("nan")}, 1 << 14, "not as a daemon leaves one"),
+        ({}, 4096, "not as a daemon leaves one"),
+        ({"region_id": 2}, 1 << 14, "has not been offered"),
+    ],
+)
+def test_an_unfinished_step_is_checked(fields, size, words, connect, daemon, new_link):
+    raw, link = connect(daemon), new_link(daemon)
+    with os.fdopen(os.memfd_create("track", os.MFD_ALLOW_SEALING), "wb") as file:
+        file.truncate(size)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        link.offer([file], size=size)
+    step = {
+        "tracks": [{"region_id": 1, "rate": 0.5, **fields}],
+        "weights": {"connection_id": link.id, "tensors": [{"region_id": 1}] * 2},
+    }
+    header = {"state": {"tracks": [{}]}, "recovery": {"run_id": "run", "unfinished": step}}
+    raw.refused(lambda: raw.register(data=b"", **header), "INVALID_ARGUMENT", words)

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 import ema_sidecar as es
-from harness import ROOT, wait_until
+from harness import wait_until
 from oracle import Oracle
 from shards import cut, starting, weights_at
 
@@ -108,10 +108,7 @@ def test_a_disk_that_is_behind_holds_up_no_push_and_gets_the_roundest_steps(
     new_daemon, track, name, memory, most_pins, every
 ):
     daemon = new_daemon("--checkpoint-steps=1", "--checkpoint-keep=99", f"--max-memory={memory}")
-    daemon.environment = {
-        "LD_PRELOAD": str(ROOT / "build/release/bin/libslow_disk.so"),
-        "EMA_SLOW_DISK_FOLDER": str(daemon.folder),
-    }
+    daemon.with_slow_disk()
     hung = daemon.folder / "hung"
     hung.touch()
     try:

@@ -91,6 +91,9 @@ class Following:
         if step != self.step:
             self.step, self.samples = step, self.samples + (samples or 0)
 
+    def push_next(self) -> None:
+        self.push(None, None, None, None)
+
     def push_delta(self, _deltas: object, *arguments: Any) -> None:
         self.push(*arguments)
 

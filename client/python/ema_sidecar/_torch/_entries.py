@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -109,6 +109,30 @@ def entries_of(source: Source) -> list[Entry]:
             )
         entries.append(Entry(name, name, tensor, _parameter_role(tensor), (source, name)))
     return entries
+
+
+def plain_tensors(source: Source) -> dict[str, torch.Tensor] | None:
+    """The tensors of `entries_of` by name, if each is no more than its own readable memory."""
+    if not isinstance(source, nn.Module):
+        is_named = isinstance(source, Mapping) and all(isinstance(name, str) for name in source)
+        return dict(source) if is_named and are_plain(source.values()) else None
+    modules = list(source.modules())
+    containers = (held for module in modules for held in (module._parameters, module._buffers))
+    members = [tensor for held in containers for _, tensor in held.items() if tensor is not None]
+    if _fsdp2.own_parameters() or not are_plain(members) or _fsdp1.wrappers_of(modules):
+        return None
+    state, wrapped = source.state_dict(keep_vars=True), wrappers_among(modules)
+    if not set(map(id, members)).issuperset(map(id, state.values())):
+        return None
+    named = {unwrapped_name(source, k, wrapped): v for k, v in state.items()} if wrapped else state
+    return named if len(named) == len(state) else None
+
+
+def are_plain(tensors: Iterable[torch.Tensor]) -> bool:
+    return all(
+        type(tensor) in _PLAIN and not is_partitioned(tensor) and not why_unreadable(tensor)
+        for tensor in tensors
+    )
 
 
 def _parameter_role(tensor: torch.Tensor) -> _native.Role:
@@ -219,17 +243,18 @@ def at_positions(root: nn.Module, names: Collection[str]) -> list[Entry] | None:
 
 def why_unreadable(tensor: torch.Tensor) -> str:
     """Says why a tensor's values cannot be read or written as plain memory, or nothing."""
-    if nn.parameter.is_lazy(tensor):
+    is_subclass = type(tensor) not in _PLAIN
+    if is_subclass and nn.parameter.is_lazy(tensor):
         return "it is not initialised yet, so run a forward pass first"
     if _fsdp1.is_flattened(tensor):
         return "FSDP1 has flattened it, so pass the module and not its parameters"
-    if is_dtensor(tensor) or (is_partitioned(tensor) and tensor.numel() == 0):
+    if (is_subclass and is_dtensor(tensor)) or (is_partitioned(tensor) and tensor.numel() == 0):
         return "it is sharded"
     if tensor.is_meta:
         return "it is on the meta device, and has no values"
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return "it is sparse, nested or quantized"
-    if type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(DispatchKey.Python):
+    if is_subclass and torch._C._dispatch_keys(tensor).has(DispatchKey.Python):
         return f"it is a {type(tensor).__name__}, whose values are not in plain memory"
     if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
         return "its storage has been freed"

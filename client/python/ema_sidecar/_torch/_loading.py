@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -26,7 +26,12 @@ def _dtype_of(served: _native.Served) -> torch.dtype:
 
 def _to_tensor(served: _native.Served) -> torch.Tensor:
     _, _, shape, _, memory, offset = served
-    dtype = _dtype_of(served)
+    return _view(memory, offset, _dtype_of(served), shape)
+
+
+def _view(
+    memory: _native.Memory | None, offset: int, dtype: torch.dtype, shape: Sequence[int]
+) -> torch.Tensor:
     if 0 in shape:
         return torch.empty(shape, dtype=dtype, device="cpu")
     # Each tensor gets a storage of its own, so that saving one does not save them all.
@@ -76,6 +81,57 @@ def _fsdp1_wrappers(source: Source) -> list[Any]:
 
 def check_writable(source: Source) -> None:
     _fsdp1.check_not_summoned(_fsdp1_wrappers(source))
+
+
+def load(native: _native.Snapshot, target: Source) -> None:
+    """`prepare_load` and `write`, with far less work for each tensor if all of them are plain."""
+    tensors = None if native.deferred else _entries.plain_tensors(target)
+    if tensors is None or not _load_plain(native, tensors):
+        write(target, prepare_load(native, target))
+
+
+def _load_plain(native: _native.Snapshot, tensors: dict[str, torch.Tensor]) -> bool:
+    """Writes nothing and returns False if anything is amiss, for `prepare_load` to judge.
+
+    A value becomes a tensor only while it is used. To keep thousands would set off a full pass of
+    the garbage collector, which takes longer than the load.
+    """
+    try:
+        located = native.locate(tensors, _entries.spec_of)
+    except Mismatch:
+        return False
+    places: dict[int, _native.Located] = {}
+    left = []
+
+    def value_at(place: _native.Located, tensor: torch.Tensor) -> torch.Tensor:
+        memory, offset, other_dtype, _ = place
+        dtype = getattr(torch, other_dtype) if other_dtype else tensor.dtype
+        return _view(memory, offset, dtype, tensor.shape)
+
+    for tensor, place in zip(tensors.values(), located, strict=True):
+        if place is None:
+            continue
+        _, _, other_dtype, is_once = place
+        if is_once and _open_trackers.by_name and has_bytes(tensor, value_at(place, tensor)):
+            continue
+        if other_dtype and overflows(value_at(place, tensor), tensor.dtype):
+            return False
+        if id(tensor) not in places:
+            places[id(tensor)] = place
+            left.append(tensor)
+    _open_trackers.end_loans(left)
+    left.reverse()
+
+    def go_on() -> None:
+        with torch._C._InferenceMode(True):  # As in `overwrite`.
+            while left:
+                tensor = left[-1]
+                tensor.copy_(value_at(places[id(tensor)], tensor))
+                left.pop()
+        torch.clear_autocast_cache()
+
+    _native.complete(go_on)
+    return True
 
 
 def prepare_load(

@@ -1,6 +1,7 @@
 """What differs between the releases of torch that the package runs with."""
 
 import ctypes
+import functools
 
 import torch
 
@@ -15,6 +16,15 @@ if TORCH < (2, 5):
 else:
     DTENSOR_MODULE = "torch.distributed.tensor"
     DTENSOR_SPEC_MODULE = f"{DTENSOR_MODULE}._dtensor_spec"
+
+
+@functools.cache
+def probes() -> list[torch.Tensor]:
+    """Tensors that differ in every field, on which the extension tries how it reads those."""
+    with torch._C._InferenceMode(False):
+        flat, other = (torch.empty(999, dtype=t, device="cpu") for t in (torch.int16, torch.half))
+        view = flat.as_strided((2, 3, 4, 5, 6), (367, 121, 30, 6, 1), 12).zero_().zero_().zero_()
+        return [view, torch.nn.Parameter(other)]
 
 
 def use_count(storage: torch.UntypedStorage) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -16,7 +16,7 @@ from typing_extensions import Self
 
 from ema_sidecar import _native, _open_trackers
 from ema_sidecar._torch import _derived, _loading, _modes, _quantized, _saved_shards, _shards
-from ema_sidecar._torch._entries import Entry, Source
+from ema_sidecar._torch._entries import Entry, Source, are_plain
 from ema_sidecar._torch._values import has_bytes
 
 _Parameters = ParamSpec("_Parameters")
@@ -24,6 +24,7 @@ _Result = TypeVar("_Result")
 _Kept = TypeVar("_Kept", bound="Kept")
 _BUFFERS = _native.Role.buffer, _native.Role.exact_buffer
 _CONSTANT = _native.Role.frozen, _native.Role.quantized
+_ALIGNMENT = 64
 
 
 class Kept:
@@ -115,10 +116,11 @@ class KeptWeights(Kept):
         """Looked up anew, since the model may have been moved, or a buffer replaced."""
         return [entry for entry in _shards.local_entries(self.source) if entry.key in self.values]
 
-    def keep(self, entries: Iterable[Entry]) -> None:
+    def keep(self, entries: Iterable[Entry], slot: _native.Memory | None = None) -> None:
+        """The copies go into a tracker's `slot`, as far as they fit."""
         by_key = {entry.key: entry for entry in entries}
         distinct = {id(entry.tensor): entry.tensor for entry in by_key.values()}
-        copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in distinct.items()}
+        copies = dict(zip(distinct, _host_copies(distinct.values(), slot), strict=True))
         # Many of FSDP1's have one original.
         single = {key: entry for key, entry in by_key.items() if entry.flattened is None}
         self._originals = {key: weakref.ref(entry.original) for key, entry in single.items()}
@@ -179,6 +181,22 @@ class KeptWeights(Kept):
                 self._mark()
 
         _native.Undoing(begin, undo).around(call)
+
+
+def _host_copies(
+    tensors: Iterable[torch.Tensor], slot: _native.Memory | None
+) -> Iterator[torch.Tensor]:
+    size = 0 if slot is None else len(torch.frombuffer(slot, dtype=torch.uint8))
+    used = _ALIGNMENT  # The slot begins with the commit word.
+    for tensor in (one.detach() for one in tensors):
+        if not (
+            are_plain([tensor]) and tensor.is_contiguous() and 0 < tensor.nbytes <= size - used
+        ):
+            yield tensor.to("cpu", copy=True)
+            continue
+        room = torch.frombuffer(slot, dtype=torch.uint8, count=tensor.nbytes, offset=used)
+        used += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+        yield room.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _mark_of(entry: Entry) -> torch.Tensor | tuple[int, int]:

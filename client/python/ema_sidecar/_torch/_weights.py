@@ -199,4 +199,4 @@ class Weights:
     def overlaps(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Whether any of `tensors` lives in memory that may be lent."""
         lent = self._shared_addresses | self._gpu_addresses
-        return any(tensor.untyped_storage().data_ptr() in lent for tensor in tensors)
+        return bool(lent) and any(one.untyped_storage().data_ptr() in lent for one in tensors)

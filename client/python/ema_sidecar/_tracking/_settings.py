@@ -36,6 +36,7 @@ class Settings:
     on_error: str = "raise"
     timeout: Any = DEFAULT_TIMEOUT
     credentials: Credentials | None = None
+    when_busy: str = "wait"
     # These two are for drop-ins. The run starts from a loaded state, and never from the weights.
     await_state: bool = False
     # The model goes when its trainer does.
@@ -53,6 +54,7 @@ class Settings:
         self.ignore_names = _arguments.globs("ignore_names", self.ignore_names)
         self.if_exists = choice("if_exists", self.if_exists, "error", "resume", "replace")
         self.on_error = choice("on_error", self.on_error, "raise", "continue")
+        self.when_busy = choice("when_busy", self.when_busy, "wait", "skip")
         self.timeout = _arguments.seconds("timeout", self.timeout)
 
     def client(self) -> Client:
@@ -70,6 +72,7 @@ class Settings:
         rules = _native.Rule[self.buffers], _native.Rule[self.frozen]
         options.rules = _native.RuleOptions(*rules, self.copy_names, self.ignore_names)
         options.if_exists = _native.IfExists[self.if_exists]
+        options.when_busy = _native.WhenBusy[self.when_busy]
         options.await_state, options.transient = self.await_state, self.transient
         options.threads = torch.get_num_threads()
         options.daemon_program = _programs.daemon()

@@ -8,6 +8,7 @@ from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._torch import _loading, _shards
 from ema_sidecar._torch._entries import Entry
 from ema_sidecar._torch._swap import KeptWeights
+from ema_sidecar._tracking._tracker_core import TrackerCore
 
 
 def swap_in(
@@ -16,12 +17,14 @@ def swap_in(
     end_loans: Callable[[], None],
     ranks: Ranks,
     is_sharded: bool = False,
+    tracker: TrackerCore | None = None,
 ) -> None:
     """Begins a `Swap`. If that fails on any rank, it raises on all.
 
     Args:
         read: Returns the average by name, checked against the model. The main process calls it,
             or for a sharded model each process, for its own parts.
+        tracker: Has the slot that the training weights are kept in.
     """
     values: dict[str, torch.Tensor] = {}
     entries: list[Entry] = []
@@ -37,7 +40,7 @@ def swap_in(
         entries.extend(entry for entry in _shards.local_entries(kept.source) if entry.name in names)
         end_loans()
         buffer = ranks.buffer_for(entry.tensor for entry in entries if not is_sharded)
-        kept.keep(entries)
+        kept.keep(entries, None if tracker is None else tracker.borrow_slot())
 
     def write_shared() -> None:
         # A rank that has failed still takes part in the broadcasts, or the others would wait.

@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, cast
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -28,9 +28,10 @@ from ema_sidecar._torch._weights import Weights
 from ema_sidecar._tracking import _deltas, _fence, _state
 from ema_sidecar._tracking._settings import Settings, track_specs
 
-_Result = TypeVar("_Result")
 _Decay = float | Mapping[str, float] | None
 _IDLE_LOAN_POLL_SECONDS = 0.2
+# A call that has the lock for longer than this ends the loan itself.
+_CALL_SECONDS = 0.05
 _DEEPSPEED_ADVICE = "; under DeepSpeed, pass the engine or the optimizer that initialize() returns"
 
 
@@ -67,7 +68,7 @@ class TrackerCore:
         self._is_archived = any(one._archiving() for one in schedules.values())
         self._shadow_dtype = settings.shadow_dtype
         self._settings, self._ranks = settings, ranks
-        self._lock = threading.RLock()
+        self._make_lock()
         self._hooks: list[RemovableHandle] = []
         self._closed = threading.Event()
         self._loan_thread: threading.Thread | None = None
@@ -101,7 +102,10 @@ class TrackerCore:
     def push(self, step: int | None, decay: _Decay, samples: int | None = None) -> None:
         if self.swaps:
             self._refuse_push()
-        self._call(self._native.push, *_push_arguments(step, decay, samples))
+        if step is None and decay is None and samples is None:
+            self._call(self._native.push_next)  # On cold caches, arguments are slow to convert.
+        else:
+            self._call(self._native.push, *_push_arguments(step, decay, samples))
         self._resumed_at = []
 
     def push_delta(self, deltas: Mapping[str, _deltas.Delta], *as_in_push: Any) -> None:
@@ -150,6 +154,15 @@ class TrackerCore:
         self._warn_if_apart()
         native = self._call(self._native.snapshot, _arguments.optional_text("track", track))
         return Snapshot(native, self._sharded(), self.siblings(native.run_id))
+
+    def saved_snapshot(self) -> Snapshot:
+        """Of the first track, with the warnings of `state_dict` about a push that was skipped."""
+        native, _ = self._call(self._native.save_state)[2][0]
+        return Snapshot(native, self._sharded(), self.siblings(native.run_id))
+
+    def borrow_slot(self) -> _native.Memory | None:
+        """The host memory that pushes are copied into, if any. Let go of it before the next."""
+        return None if isinstance(self._native, Following) else self._call(self._native.borrow_slot)
 
     def siblings(self, run_id: str) -> Siblings | None:
         """None unless the model has other shards."""
@@ -248,7 +261,7 @@ class TrackerCore:
 
     def disown(self) -> None:
         """In a forked child, where the thread that held a lock may not exist."""
-        self._lock = threading.RLock()
+        self._make_lock()
         self._closed = threading.Event()
         self._detach()
 
@@ -278,20 +291,10 @@ class TrackerCore:
             lambda: describe(cast(_native.Tracker, self._native), awaits_state)
         )
 
-    def _call(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Makes a native call, and then passes on what the tracker had to say."""
-        with self._lock:
-            try:
-                _open_trackers.in_call.add(self)
-                return function(*arguments)
-            finally:
-                _open_trackers.in_call.discard(self)
-                for kind, text in self._inbox.take():
-                    if kind == _native.NoticeKind.warning:
-                        warnings.warn(text, AverageWarning, stacklevel=4)
-                    else:
-                        quiet = kind == _native.NoticeKind.info
-                        logger.log(logging.INFO if quiet else logging.WARNING, "%s", text)
+    def _make_lock(self) -> None:
+        self._lock = threading.RLock()
+        # Makes a native call under the lock, and then passes on what the tracker had to say.
+        self._call = _native.caller(self._lock, _open_trackers.in_call, self._inbox, _pass_on)
 
     def _warn_if_apart(self) -> None:
         if len(set(steps := self._resumed_at)) > 1:
@@ -310,16 +313,16 @@ class TrackerCore:
         return [entry for entry in self.weights.scanned if entry.owner is not None]
 
     def _detach(self) -> None:
-        _open_trackers.in_call.discard(self)
         self._closed.set()
         while self._hooks:
             self._hooks.pop().remove()
         self.give_up_name()
 
     def _end_idle_loans(self) -> None:
-        """Lets readers see the last step of a trainer that has paused, and so runs no fence."""
-        while not self._closed.wait(_IDLE_LOAN_POLL_SECONDS):
-            if self._lock.acquire(blocking=False):
+        """Ends a loan from a GPU once it has reached the host, and any other in a pause."""
+        while not self._closed.is_set():
+            was_rung = self._inbox.await_bell(_IDLE_LOAN_POLL_SECONDS)
+            if not self._closed.is_set() and self._lock.acquire(timeout=was_rung * _CALL_SECONDS):
                 try:
                     self._native.end_idle_loan()
                 finally:
@@ -328,7 +331,17 @@ class TrackerCore:
     def _join_loan_thread(self) -> None:
         """Or it could drop the last reference to the tracker while Python exits, which aborts."""
         if self._loan_thread is not None and self._loan_thread is not threading.current_thread():
+            self._inbox.ring()
             self._loan_thread.join()
+
+
+def _pass_on(inbox: _native.Inbox) -> None:
+    for kind, text in inbox.take():
+        if kind == _native.NoticeKind.warning:
+            warnings.warn(text, AverageWarning, stacklevel=4)
+        else:
+            quiet = kind == _native.NoticeKind.info
+            logger.log(logging.INFO if quiet else logging.WARNING, "%s", text)
 
 
 def _push_arguments(

@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     shadow_dtype: torch.dtype
     if_exists: Literal["error", "replace"]
     timeout: float | None
+    when_busy: Literal["wait", "skip"]
 
 
 def checked(options: Options) -> tuple[str | None, Settings]:

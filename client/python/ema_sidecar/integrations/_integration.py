@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import warnings
@@ -338,7 +339,9 @@ class Integration:
 
     def _swap_in(self, kept: KeptWeights, track: str | None) -> None:
         end_loans, sharded = _open_trackers.end_every_loan, self._is_sharded
-        swap_in(kept, lambda: self._values(kept.source, track), end_loans, self._ranks, sharded)
+        core = None if self._tracker is None else core_of(self._tracker)
+        read = functools.partial(self._values, kept.source, track)
+        swap_in(kept, read, end_loans, self._ranks, sharded, core)
 
     def _values(self, model: _entries.Source, track: str | None) -> dict[str, torch.Tensor]:
         """What a swap writes, which leaves out the frozen tensors that were stored once."""

@@ -15,6 +15,9 @@
 namespace ema {
 namespace {
 
+void AwaitVerdict(const Loan& loan) { loan.AwaitVerdict(); }
+void CommitForDaemon(const Loan& loan) { loan.CommitForDaemon(); }
+
 using enum PushState;
 using Reader = Loan::Reader;
 using std::chrono_literals::operator""ms;
@@ -140,8 +143,7 @@ TEST_F(LoanTest, TheSenderWaitsForTheVerdictAndCommitsOnlyForADeadDaemon) {
   for (const bool commits : {false, true}) {
     for (const bool confirms : {false, true}) {
       const Loan loan = LoanIn(kLent);
-      auto sender = std::async(std::launch::async,
-                               commits ? &Loan::CommitForDaemon : &Loan::AwaitVerdict, loan);
+      auto sender = std::async(std::launch::async, commits ? CommitForDaemon : AwaitVerdict, loan);
       EXPECT_EQ(loan.AwaitRead({2}), absl::OkStatus());
       EXPECT_EQ(sender.wait_for(20ms), std::future_status::timeout);
       confirms ? loan.Confirm() : static_cast<void>(loan.Revoke());
@@ -152,7 +154,7 @@ TEST_F(LoanTest, TheSenderWaitsForTheVerdictAndCommitsOnlyForADeadDaemon) {
 }
 
 TEST_F(LoanTest, AVerdictThatCameFirstIsNotWaitedFor) {
-  ExpectMoves(&Loan::AwaitVerdict,
+  ExpectMoves(AwaitVerdict,
               {{kConfirmed, kConfirmed}, {kCommitted, kCommitted}, {kRevoked, kRevoked}});
   ExpectMoves(&Loan::CommitForDaemon,
               {{kConfirmed, kCommitted}, {kCommitted, kCommitted}, {kRevoked, kRevoked}});

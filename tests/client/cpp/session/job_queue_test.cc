@@ -19,7 +19,7 @@ class JobQueueTest : public testing::Test {
   // In a slot of its own.
   Loan Push(int64_t step) {
     Loan loan(Slot::Create({}).value(), 1, Loan::Reader::kDaemon);
-    queue_.Submit(PushJob{.header = {{step}}, .loan = loan});
+    queue_.Submit(PushJob{{nullptr, loan}, {{step}}});
     return loan;
   }
 
@@ -36,6 +36,7 @@ class JobQueueTest : public testing::Test {
 
 TEST_F(JobQueueTest, GivesEachKindOfJobInOrderAndKeepsItUntilItIsPopped) {
   Push(1);
+  queue_.Submit(SkipJob{});
   queue_.Submit(RepeatJob{});
   queue_.Submit(CheckJob{});
   queue_.Submit(FreeJob{});

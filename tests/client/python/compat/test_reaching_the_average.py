@@ -23,8 +23,10 @@ lists = each("diffusers", "torch_ema")
 @pytest.fixture
 def fetches(monkeypatch):
     """Has an item for each snapshot that a drop-in has taken."""
-    taken, snapshot = [], TrackerCore.snapshot
-    monkeypatch.setattr(TrackerCore, "snapshot", lambda self: taken.append(1) or snapshot(self))
+    taken, snapshot = [], TrackerCore.saved_snapshot
+    monkeypatch.setattr(
+        TrackerCore, "saved_snapshot", lambda self: taken.append(1) or snapshot(self)
+    )
     return taken
 
 

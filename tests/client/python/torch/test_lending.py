@@ -1,6 +1,7 @@
 """Lending checks all that it can."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -354,3 +355,45 @@ def test_no_thread_outlives_close_and_so_could_free_the_tracker_during_the_exit(
     assert thread.is_alive()
     lent[1].close()
     assert not thread.is_alive()
+
+
+def test_plain_tensors_are_checked_with_no_call_of_pytorch():
+    assert es._native.reads_tensor_fields() or es._torch._releases.TORCH > (2, 11)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        (nn.Parameter, (64, 64)),
+        (nn.Parameter, (64, 1, 1, 1, 1, 64)),
+        (type("Subclass", (nn.Parameter,), {}), (64, 64)),
+    ],
+)
+def test_a_push_sees_each_way_in_which_a_tensor_can_come_to_lie_otherwise(track, kind, shape):
+    memory = torch.arange(8192.0)
+    weight = kind(memory[:4096].view(shape))
+    tracker = track({"w": weight}, es.Constant(0))
+    for change in (
+        lambda: memory[4096:].view(shape),
+        lambda: weight.data.transpose(0, -1),
+        lambda: weight.data + 1,
+    ):
+        weight.data = change()
+        tracker.push()
+        assert torch.equal(tracker.snapshot().state_dict()["w"], weight)
+    weight.requires_grad_(False)
+    for other in (own := weight.data).view(torch.int32), own[:32]:
+        weight.data = other
+        with pytest.raises(es.Mismatch, match="registered as"):
+            tracker.push()
+        weight.data = own
+        tracker.push()
+
+
+def test_a_warning_that_is_raised_leaves_the_tracker_to_other_threads(track):
+    tracker = track({"w": torch.zeros(2)})
+    with pytest.raises(es.AverageWarning, match="step 0 is ignored"):
+        tracker.push(0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(tracker.push).result()
+    assert tracker.step == 1

@@ -123,7 +123,7 @@ def test_ignoring_a_frozen_base_leaves_only_the_adapters(track, client):
     model, other = lora(), lora()
     tracker = track(model, frozen="ignore")
     assert client.stats(tracker.name).tracks["default"].bytes == 65_536
-    assert client.stats(tracker.name).bytes_held == 2 * 65_536
+    assert client.stats(tracker.name).bytes_held == 65_536
     assert set(tracker.snapshot().state_dict()) == {"a", "b"}
     own_base = other["base"].clone()
     tracker.snapshot().load_into(other)

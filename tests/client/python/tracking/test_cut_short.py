@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ema_sidecar as es
-from harness import ROOT, caught_warnings
+from harness import caught_warnings
 from relay import Relay
 from training import value_of
 
@@ -172,10 +172,7 @@ def test_a_process_that_ends_without_close_names_them_too(on_error, script, new_
 def disk(new_daemon):
     """A daemon, and a context in which its disk is slow or hung."""
     daemon = new_daemon()
-    daemon.environment = {
-        "LD_PRELOAD": str(ROOT / "build/release/bin/libslow_disk.so"),
-        "EMA_SLOW_DISK_FOLDER": str(daemon.folder),
-    }
+    daemon.with_slow_disk()
 
     @contextlib.contextmanager
     def being(fault):

@@ -63,7 +63,7 @@ def test_only_what_changed_is_sent_from_the_first_push_on(track, client, name):
         change(weights, share)
         tracker.push() or tracker.wait()
         assert share <= client.stats(name).last_push_bytes / 204_800 <= most
-    assert client.stats(name).bytes_held == 204_800 * (2 * 2 + 1)
+    assert client.stats(name).bytes_held == 204_800 * (2 + 1)
 
 
 def test_real_training_lends_to_the_encoder_and_a_disturbed_loan_is_a_gap(track, client, name):

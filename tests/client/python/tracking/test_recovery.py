@@ -5,6 +5,8 @@ import ctypes
 import logging
 import os
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,10 +15,10 @@ import torch
 import ema_sidecar as es
 from drop_ins import KINDS, Run, assert_within_rounding
 from gpus import Weights
-from harness import caught_warnings, wait_until
+from harness import caught_warnings, emactl, wait_until
 from oracle import Oracle
 from relay import Relay
-from training import Training, assert_same_bits, is_lent
+from training import Training, assert_same_bits, is_lent, tracks_of
 
 SCHEDULES = {"fast": es.Ramp(0.9), "slow": es.Constant(0.99, every=2)}
 
@@ -33,11 +35,6 @@ def is_read():
     ]
     words = [ctypes.c_uint32.from_address(int(line.split("-")[0], 16)).value for line in slots]
     return any(word % 16 == 2 for word in words)
-
-
-def tracks_of(tracker):
-    tracks = tracker.state_dict()["tracks"]
-    return {f"{t} {name}": v for t in tracks for name, v in tracks[t]["tensors"].items()}
 
 
 @pytest.fixture(params=["lend", "copy"])
@@ -98,6 +95,29 @@ def test_no_step_is_lost_whenever_the_daemon_dies(start, moment, name, caplog):
     assert is_lent(training.model[0].weight) == (stats.capture == "lend")
     [line] = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
     assert f"a new daemon at {daemon.address} has the run, whole up to step" in line
+
+
+def test_a_read_that_meets_a_daemon_that_is_stopping_goes_on_with_the_next(new_daemon, track):
+    daemon = new_daemon()
+    daemon.with_slow_disk()
+    tracker = track({"w": torch.ones(1)}, address=daemon.start().address, timeout=5)
+    tracker.push() or tracker.wait()
+    wait_until((daemon.state / "order").exists)
+    (hung := daemon.folder / "hung").touch()
+
+    def replace():
+        time.sleep(0.5)  # In which the read fails, with the fd socket still open.
+        hung.unlink()
+        daemon.process.wait()
+        daemon.start()
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(emactl, "--address", daemon.address, "checkpoint")  # The stop waits for it.
+        wait_until(lambda: list(daemon.state.glob("models/*/*/track-0*")))
+        daemon.process.terminate()
+        wait_until(lambda: not daemon.client.health())
+        threads.submit(replace)
+        assert tracker.snapshot().step == 1
 
 
 def test_an_idle_trainer_hands_its_run_back_and_a_watcher_goes_on(start, name):
@@ -288,7 +308,7 @@ def test_keeping_the_version_takes_no_buffer_and_a_fixed_number_of_descriptors(t
     for _ in range(20):
         tracker.push()
     tracker.wait()
-    assert (descriptors() - before, client.stats(name).bytes_held) == (2, 2 * 4096)
+    assert (descriptors() - before, client.stats(name).bytes_held) == (2, 4096)
     tracker.close()
     assert descriptors() == before
 

@@ -63,7 +63,7 @@ class Core : public testing::Test {
   };
 
   // One tensor of zeros, with a track at decay 0.5 and one that follows the weights.
-  Trainer Register(const std::string& name, UpdateMode mode = UpdateMode::kSwapped) {
+  Trainer Register(const std::string& name, UpdateMode mode = UpdateMode::kShared) {
     const Registration registration{.name = name,
                                     .tracks = {{"half", {Constant{0.5}}}, {"last", {Constant{0}}}},
                                     .manifest = {{.name = "w", .shape = {kElements}}},

@@ -129,7 +129,7 @@ class Pusher:
 
     def values(self, keys: Iterable[str]) -> dict[str, Tensor]:
         assert self.tracker is not None
-        with self.tracker.snapshot() as snapshot, torch.inference_mode(False):
+        with self.tracker.saved_snapshot() as snapshot, torch.inference_mode(False):
             served = local_values(snapshot)
             return {key: self._live.value_of(key, served) for key in keys}
 

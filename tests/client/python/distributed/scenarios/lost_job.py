@@ -67,6 +67,7 @@ def goes_on(here):
         assert tracker.step == 6
         with pytest.warns(es.AverageWarning, match="resumed at steps 4 to 6"):
             tracker.snapshot()
+        dist.barrier()  # Or a replica could wait for the step that its leader has given up.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", es.AverageWarning)  # Of the shard that goes back.
             _push(weight, tracker, 5)

@@ -1,0 +1,64 @@
+#include "client/cpp/session/offers.h"
+
+#include "common/base/status.h"
+#include "ema/v1/service.pb.h"
+
+namespace ema {
+namespace {
+
+absl::Status OfferWeights(const Transports& transports, const PushedWeights& weights,
+                          bool is_finite, v1::SharedWeights& shared, const Patience& patience) {
+  const Slot& slot = *weights.loan.slot();
+  std::vector regions(weights.plan->lent_regions.begin(), weights.plan->lent_regions.end());
+  regions.push_back(slot.region);
+  if (slot.aside) regions.push_back(slot.aside->region);
+  for (const auto& [ordinal, part] : slot.gpus) {
+    if (part.region) regions.push_back(part.region);
+  }
+  EMA_RETURN_IF_ERROR(transports.link()->Offer(regions, transports.shadow_gpu(), patience));
+
+  shared.set_connection_id(transports.link()->id());
+  for (const CapturePlan::Place& place : weights.plan->places) {
+    const Staging& on_host = place.is_aside ? *slot.aside : slot;
+    const SharedRegion& staging =
+        place.gpu == kOnHost ? *on_host.region : *slot.gpus.at(place.gpu).region;
+    v1::TensorLocation& location = *shared.add_tensors();
+    location.set_region_id(place.region_id == 0 ? staging.id : place.region_id);
+    location.set_offset(place.offset);
+    location.mutable_strides()->Add(place.strides.begin(), place.strides.end());
+    location.set_checked(is_finite && place.is_checked);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status OfferPush(const Transports& transports, const PushJob& job, v1::SharedWeights& shared,
+                       const Patience& patience) {
+  shared.mutable_commit()->set_region_id(job.loan.slot()->region->id);
+  shared.mutable_commit()->set_ticket(job.loan.ticket());
+  shared.set_confirmed(job.loan.is_confirmed());
+  return OfferWeights(transports, job, job.is_finite, shared, patience);
+}
+
+absl::StatusOr<std::vector<std::shared_ptr<const SharedRegion>>> OfferUnfinishedStep(
+    const Transports& transports, const KeptVersion& version, const PushedWeights& weights,
+    v1::UnfinishedStep& step, const Patience& patience) {
+  std::vector<std::shared_ptr<const SharedRegion>> buffers;
+  for (uint32_t i = 0; i < version.places.size(); ++i) {
+    const auto& [offset, rate] = version.places[i];
+    if (!rate) continue;
+    EMA_ASSIGN_OR_RETURN(buffers.emplace_back(), SharedRegion::Of(version.buffers[i + 1]));
+    v1::UnfinishedStep::Track& track = *step.add_tracks();
+    track.set_track(i);
+    track.set_region_id(buffers.back()->id);
+    track.set_offset(offset);
+    track.set_rate(*rate);
+  }
+  EMA_RETURN_IF_ERROR(transports.link()->Offer(buffers, "", patience));
+  EMA_RETURN_IF_ERROR(
+      OfferWeights(transports, weights, /*is_finite=*/false, *step.mutable_weights(), patience));
+  return buffers;
+}
+
+}  // namespace ema

@@ -1,0 +1,55 @@
+#include "server/core/run/moves.h"
+
+#include <cmath>
+
+#include "common/base/status.h"
+#include "server/core/run/decay.h"
+
+namespace ema {
+namespace {
+
+DecayStep AdvanceTo(const SkippedPush& push, const TrackSpec& track, const TrackProgress& last) {
+  const auto given = push.decays.find(track.name);
+  return Advance(track.schedule, last, push.step, push.samples,
+                 given == push.decays.end() ? std::nullopt : std::optional(given->second));
+}
+
+}  // namespace
+
+absl::Status CheckSkipped(const PushSpec& push, const std::vector<TrackSpec>& tracks) {
+  const SkippedPush* last = nullptr;
+  for (const SkippedPush& one : push.skipped) {
+    if (one.step <= (last != nullptr ? last->step : 0) || one.step >= push.step ||
+        one.samples < (last != nullptr ? last->samples : 0) || one.samples > push.samples) {
+      return InvalidError("the skipped step ", one.step, " does not lead up to step ", push.step);
+    }
+    EMA_RETURN_IF_ERROR(ValidatePush(tracks, one.decays, 0, 0, one.samples));
+    last = &one;
+  }
+  return absl::OkStatus();
+}
+
+std::vector<TrackMove> MovesOf(const PushSpec& push, const std::vector<TrackSpec>& tracks,
+                               const Version& base) {
+  std::vector<TrackMove> moves;
+  for (size_t i = 0; i < tracks.size(); ++i) {
+    TrackProgress last = base.tracks[i].progress;
+    if (!tracks[i].schedule.IsDue(last.step, push.step)) continue;
+    double log_decay = 0;
+    for (const SkippedPush& one : push.skipped) {
+      if (one.step <= last.step || one.samples < last.samples ||
+          !tracks[i].schedule.IsDue(last.step, one.step)) {
+        continue;
+      }
+      const DecayStep part = AdvanceTo(one, tracks[i], last);
+      log_decay += part.log_decay;
+      last = part.progress;
+    }
+    const DecayStep rest = AdvanceTo({push.step, push.samples, push.decays}, tracks[i], last);
+    log_decay += rest.log_decay;
+    moves.push_back({i, -std::expm1(log_decay), log_decay, rest.progress});
+  }
+  return moves;
+}
+
+}  // namespace ema
