@@ -36,7 +36,9 @@ def free_port() -> str:
 
 
 @contextlib.contextmanager
-def start_daemon(threads: int, state: Path | None = None, *, tcp: bool = False) -> Iterator[Daemon]:
+def start_daemon(
+    threads: int, state: Path | None = None, *, tcp: bool = False, max_memory: int | None = None
+) -> Iterator[Daemon]:
     """It writes checkpoints only if it is given a `state` folder, and then logs to a file there."""
     with tempfile.TemporaryDirectory() as folder:
         client = es.Client(free_port() if tcp else f"unix:{folder}/emad.sock")
@@ -44,6 +46,7 @@ def start_daemon(threads: int, state: Path | None = None, *, tcp: bool = False) 
         options = ["--listen", client.address, "--threads", str(threads)]
         options += ["--state-dir", str(state)] if state else ["--no-checkpoints"]
         options += ["--log-level", "info" if state else "warning"]
+        options += [] if max_memory is None else ["--max-memory", str(max_memory)]
         with (
             (state / "emad.log").open("w") if state else contextlib.nullcontext() as log,
             subprocess.Popen([program, *options], stderr=log) as process,

@@ -137,6 +137,7 @@ def _snapshots(figures: Figures) -> Cells:
             continue
         taken, state = (median(case[k]) / median(case["clone"]) for k in ("snapshot", "state_dict"))
         load = median(case["load_into"]) / median(case["load_state_dict"])
+        both = load + median(case["snapshot"]) / median(case["load_state_dict"])
         yield (
             label,
             times(case["snapshot"]),
@@ -144,6 +145,7 @@ def _snapshots(figures: Figures) -> Cells:
             _share(state),
             times(case["load_into"]),
             judged(f"{load:.2f}", "load_into, at most 1.2", load <= 1.2),
+            judged(f"{both:.2f}", "with the snapshot, at most 3", both <= 3),
         )
 
 
@@ -197,7 +199,15 @@ def text_of(figures: Figures) -> str:
             _updates(figures),
         ),
         "A local snapshot": table(
-            ["", "`snapshot()`", "of a clone", "with `state_dict()`", "`load_into`", "of a copy"],
+            [
+                "",
+                "`snapshot()`",
+                "of a clone",
+                "with `state_dict()`",
+                "`load_into`",
+                "of a copy",
+                "with the snapshot",
+            ],
             _snapshots(figures),
         ),
         "Readers, scale and rest": table(

@@ -64,11 +64,13 @@ def memory(
             for step in range(readers + 3):
                 tracker.push()
                 if step < readers:
-                    held.append(tracker.snapshot())
+                    tracker.wait()
+                    held.append(daemon.client.snapshot(tracker.name))
             tracker.wait()
             used = daemon.memory() - base
     case = {"weights": 160 * size, "transport": transport, "readers": readers}
-    return case | {"used": used, "stated": (2 + readers) * 4 * 160 * size}
+    buffers = 1 if transport == "shm" else 2
+    return case | {"used": used, "stated": (buffers + readers) * 4 * 160 * size}
 
 
 def denormals(threads: int) -> list[list[float]]:
