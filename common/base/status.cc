@@ -11,6 +11,11 @@ absl::Status WithContext(const absl::Status& status, absl::string_view context) 
   return Reworded(status, status.code(), absl::StrCat(context, ": ", status.message()));
 }
 
+absl::Status WithAdvice(const absl::Status& status, absl::string_view advice) {
+  if (status.ok()) return status;
+  return Reworded(status, status.code(), absl::StrCat(status.message(), "; ", advice));
+}
+
 absl::Status AboutModel(const absl::Status& status, absl::string_view model) {
   if (status.ok()) return status;
   return Because(kAboutModel, WithContext(status, absl::StrCat("model ", Quoted(model))));

@@ -38,6 +38,9 @@ absl::Status ErrnoError(absl::string_view action);
 // `status` with "context: " before its message. OK stays OK.
 absl::Status WithContext(const absl::Status& status, absl::string_view context);
 
+// `status` with "; advice" after its message. OK stays OK.
+absl::Status WithAdvice(const absl::Status& status, absl::string_view advice);
+
 // `status` as said of one model.
 absl::Status AboutModel(const absl::Status& status, absl::string_view model);
 

@@ -84,8 +84,8 @@ void AddRun(const ModelStats& model, const Labels& labels, Families& out) {
   out.Add("ema_trainer_stall_seconds_total", "The time for which those held training up.", labels,
           model.trainer_stall_seconds);
   out.Add("ema_model_memory_bytes", "The daemon's memory for the model.", labels, model.bytes_held);
-  out.Add("ema_model_reader_bytes", "The part of that memory which readers hold.", labels,
-          model.reader_bytes);
+  out.Add("ema_model_reader_bytes", "The part of that memory which readers and checkpoints hold.",
+          labels, model.reader_bytes);
 }
 
 void AddTrack(const TrackStats& track, const Labels& labels, Families& out) {

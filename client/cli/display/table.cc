@@ -116,7 +116,7 @@ std::string StatsText(const ModelStats& model) {
                         model.in_place ? ", in place" : "")},
       {"trainer wait", TotalText(model.trainer_wait_seconds, sent)},
       {"trainer stall", TotalText(model.trainer_stall_seconds, sent)},
-      {"memory", StrCat(BytesText(model.bytes_held), ", of which readers hold ",
+      {"memory", StrCat(BytesText(model.bytes_held), ", of which readers and checkpoints hold ",
                         BytesText(model.reader_bytes))},
       {"checkpoints", CheckpointsText(model)},
       {"transport", StrCat(model.transport, " (", model.capture, ")",

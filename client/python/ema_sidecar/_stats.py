@@ -80,7 +80,7 @@ class ModelStats:
     bytes_held: int
     """All the daemon's memory behind the model, ``reader_bytes`` included."""
     reader_bytes: int
-    """The part of it that readers hold. Copies that are made for them are not counted."""
+    """The part of it that readers and checkpoints hold. Copies for readers are not counted."""
     transport: str
     """Of the last push."""
     capture: str

@@ -94,10 +94,15 @@ absl::StatusOr<ServedSnapshot> SharedShadow::Snapshot(Look look, const SnapshotF
     EMA_ASSIGN_OR_RETURN(std::optional<ServedSnapshot> copy, Copy(look, filter));
     if (copy) return *std::move(copy);
   }
-  EMA_ASSIGN_OR_RETURN(const Version pinned, PinForSnapshot(look, filter));
+  const absl::StatusOr<Version> pinned = PinForSnapshot(look, filter);
+  if (absl::IsResourceExhausted(pinned.status()) &&
+      IsSmallerAsCopy(*version()->layout, {.dtype = Dtype::kBFloat16})) {
+    return WithAdvice(pinned.status(), "a snapshot with the dtype bfloat16 needs less");
+  }
+  EMA_RETURN_IF_ERROR(pinned.status());
   EMA_ASSIGN_OR_RETURN(PendingSnapshot pending,
-                       PendingSnapshot::Prepare(host(), pinned, 0, filter, /*is_pinned=*/true));
-  return std::move(pending).Finish(host(), pinned.tracks[0]);
+                       PendingSnapshot::Prepare(host(), *pinned, 0, filter, /*is_pinned=*/true));
+  return std::move(pending).Finish(host(), pinned->tracks[0]);
 }
 
 absl::StatusOr<std::optional<ServedSnapshot>> SharedShadow::Copy(Look look,
@@ -116,7 +121,9 @@ absl::StatusOr<std::optional<ServedSnapshot>> SharedShadow::Copy(Look look,
       return std::move(pending).Finish(host(), pinned->tracks[0]);
     }
     if (!pinned.ok() && tries >= kMostTries) {
-      return WithContext(pinned.status(), "its updates leave too little time for a copy");
+      return WithAdvice(pinned.status(),
+                        "a copy would need less, but the updates leave no time for one; raise the "
+                        "schedule's `every`");
     }
   }
   return std::nullopt;

@@ -128,6 +128,14 @@ bool DropRestored(CallContext& call, const Registration& registration) {
   return call.registry.Delete(call.model).ok();
 }
 
+absl::Status NameEarlierRun(CallContext& call, const absl::Status& no_room) {
+  const absl::StatusOr<std::shared_ptr<Model>> earlier = call.registry.Find(call.model);
+  if (!earlier.ok()) return no_room;
+  return WithAdvice(
+      no_room, absl::StrCat("the run that it replaces still holds ", (*earlier)->Stats().bytes_held,
+                            " bytes, which `emactl delete` frees"));
+}
+
 absl::Status CompleteStep(CallContext& call, const v1::UnfinishedStep& step, Upload& upload) {
   if (step.tracks().empty()) return absl::OkStatus();
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
@@ -156,6 +164,9 @@ absl::StatusOr<Registered> Register(CallContext& call, const Registration& regis
   absl::StatusOr<Upload> begun = Upload::Begin(placement, registration, replaces);
   if (absl::IsResourceExhausted(begun.status()) && DropRestored(call, registration)) {
     begun = Upload::Begin(placement, registration, replaces);
+  }
+  if (absl::IsResourceExhausted(begun.status()) && !registration.saved) {
+    return NameEarlierRun(call, begun.status());
   }
   EMA_ASSIGN_OR_RETURN(Upload upload, std::move(begun));
   EMA_RETURN_IF_ERROR(ReadData(read, upload));

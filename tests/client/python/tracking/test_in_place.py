@@ -247,7 +247,7 @@ def test_with_room_for_one_buffer_updates_wait_for_a_checkpoint(optimizer, new_d
     assert (stats.bytes_held, stats.in_place) == (4 * MIB, True)
     assert stats.checkpoint_wait_seconds > 0
     assert "waited" in emactl("--address", daemon.address, "stats", name).stdout
-    with pytest.raises(es.LimitReached, match="no room for a snapshot"):
+    with pytest.raises(es.LimitReached, match=r"no room for a snapshot.*bfloat16 needs less"):
         daemon.client.snapshot(name)
     (daemon.folder / "slow").unlink()
     tracker.load_state_dict(tracker.state_dict())
@@ -309,6 +309,18 @@ def test_a_thaw_needs_no_spare_buffer(new_daemon, track):
 def test_a_model_that_cannot_fit_is_refused_with_the_bytes_that_it_needs(new_daemon, track):
     with pytest.raises(es.LimitReached, match=f"it needs {5 * MIB} bytes.*--max-memory"):
         track(model(5), address=tight_daemon(new_daemon).address)
+
+
+def test_a_refusal_names_the_earlier_run_that_holds_the_memory(new_daemon, track, name):
+    daemon = tight_daemon(new_daemon, "--no-checkpoints")
+    options = {"address": daemon.address, "if_exists": "replace"}
+    track(model(), **options).close()
+    with pytest.raises(es.LimitReached, match=f"still holds {4 * MIB} bytes.*emactl delete"):
+        track(model(), **options)
+    emactl("--address", daemon.address, "delete", name)
+    weights = model()
+    train(2, weights, tracker := track(weights, **options), oracle := Oracle(weights))
+    oracle.check(tracker.snapshot())
 
 
 def in_a_cgroup(daemon, mebibytes):
