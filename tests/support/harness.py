@@ -1,6 +1,7 @@
 """Real processes for the tests: daemons, the command line, and Python scripts."""
 
 import contextlib
+import logging
 import os
 import re
 import shutil
@@ -37,6 +38,10 @@ def caught_warnings():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield caught
+
+
+def logged_warnings(caplog):
+    return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def short_folder():

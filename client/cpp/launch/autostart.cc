@@ -18,7 +18,6 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
-#include "common/base/reason.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
 #include "common/base/typed.h"
@@ -124,9 +123,8 @@ absl::Status AwaitDaemon(Channel& channel, const Patience& patience) {
         {std::max(patience.timeout - waited.Seconds(), 0.1), patience.check_interrupt});
     if (!absl::IsUnavailable(health)) return health;
     if (waited.Seconds() >= patience.timeout) {
-      return Reworded(health, health.code(),
-                      absl::StrCat(health.message(), "; waited ", patience.timeout,
-                                   " s for: emad --listen ", channel.address().text));
+      return WithAdvice(health, absl::StrCat("waited ", patience.timeout, " s for: emad --listen ",
+                                             channel.address().text));
     }
     EMA_RETURN_IF_ERROR(patience.Pause());
   }

@@ -76,8 +76,7 @@ std::string LongWait::Explain(For what, double this_wait) {
   if (!model_.gpus().empty() && stalled < kLongSeconds / 8) return "";
   return absl::StrFormat(
       "whose update takes %.2g s%s, which is longer than %s; raise the schedule's `every`, give "
-      "the "
-      "daemon more cores%s",
+      "the daemon more cores%s",
       stats->applied > 0 ? stats->last_update_seconds : this_wait,
       stats->applied > 0 ? "" : " or more",
       what == For::kSlot ? "a step" : "the time from a push to the optimizer's next step", or_skip);

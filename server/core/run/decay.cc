@@ -126,7 +126,7 @@ DecayStep Advance(const Schedule& schedule, const TrackProgress& last, int64_t s
         std::visit([&](const auto& curve) { return LogDecay(curve, covered); }, schedule.curve);
   }
   if (decay_override) log_decay = steps * std::log(*decay_override);
-  return {-std::expm1(log_decay), log_decay, progress};
+  return {log_decay, progress};
 }
 
 std::optional<double> NamedDecay(const Schedule& schedule) {

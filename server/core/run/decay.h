@@ -3,6 +3,7 @@
 #ifndef EMA_SERVER_CORE_RUN_DECAY_H_
 #define EMA_SERVER_CORE_RUN_DECAY_H_
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 
@@ -12,8 +13,10 @@ namespace ema {
 
 // What one update does to a track.
 struct DecayStep {
-  double rate;       // 1 - decay, where decay is the product over all the steps covered.
-  double log_decay;  // Its logarithm, which keeps the digits that 1 - rate would lose.
+  double rate() const { return -std::expm1(log_decay); }  // 1 - decay.
+
+  // The decay is the product over all the steps covered. Its logarithm keeps the digits near 1.
+  double log_decay;
   TrackProgress progress;
 };
 

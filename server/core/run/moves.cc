@@ -1,7 +1,5 @@
 #include "server/core/run/moves.h"
 
-#include <cmath>
-
 #include "common/base/status.h"
 #include "server/core/run/decay.h"
 
@@ -45,9 +43,9 @@ std::vector<TrackMove> MovesOf(const PushSpec& push, const std::vector<TrackSpec
       log_decay += part.log_decay;
       last = part.progress;
     }
-    const DecayStep rest = AdvanceTo({push.step, push.samples, push.decays}, tracks[i], last);
-    log_decay += rest.log_decay;
-    moves.push_back({i, -std::expm1(log_decay), log_decay, rest.progress});
+    DecayStep whole = AdvanceTo({push.step, push.samples, push.decays}, tracks[i], last);
+    whole.log_decay += log_decay;
+    moves.push_back({i, whole.rate(), whole.log_decay, whole.progress});
   }
   return moves;
 }

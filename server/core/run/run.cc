@@ -62,8 +62,7 @@ Run::Trainer Run::NewTrainer(const Registration& registration) {
           .connection_id = registration.connection_id,
           .transient = registration.transient,
           .granted_here = !earlier,
-          .is_new = !earlier,
-          .in_place = registration.in_place};
+          .is_new = !earlier};
 }
 
 void Run::Enter(Phase phase) {
@@ -163,7 +162,7 @@ absl::StatusOr<Registered> Run::Rejoin(const Registration& registration) {
   EMA_RETURN_IF_ERROR(CheckResumable(registration));
   // A checkpoint may be from before this trainer resumed the run.
   tracks_ = registration.tracks;
-  shadow_.SetSlides(trainer_.in_place = registration.in_place);
+  shadow_.SetSlides(registration.in_place);
   Enter(Phase::kTraining);
   trainer_.id = run.tracker_id;
   trainer_.since = run.since;
@@ -277,7 +276,7 @@ absl::StatusOr<std::variant<Update, PushOutcome>> Run::BeginPush(const PushSpec&
     }
     base = shadow_.version();
     moves = MovesOf(push, tracks_, *base);
-    if (trainer_.in_place) spares = push.is_whole ? Spares::kNone : Spares::kIfRoom;
+    if (shadow_.IsSliding()) spares = push.is_whole ? Spares::kNone : Spares::kIfRoom;
     if (moves.empty()) {
       Acknowledge(push);
       return PushOutcome::kNotDue;

@@ -100,7 +100,6 @@ class Run {
     bool granted_here = false;  // It got the model from this daemon, and not from an earlier one.
     bool is_new = false;        // It has yet to show, by an update, that its steps are the model's.
     bool sent_last_step = true;
-    bool in_place = false;
   };
 
   static Phase FirstPhase(const Registration& registration);

@@ -50,6 +50,8 @@ class Shadow {
   // Whether its trainer lets the tracks slide. A run keeps spare buffers only if it does not, or
   // its last update took them all the same.
   void SetSlides(bool slides);
+  // Whether such a trainer is at work, so that a version which is pinned may be in an update's way.
+  bool IsSliding() const;
   // For a trainer that does not, which looks for each track at the start of its buffer: copies
   // those that have slid. Call it in the trainer's turn.
   absl::Status MoveToStart();
@@ -75,8 +77,6 @@ class Shadow {
 
   HostDevice& host() const { return *placement_.host; }
   ShadowGate::Turn ReadersTurn() { return {gate_, ShadowGate::Caller::kReader}; }
-  // Whether a version that is pinned now may be in an update's way.
-  bool IsSliding() const;
   bool has_moved() const;
 
  private:

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import logging
 import pickle
 import signal
 import threading
@@ -13,7 +12,7 @@ from torch import nn
 
 import ema_sidecar as es
 from drop_ins import KINDS, PYTHONPATH, Network, Run, assert_within_rounding, each, eager
-from harness import wait_until
+from harness import logged_warnings, wait_until
 from releases import has
 from training import assert_same_bits, is_lent
 
@@ -105,9 +104,9 @@ def test_no_drop_in_keeps_a_second_copy_of_the_weights(script):
 def test_copying_is_logged_once_with_its_cost_and_lending_is_not(caplog):
     run = Run()
     run.run(3, DIFFUSERS, DIFFUSERS.make(run.model, optimizer=run.optimizer))
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    assert not logged_warnings(caplog)
     run.run(3, DIFFUSERS, DIFFUSERS.make(run.model))
-    [message] = [r.message for r in caplog.records if r.levelno >= logging.WARNING]
+    [message] = logged_warnings(caplog)
     assert "MiB); pass optimizer= or call attach(optimizer)" in message
 
 

@@ -1,6 +1,5 @@
 """A copied push takes one buffer and one slot, and keeps every promise."""
 
-import logging
 import os
 import re
 import threading
@@ -10,7 +9,7 @@ import pytest
 import torch
 
 import ema_sidecar as es
-from harness import emactl, memory_files, wait_until
+from harness import emactl, logged_warnings, memory_files, wait_until
 from oracle import Oracle
 from training import assert_same_bits, copy_of, tracks_of, value_of
 
@@ -268,7 +267,7 @@ def test_a_hung_disk_is_waited_for_once_and_does_not_look_like_a_hung_daemon(
         oracle.check(tracker.snapshot())
     finally:
         (daemon.folder / "hung").unlink()
-    [line] = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    [line] = logged_warnings(caplog)
     assert re.search("waited .* while it writes a checkpoint.*--max-memory", line)
 
 

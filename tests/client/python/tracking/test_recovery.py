@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import logging
 import os
 import threading
 import time
@@ -15,7 +14,7 @@ import torch
 import ema_sidecar as es
 from drop_ins import KINDS, Run, assert_within_rounding
 from gpus import Weights
-from harness import caught_warnings, emactl, wait_until
+from harness import caught_warnings, emactl, logged_warnings, wait_until
 from oracle import Oracle
 from relay import Relay
 from training import Training, assert_same_bits, is_lent, tracks_of
@@ -93,7 +92,7 @@ def test_no_step_is_lost_whenever_the_daemon_dies(start, moment, name, caplog):
     stats = daemon.client.stats(name)
     assert (stats.run_id, stats.step, stats.skipped, stats.state) == (run_id, 12, 0, "running")
     assert is_lent(training.model[0].weight) == (stats.capture == "lend")
-    [line] = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+    [line] = logged_warnings(caplog)
     assert f"a new daemon at {daemon.address} has the run, whole up to step" in line
 
 

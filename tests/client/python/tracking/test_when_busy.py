@@ -1,6 +1,5 @@
 """A trainer that must not wait skips steps, and one that waits says why."""
 
-import logging
 import math
 import re
 import threading
@@ -11,7 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import ema_sidecar as es
 from ema_sidecar.compat.diffusers import EMAModel
-from harness import emactl, wait_until
+from harness import emactl, logged_warnings, wait_until
 from oracle import Oracle
 from training import Training, one_rank
 
@@ -22,10 +21,6 @@ def own(new_daemon, monkeypatch):
     daemon = new_daemon("--no-checkpoints").start()
     monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
     return daemon
-
-
-def warnings_in(caplog):
-    return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("transport", ["shm", "stream", "delta"])
@@ -142,10 +137,10 @@ def test_a_trainer_that_waits_says_why_while_it_waits_and_once(lends, own, track
     training.run(5, tracker)
     own.pause()
     threading.Thread(
-        target=lambda: wait_until(lambda: warnings_in(caplog)) and own.resume()
+        target=lambda: wait_until(lambda: logged_warnings(caplog)) and own.resume()
     ).start()
     training.run(6, tracker)
-    [line] = warnings_in(caplog)
+    [line] = logged_warnings(caplog)
     assert "for the daemon, which does not answer" in line
     assert 'when_busy="skip"' in line
 

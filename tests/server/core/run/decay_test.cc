@@ -12,7 +12,7 @@ namespace ema {
 namespace {
 
 double DecayAt(const Curve& curve, int64_t step) {
-  return 1 - Advance({curve}, {step - 1}, step, 0).rate;
+  return 1 - Advance({curve}, {step - 1}, step, 0).rate();
 }
 
 std::vector<Curve> EveryCurve() {
@@ -68,21 +68,21 @@ TEST(Decay, OfAGapIsTheProductOverItsSteps) {
 TEST(Decay, OfTheLargestGapIsAValidRate) {
   constexpr int64_t kLast = std::numeric_limits<int64_t>::max();
   for (const Curve& curve : EveryCurve()) {
-    const double rate = Advance({curve}, {10, 80}, kLast, kLast).rate;
+    const double rate = Advance({curve}, {10, 80}, kLast, kLast).rate();
     EXPECT_TRUE(rate > 0.9 && rate <= 1) << ScheduleText({curve}) << " gives " << rate;
   }
 }
 
 TEST(Decay, KeepsTheDigitsOfATinyRate) {
-  EXPECT_NEAR(Advance({Uniform{}}, {999'999'999'999}, 1'000'000'000'000, 0).rate, 1e-12, 1e-26);
+  EXPECT_NEAR(Advance({Uniform{}}, {999'999'999'999}, 1'000'000'000'000, 0).rate(), 1e-12, 1e-26);
 }
 
 TEST(Decay, IsZeroForAnyUpdateThatCoversAStepUpToTheStart) {
   const Schedule schedule{Constant{0.5}, /*start=*/10};
-  EXPECT_EQ(Advance(schedule, {9}, 10, 0).rate, 1);
-  EXPECT_EQ(Advance(schedule, {10}, 11, 0).rate, 0.5);
+  EXPECT_EQ(Advance(schedule, {9}, 10, 0).rate(), 1);
+  EXPECT_EQ(Advance(schedule, {10}, 11, 0).rate(), 0.5);
   const DecayStep across = Advance(schedule, {8, 80}, 12, 120);
-  EXPECT_EQ(across.rate, 1);
+  EXPECT_EQ(across.rate(), 1);
   EXPECT_EQ(across.progress.samples_at_start, 100);
 }
 
