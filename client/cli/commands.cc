@@ -1,40 +1,15 @@
 #include "client/cli/commands.h"
 
 #include <iostream>
-#include <nlohmann/json.hpp>
-#include <utility>
 
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_split.h"
 #include "client/cli/display/table.h"
+#include "client/cli/output.h"
 #include "client/cli/parse_schedule.h"
 #include "common/base/status.h"
-#include "common/base/text.h"
-#include "common/tensor/shards.h"
+#include "common/base/units.h"
 
 namespace ema::cli {
-namespace {
-
-using Json = nlohmann::ordered_json;
-
-void Print(const Options& options, const Json& json, const std::string& text) {
-  if (options.json) {
-    std::cout << json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) << '\n';
-    return;
-  }
-  const char* separator = "";
-  for (const absl::string_view line : absl::StrSplit(text, '\n')) {
-    std::cout << std::exchange(separator, "\n") << Printable(line);
-  }
-}
-
-void Warn(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) {
-    std::cerr << "emactl: warning: " << Printable(warning) << '\n';
-  }
-}
-
-}  // namespace
 
 absl::Status Health(const Client& client, const Options& options) {
   absl::Status status = client.Health();
@@ -44,6 +19,7 @@ absl::Status Health(const Client& client, const Options& options) {
 }
 
 absl::Status List(const Client& client, const Options& options) {
+  if (options.all) return ListAll(client, options);
   EMA_ASSIGN_OR_RETURN(const std::vector<ModelStats> models, client.Stats());
   Json rows = Json::array();
   for (const ModelStats& model : models) {
@@ -53,9 +29,11 @@ absl::Status List(const Client& client, const Options& options) {
                     {"state", RunStateName(model.state)},
                     {"step", model.step},
                     {"bytes_held", model.bytes_held},
-                    {"tracks", tracks}});
+                    {"tracks", tracks},
+                    {"trouble", TroubleOf(model)}});
   }
   Print(options, rows, ListText(models));
+  WarnOfDisks(client);
   return absl::OkStatus();
 }
 
@@ -78,6 +56,7 @@ absl::Status Pull(const Client& client, const Options& options) {
   if (!options.dtype.empty()) wanted.selection.dtype = DtypeFromName(options.dtype);
   EMA_ASSIGN_OR_RETURN(const Snapshot snapshot, client.GetSnapshot(options.name, wanted));
   EMA_RETURN_IF_ERROR(snapshot.Save(options.output, options.client.on_progress));
+  if (!snapshot.loss.empty()) Warn({snapshot.loss});
   for (const auto& [rank, step] : snapshot.behind) {
     std::cerr << "emactl: warning: the values of rank " << rank << " are of step " << step << '\n';
   }
@@ -131,18 +110,6 @@ absl::Status Checkpoint(const Client& client, const Options& options) {
     absl::StrAppend(&text, "step ", step, " of ", name, " is durable (", BytesText(bytes), ")\n");
   }
   Print(options, options.name.empty() ? rows : rows.front(), text);
-  return absl::OkStatus();
-}
-
-absl::Status Delete(const Client& client, const Options& options) {
-  const absl::StatusOr<ModelStats> model = client.Stats(options.name);
-  if (absl::IsUnavailable(model.status())) return model.status();
-  EMA_RETURN_IF_ERROR(client.Delete(options.name, options.checkpoints));
-  if (model.ok() && !model->missing_ranks.empty()) {
-    std::cerr << "emactl: warning: not at these addresses, and so not deleted: "
-              << RanksText(model->missing_ranks) << '\n';
-  }
-  Print(options, {{"deleted", options.name}}, absl::StrCat("deleted ", options.name, "\n"));
   return absl::OkStatus();
 }
 

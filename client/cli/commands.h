@@ -11,6 +11,13 @@
 
 namespace ema::cli {
 
+struct PruneOptions {
+  std::string glob = "*";
+  double older_than = 0;
+  int64_t keep = 0;
+  bool yes = false;
+};
+
 struct Options {
   ClientOptions client;
   bool json = false;
@@ -21,7 +28,11 @@ struct Options {
   std::string input;
   std::string schedule;
   ImportOptions import;
+  std::vector<std::string> names;
   bool checkpoints = false;
+  bool all = false;
+  PruneOptions prune;
+  bool force = false;
   TopOptions top;
   std::vector<std::string> devices;
 };
@@ -34,7 +45,12 @@ absl::Status Stats(const Client& client, const Options& options);
 absl::Status Pull(const Client& client, const Options& options);
 absl::Status Import(const Client& client, const Options& options);
 absl::Status Checkpoint(const Client& client, const Options& options);
+
+// These are in cleaning.cc.
+absl::Status ListAll(const Client& client, const Options& options);
 absl::Status Delete(const Client& client, const Options& options);
+absl::Status Prune(const Client& client, const Options& options);
+absl::Status Stop(const Client& client, const Options& options);
 
 }  // namespace ema::cli
 

@@ -1,12 +1,14 @@
 #include "common/base/units.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "common/base/status.h"
 #include "common/base/typed.h"
 
@@ -79,6 +81,15 @@ absl::StatusOr<double> ParseSeconds(absl::string_view text) {
     seconds += *part;
   } while (!rest.empty());
   return seconds;
+}
+
+std::string BytesText(int64_t bytes) {
+  if (bytes < 1024) return absl::StrCat(bytes, " B");
+  constexpr std::array kNames = {"KiB", "MiB", "GiB", "TiB"};
+  double size = static_cast<double>(bytes) / 1024;
+  size_t unit = 0;
+  for (; size >= 1024 && unit + 1 < kNames.size(); ++unit) size /= 1024;
+  return absl::StrFormat("%.1f %s", size, kNames[unit]);
 }
 
 std::string TimeText(double seconds) {

@@ -21,6 +21,9 @@ std::string DoubtAboutSize(absl::string_view text);
 // may be "inf".
 absl::StatusOr<double> ParseSeconds(absl::string_view text);
 
+// As in "1.5 MiB".
+std::string BytesText(int64_t bytes);
+
 // In the largest unit that it fills twice, as in "90 seconds" or "3 days".
 std::string TimeText(double seconds);
 

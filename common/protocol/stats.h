@@ -21,7 +21,7 @@ inline const char* RunStateName(RunState state) {
 }
 
 // The numbers are those of ema.v1.IfExists.
-enum class IfExists : uint8_t { kError = 1, kResume, kReplace };
+enum class IfExists : uint8_t { kError = 1, kResume, kReplace, kReplaceEnded };
 
 // Where a track stands.
 struct RunStatus {
@@ -105,6 +105,26 @@ struct ModelStats {
   bool in_place = false;
   double checkpoint_wait_seconds = 0;
   bool waits_for_checkpoint = false;
+  bool shelved = false;
+  double stall_share = 0;
+};
+
+// The numbers are those of ema.v1.Standing.
+enum class Standing : uint8_t { kCurrent = 1, kEarlier, kDeleted, kDamaged, kUnreadable };
+
+struct StoredRun {
+  std::string name;
+  std::string run_id;
+  Standing standing = Standing::kCurrent;
+  RunState state = RunState::kCrashed;
+  int64_t step = 0;
+  int64_t bytes = 0;
+  double age_seconds = 0;
+  bool live = false;
+  bool kept = false;
+  int64_t since = 0;
+  // A client fills this in: the names under which its daemons have the run, or its shards.
+  std::vector<std::string> parts;
 };
 
 }  // namespace ema

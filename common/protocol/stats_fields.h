@@ -55,6 +55,19 @@ void EachModelStat(auto& model, auto visit) {
   visit("in_place", model.in_place);
   visit("checkpoint_wait_seconds", model.checkpoint_wait_seconds);
   visit("waits_for_checkpoint", model.waits_for_checkpoint);
+  visit("shelved", model.shelved);
+  visit("stall_share", model.stall_share);
+}
+
+// The same for a StoredRun.
+void EachStoredRunField(auto& run, auto visit) {
+  visit("name", run.name);
+  visit("run_id", run.run_id);
+  visit("step", run.step);
+  visit("bytes", run.bytes);
+  visit("age_seconds", run.age_seconds);
+  visit("live", run.live);
+  visit("kept", run.kept);
 }
 
 }  // namespace ema

@@ -45,6 +45,9 @@ class Buffer {
 
   // Whether any process can still see the buffer through a descriptor from Share.
   virtual bool IsShared() const = 0;
+
+  // Whether it is a file on the disk, which can only be read here, and which no seal guards.
+  virtual bool IsFile() const { return false; }
 };
 
 // A tensor, or a part of one, and what an update does with it.

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <csignal>
 #include <filesystem>
+#include <functional>
 #include <iostream>
 #include <string>
 #include <utility>
@@ -152,6 +153,7 @@ absl::StatusOr<int> Serve(const Options& options) {
   YieldToTrainer();
   const std::unique_ptr<Chore> expiry_log = StartExpiryLog(access);
 
+  std::atomic<bool> was_asked = false;
   std::atomic<bool> gpu_failed = false;
   const auto on_failure = [&](const absl::Status& failure) {
     Log(LogLevel::kError, "gpu_failed", {{"error", failure.message()}});
@@ -178,8 +180,14 @@ absl::StatusOr<int> Serve(const Options& options) {
     EMA_ASSIGN_OR_RETURN(claim, SocketClaim::Take(address));
     EMA_ASSIGN_OR_RETURN(fd_server, FdServer::Start(address.fd_socket_path(), connections));
   }
+  Options in_force = options;
+  in_force.state_dir = state_dir;
+  const DaemonHooks hooks{ClientVariables(), std::bind_front(IgnoredVariables, in_force), [&] {
+                            was_asked = true;
+                            kill(getpid(), SIGTERM);
+                          }};
   EMA_ASSIGN_OR_RETURN(GrpcServer::Running server,
-                       GrpcServer::Start(address, registry, connections, checkpointer));
+                       GrpcServer::Start(address, registry, connections, checkpointer, hooks));
   EMA_RETURN_IF_ERROR(group.ShareSockets(address));
   std::unique_ptr<MetricsEndpoint> metrics;
   if (!options.metrics_listen.empty()) {
@@ -205,14 +213,15 @@ absl::StatusOr<int> Serve(const Options& options) {
   // Leaving must lose no average, and a client may come while they are written.
   const auto can_leave = [&] {
     const std::optional<uint64_t> before = activity();
-    const bool safe = checkpointer.enabled() ? checkpointer.SaveAll().ok()
-                                             : checkpointer.read_only() || registry.All().empty();
+    const bool safe = checkpointer.enabled() ? checkpointer.SaveAll(registry.Resident()).ok()
+                                             : registry.Resident().empty();
     return safe && before && activity() == before;
   };
   absl::string_view reason;
   do {
     reason = AwaitStop(signals, options.idle_exit_seconds, activity);
   } while (reason == "idle" && !can_leave());
+  if (was_asked) reason = "asked";
   Log(LogLevel::kInfo, "stopping",
       {{"reason", gpu_failed ? "gpu_failed" : reason}, {"models", registry.All().size()}});
   checkpointer.Interrupt();

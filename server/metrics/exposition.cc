@@ -118,8 +118,9 @@ void AddArchive(const ModelStats& model, const Labels& labels, Families& out) {
 
 }  // namespace
 
-std::string MetricsText(const Registry& registry, const Checkpointer& checkpointer) {
+std::string MetricsText(const Registry& registry, Checkpointer& checkpointer) {
   Families out;
+  checkpointer.shelf().Discover("").IgnoreError();  // The next scrape tries again.
   const auto models = registry.All();
   out.Add("ema_build_info", "The daemon's release.", {{"version", Release()}}, 1);
   out.Add("ema_models", "The models and shards that the daemon holds.", {}, models.size());

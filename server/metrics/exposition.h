@@ -12,7 +12,7 @@
 namespace ema {
 
 // In Prometheus's text format. Any thread may call it.
-std::string MetricsText(const Registry& registry, const Checkpointer& checkpointer);
+std::string MetricsText(const Registry& registry, Checkpointer& checkpointer);
 
 }  // namespace ema
 

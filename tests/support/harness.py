@@ -75,6 +75,7 @@ class Daemon:
         self.flags = flags
         self.command = [BIN / "emad"]
         self.environment = {}
+        self.has_quiet_disk = True  # Or a machine whose disk is nearly full would fail tests.
         self.process = None
 
     def preload(self, name, **environment):
@@ -91,7 +92,7 @@ class Daemon:
     def start(self):
         with self.log_file.open("w") as log:
             command = [*self.command, "--listen", self.address, "--state-dir", self.state]
-            command += self.flags
+            command += ["--warn-free-percent=0"] * self.has_quiet_disk + list(self.flags)
             self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.environment)
         ready = re.compile('event=listening|"event":"listening"')
         wait_until(lambda: ready.search(self.log) or self.process.poll() is not None)

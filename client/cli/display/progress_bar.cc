@@ -7,8 +7,8 @@
 #include <string>
 
 #include "absl/strings/str_format.h"
-#include "client/cli/display/table.h"
 #include "client/cli/display/terminal.h"
+#include "common/base/units.h"
 
 namespace ema {
 namespace {

@@ -1,12 +1,12 @@
 #include "client/cli/display/table.h"
 
 #include <algorithm>
-#include <array>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "common/base/text.h"
+#include "common/base/units.h"
 #include "common/tensor/shards.h"
 
 namespace ema {
@@ -14,6 +14,9 @@ namespace {
 
 using absl::StrCat;
 using Row = std::vector<std::string>;
+
+// As in the alert EmaTrainerWaits.
+constexpr double kMostQuietStall = 0.05;
 
 // In characters, so that a name outside ASCII keeps its column straight.
 size_t Width(const std::string& cell) {
@@ -81,25 +84,48 @@ std::string Columns(std::vector<Row> rows) {
   return text;
 }
 
-std::string BytesText(int64_t bytes) {
-  if (bytes < 1024) return StrCat(bytes, " B");
-  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
-  double size = static_cast<double>(bytes) / 1024;
-  size_t unit = 0;
-  for (; size >= 1024 && unit + 1 < kUnits.size(); ++unit) size /= 1024;
-  return absl::StrFormat("%.1f %s", size, kUnits[unit]);
+std::vector<std::string> TroubleOf(const ModelStats& model) {
+  std::vector<std::string> trouble;
+  const auto count = [&](int64_t pushes, const char* fate) {
+    if (pushes > 0) trouble.push_back(StrCat(pushes, pushes == 1 ? " push " : " pushes ", fate));
+  };
+  count(model.rejected, "rejected");
+  count(model.revoked, "revoked");
+  count(model.disturbed, "disturbed");
+  if (!model.checkpoint_error.empty()) {
+    trouble.emplace_back(model.shelved ? "checkpoint lost" : "checkpoint failing");
+  }
+  if (!model.archive_error.empty()) trouble.emplace_back("archive failing");
+  if (model.waits_for_checkpoint) {
+    trouble.emplace_back("trainer waits for the disk");
+  } else if (model.stall_share > kMostQuietStall) {
+    trouble.push_back(absl::StrFormat("trainer waits %.0f%%", 100 * model.stall_share));
+  }
+  if (model.awaits_trainer) trouble.emplace_back("trainer not back yet");
+  return trouble;
+}
+
+std::string ColumnsWithTrouble(std::vector<Row> rows, const std::vector<Row>& trouble) {
+  if (std::ranges::all_of(trouble, &Row::empty)) return Columns(std::move(rows));
+  rows.front().emplace_back("TROUBLE");
+  for (size_t i = 0; i < trouble.size(); ++i) {
+    rows[i + 1].push_back(trouble[i].empty() ? "-" : absl::StrJoin(trouble[i], ", "));
+  }
+  return Columns(std::move(rows));
 }
 
 std::string ListText(const std::vector<ModelStats>& models) {
   std::vector<Row> rows = {{"MODEL", "STATE", "STEP", "MEMORY", "TRACKS"}};
+  std::vector<Row> trouble;
   for (const ModelStats& model : models) {
+    trouble.push_back(TroubleOf(model));
     const auto name = [](std::string* out, const TrackStats& track) { out->append(track.name); };
     const std::string lack =
         model.missing_ranks.empty() ? "" : ", less " + RanksText(model.missing_ranks);
     rows.push_back({model.name, RunStateName(model.state) + lack, StrCat(model.step),
                     BytesText(model.bytes_held), absl::StrJoin(model.tracks, ", ", name)});
   }
-  return Columns(rows);
+  return ColumnsWithTrouble(rows, trouble);
 }
 
 std::string StatsText(const ModelStats& model) {
@@ -116,8 +142,10 @@ std::string StatsText(const ModelStats& model) {
                         model.in_place ? ", in place" : "")},
       {"trainer wait", TotalText(model.trainer_wait_seconds, sent)},
       {"trainer stall", TotalText(model.trainer_stall_seconds, sent)},
-      {"memory", StrCat(BytesText(model.bytes_held), ", of which readers and checkpoints hold ",
-                        BytesText(model.reader_bytes))},
+      {"memory", model.shelved ? "none, since it is read from the disk"
+                               : StrCat(BytesText(model.bytes_held),
+                                        ", of which readers and checkpoints hold ",
+                                        BytesText(model.reader_bytes))},
       {"checkpoints", CheckpointsText(model)},
       {"transport", StrCat(model.transport, " (", model.capture, ")",
                            model.last_push_bytes > 0

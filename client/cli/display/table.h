@@ -14,8 +14,13 @@ namespace ema {
 // One line for each row, with its cells lined up and printable. All rows have as many.
 std::string Columns(std::vector<std::vector<std::string>> rows);
 
-// As in "1.5 MiB".
-std::string BytesText(int64_t bytes);
+// What is wrong with a run, in a few words each. Empty if all is well.
+std::vector<std::string> TroubleOf(const ModelStats& model);
+
+// As Columns, with a last one for trouble if there is any. `trouble` has a cell for each row but
+// the heading.
+std::string ColumnsWithTrouble(std::vector<std::vector<std::string>> rows,
+                               const std::vector<std::vector<std::string>>& trouble);
 
 // One line for each model.
 std::string ListText(const std::vector<ModelStats>& models);

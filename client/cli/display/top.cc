@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <thread>
 #include <utility>
 
@@ -17,6 +18,7 @@
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
 #include "common/base/text.h"
+#include "common/base/units.h"
 
 namespace ema {
 namespace {
@@ -34,7 +36,16 @@ struct Report {
 
 class Sampler {
  public:
-  explicit Sampler(Client client) : client_(std::move(client)) {}
+  // Only this may start a daemon, or a view that was left open would undo `emactl stop`.
+  static absl::StatusOr<Sampler> Create(ClientOptions options) {
+    EMA_ASSIGN_OR_RETURN(const Client first, Client::Create(options));
+    EMA_RETURN_IF_ERROR(first.Reach());
+    options.autostart = false;
+    EMA_ASSIGN_OR_RETURN(Client client, Client::Create(std::move(options)));
+    return Sampler(std::move(client));
+  }
+
+  const std::string& address() const { return client_.address(); }
 
   absl::StatusOr<Report> Next() {
     absl::StatusOr<std::vector<ModelStats>> models = client_.Stats();
@@ -46,6 +57,8 @@ class Sampler {
   }
 
  private:
+  explicit Sampler(Client client) : client_(std::move(client)) {}
+
   Client client_;
   RateMeter meter_;
   Stopwatch time_;
@@ -59,8 +72,15 @@ std::string TextOf(const Report& report) {
   if (report.models.empty()) return "no models\n";
   std::vector<std::vector<std::string>> rows = {
       {"MODEL", "STATE", "STEP", "STEPS/S", "WAIT", "MEMORY", "DECAY", "DISTANCE", "TRACK"}};
-  for (size_t i = 0; i < report.models.size(); ++i) {
+  std::vector<std::vector<std::string>> trouble;
+  // Those that are going on come first, so that a long history does not push them off the screen.
+  std::vector<size_t> order(report.models.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_partition(
+      order, [&](size_t i) { return report.models[i].state == RunState::kRunning; });
+  for (const size_t i : order) {
     const ModelStats& model = report.models[i];
+    trouble.push_back(TroubleOf(model));
     const Rates& rates = report.rates[i];
     std::vector<std::string> row = {model.name,
                                     RunStateName(model.state),
@@ -73,8 +93,9 @@ std::string TextOf(const Report& report) {
       rows.back().insert(rows.back().end(), {absl::StrFormat("%.8g", track.decay),
                                              absl::StrFormat("%.3g", track.distance), track.name});
     }
+    trouble.resize(rows.size() - 1);
   }
-  return Columns(rows);
+  return ColumnsWithTrouble(rows, trouble);
 }
 
 std::string JsonOf(const Report& report) {
@@ -84,6 +105,7 @@ std::string JsonOf(const Report& report) {
     models[i]["steps_per_second"] = number(report.rates[i].steps_per_second);
     models[i]["wait_fraction"] = number(report.rates[i].wait_fraction);
     models[i]["wait_seconds_per_step"] = number(report.rates[i].wait_seconds_per_step);
+    models[i]["trouble"] = TroubleOf(report.models[i]);
   }
   return models.dump(-1, ' ', /*ensure_ascii=*/true) + "\n";
 }
@@ -101,14 +123,13 @@ absl::Status ShowLive(ClientOptions options, double interval) {
   std::optional<Screen> screen;
   options.timeout = std::min(options.timeout, kLiveTimeoutSeconds);
   options.check_interrupt = [&] { return screen ? screen->Attend() : CheckStop(); };
-  EMA_ASSIGN_OR_RETURN(const Client client, Client::Create(options));
-  Sampler sampler(client);
+  EMA_ASSIGN_OR_RETURN(Sampler sampler, Sampler::Create(options));
   while (true) {
     const absl::StatusOr<Report> report = sampler.Next();
     if (!report.ok() && !absl::IsUnavailable(report.status())) return report.status();
     if (!screen) screen.emplace();  // Only now, so that a warning about the release stays in sight.
     screen->Show(absl::StrCat(
-        Printable(client.address()), ", every ", interval, " s; q quits\n\n",
+        Printable(sampler.address()), ", every ", interval, " s; q quits\n\n",
         report.ok()
             ? TextOf(*report)
             : "waiting for the daemon\n" +
@@ -119,8 +140,7 @@ absl::Status ShowLive(ClientOptions options, double interval) {
 
 absl::Status PrintReports(ClientOptions options, double interval, int64_t count, bool json) {
   options.check_interrupt = CheckStop;
-  EMA_ASSIGN_OR_RETURN(const Client client, Client::Create(options));
-  Sampler sampler(client);
+  EMA_ASSIGN_OR_RETURN(Sampler sampler, Sampler::Create(options));
   EMA_RETURN_IF_ERROR(sampler.Next().status());  // A rate takes two samples.
   bool away = false;
   for (int64_t done = 1;; ++done) {

@@ -34,6 +34,7 @@ std::string TextOf(const std::vector<Finding>& findings) {
 absl::Status Doctor(ClientOptions client, const std::vector<std::string>& devices, bool json) {
   CatchStopSignals();  // So that a daemon which was started for the trial is cleared away.
   client.check_interrupt = CheckStop;
+  client.autostart = false;
   std::vector<std::string> addresses = std::exchange(client.more_addresses, {});
   addresses.insert(addresses.begin(), client.address);
   Json all = Json::array();

@@ -35,6 +35,7 @@ Examples:
   emactl top                                     # Watch the models as they train
   emactl --json stats unet                       # One model's numbers, for a program
   emactl pull unet -o unet.safetensors           # Save the average
+  emactl prune --older-than 30d                  # See which old runs could go
   emactl --address node7:7411 --timeout 2m list  # Ask another daemon
 
 emactl COMMAND --help gives a command's own options and examples.)";
@@ -47,12 +48,20 @@ std::string AsDecimal(std::string& text) {
   return "";
 }
 
-std::string AsSeconds(std::string& text) {
+CLI::Validator NotNegative() {
+  return CLI::Range(int64_t{0}, std::numeric_limits<int64_t>::max()).description("");
+}
+
+std::string AsSecondsOrZero(std::string& text) {
   const absl::StatusOr<double> seconds = ParseSeconds(text);
   if (!seconds.ok()) return std::string(seconds.status().message());
-  if (*seconds == 0) return "it must be above 0 seconds";
   text = absl::StrFormat("%.17g", *seconds);
   return "";
+}
+
+std::string AsSeconds(std::string& text) {
+  const std::string problem = AsSecondsOrZero(text);
+  return problem.empty() && text == "0" ? "it must be above 0 seconds" : problem;
 }
 
 // Has CLI11 pass a value through `clean` before it looks at it.
@@ -91,7 +100,9 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
     });
   };
   add("health", "Exit with 0 if the daemon is serving", Health);
-  add("list", "Show one line for each model", List);
+  add("list", "Show one line for each model", List)
+      ->add_flag("-a,--all", options.all,
+                 "Show every run with its size on the disk, also earlier and deleted ones");
   add("stats", "Show everything about one model, or all", Stats)
       ->add_option("name", options.name, "The model");
   const CLI::Validator decimal(AsDecimal, "");
@@ -130,10 +141,22 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
                    "Take the place of a model with the same tensors and track, and no trainer");
   add("checkpoint", "Make the newest version of one model, or of all, durable", Checkpoint)
       ->add_option("name", options.name, "The model");
-  CLI::App* forget = add("delete", "Forget a model and its averages", Delete);
-  forget->add_option("name", options.name, "The model")->required();
+  CLI::App* forget = add("delete", "Forget models and their averages", Delete);
+  forget->add_option("name", options.names, "The models")->required();
   forget->add_flag("--checkpoints", options.checkpoints,
-                   "Also remove its checkpoints, even if it was deleted before");
+                   "Also remove their checkpoints, even if they were deleted before");
+  CLI::App* prune = add("prune", "List the runs that are over, or with --yes remove them", Prune);
+  prune->add_option("glob", options.prune.glob, "Only models whose names match this");
+  prune->add_option("--older-than", options.prune.older_than, "Only runs that ended before then")
+      ->transform(CLI::Validator(AsSecondsOrZero, ""))
+      ->type_name("TIME");
+  prune->add_option("--keep", options.prune.keep, "Leave each model its newest N runs")
+      ->transform(decimal)
+      ->check(NotNegative())
+      ->type_name("N");
+  prune->add_flag("-y,--yes", options.prune.yes, "Remove them from the disk, for good");
+  add("stop", "Checkpoint every model and end the daemon", Stop)
+      ->add_flag("--force", options.force, "Even if a trainer is alive, or an average is lost");
   for (const char* reader : {"list", "stats", "pull"}) {
     AddStateDir(*app.get_subcommand(reader), options);
   }
@@ -150,7 +173,7 @@ void AddInspections(CLI::App& app, Options& options) {
                   "Print this many reports, or with 0 no end of them (default: the live view on a "
                   "terminal, and otherwise 1)")
       ->transform(CLI::Validator(AsDecimal, ""))
-      ->check(CLI::Range(int64_t{0}, std::numeric_limits<int64_t>::max()).description(""));
+      ->check(NotNegative());
   app.add_subcommand("doctor", "Try each transport and device, and say how to fix what fails")
       ->add_option("--device", options.devices,
                    "Also try this GPU, where the daemon then keeps a context; can be repeated")
@@ -162,7 +185,7 @@ void AddExamples(CLI::App& app) {
   app.footer(kExamples);
   for (const auto& [command, examples] : std::map<std::string, std::vector<std::string>>{
            {"health", {"--timeout 2s health"}},
-           {"list", {"list", "--json list"}},
+           {"list", {"list", "list --all", "--json list"}},
            {"stats", {"stats", "--json stats unet"}},
            {"pull",
             {"pull unet -o unet.safetensors",
@@ -170,7 +193,9 @@ void AddExamples(CLI::App& app) {
              "pull unet -o decoder.safetensors --dtype bfloat16 --names 'decoder.*'"}},
            {"import", {"import copy unet.safetensors --step 50000 --schedule 'Constant(0.9999)'"}},
            {"checkpoint", {"checkpoint", "checkpoint unet"}},
-           {"delete", {"delete unet --checkpoints"}},
+           {"delete", {"delete unet vae --checkpoints"}},
+           {"prune", {"prune", "prune 'sweep-*' --older-than 7d --yes", "prune --keep 1 --yes"}},
+           {"stop", {"stop"}},
            {"top", {"top", "--json top --interval 10s --count 0"}},
            {"doctor", {"doctor", "doctor --device cuda:0"}}}) {
     std::string text = "Examples:";
@@ -238,8 +263,9 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a parse
     std::cerr << app.help();
     return kUsageExit;
   }
-  if (command == nullptr && !options.client.state_dirs.empty()) {
-    std::cerr << "emactl: top and doctor are about a running daemon, and take no --state-dir\n";
+  if ((command == nullptr || command == ema::cli::Stop) && !options.client.state_dirs.empty()) {
+    std::cerr
+        << "emactl: top, doctor and stop are about a running daemon, and take no --state-dir\n";
     return kUsageExit;
   }
 

@@ -11,7 +11,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <filesystem>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -27,7 +26,6 @@
 #include "common/base/stopwatch.h"
 #include "common/base/typed.h"
 #include "common/os/process_limits.h"
-#include "common/protocol/fd_socket.h"
 #include "common/protocol/secrets/secrets.h"
 #include "common/protocol/wire/grpc_status.h"
 #include "ema/v1/service.pb.h"
@@ -41,15 +39,6 @@ using Codec = grpc::SerializationTraits<Message>;
 constexpr double kDiagnosisSeconds = 2;
 
 std::atomic<bool> forked = false;
-
-// A daemon that a trainer started exits when it is idle, and nobody saw it go.
-std::string CheckpointsHint(const Address& address) {
-  if (!address.is_default || IsListening(address.path)) return "";
-  const std::string folder = DefaultStateDir(address);
-  std::error_code error;
-  if (std::filesystem::is_empty(folder + "/models", error) || error) return "";
-  return absl::StrCat("; run emad to serve the models that are checkpointed in ", folder);
-}
 
 // Credentials, with their files read.
 struct Secrets {
@@ -322,8 +311,8 @@ class GrpcCall final : public Call {
       return absl::UnauthenticatedError(
           absl::StrCat("the daemon at ", address, " (", cause, "): ", fault));
     }
-    return absl::UnavailableError(absl::StrCat("cannot reach a daemon at ", address, " (", cause,
-                                               ")", CheckpointsHint(owner_.address())));
+    return absl::UnavailableError(
+        absl::StrCat("cannot reach a daemon at ", address, " (", cause, ")"));
   }
 
   absl::Status Complete(Message& response) override {

@@ -33,6 +33,7 @@ absl::StatusOr<std::vector<Place>> ReadManifest(Call& call, Snapshot& snapshot) 
   snapshot.run_id = header.run_id();
   snapshot.track = header.track();
   snapshot.lineage = header.lineage();
+  snapshot.loss = header.loss();
   snapshot.progress = FromWire(header.progress());
   EMA_ASSIGN_OR_RETURN(snapshot.state, FromWire(header.state()));
 
@@ -156,6 +157,7 @@ absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const S
   v1::SnapshotRequest request = RequestFor(name, selection);
   request.set_tracker_id(tracker_id);
   request.set_reservation_id(reservation_id);
+  request.set_takes_files(true);
   const absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(channel, patience);
   if (link.ok()) {
     absl::StatusOr<Snapshot> snapshot = PullThrough(channel, link->get(), request, patience);

@@ -13,7 +13,7 @@ void PrintWarning(const std::string& text) {
   std::cerr << absl::StrCat("ema-sidecar: warning: ", Printable(text), "\n");
 }
 
-void PrintWarningOnce(const std::string& text) {
+bool IsFirstTime(const std::string& topic) {
   struct Printed {
     Mutex mutex;
     std::set<std::string> texts ABSL_GUARDED_BY(mutex);
@@ -21,7 +21,11 @@ void PrintWarningOnce(const std::string& text) {
   // Never destroyed, since a tracker may still be finishing when the process exits.
   static auto* const printed = new Printed();
   const MutexLock lock(printed->mutex);
-  if (printed->texts.insert(text).second) PrintWarning(text);
+  return printed->texts.insert(topic).second;
+}
+
+void PrintWarningOnce(const std::string& text) {
+  if (IsFirstTime(text)) PrintWarning(text);
 }
 
 }  // namespace ema

@@ -13,9 +13,11 @@
 #ifndef EMA_CLIENT_CPP_EMA_CLIENT_H_
 #define EMA_CLIENT_CPP_EMA_CLIENT_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -51,6 +53,9 @@ struct ClientOptions {
   // change nothing there. They run `daemon_program`, and last as long as the client and its copies.
   std::vector<std::string> state_dirs;
   std::string daemon_program = "emad";
+  // Before a call, starts `daemon_program` at the default address if nobody listens and its state
+  // folder has runs. Once, it also warns on stderr of variables that the daemon does not honour.
+  bool autostart = true;
 };
 
 // Which part of a model to take.
@@ -155,8 +160,24 @@ class Client {
   // Returns once the daemon has the hold, and waits for the daemon up to the timeout. The model
   // need not exist yet. Delete takes no notice of holds.
   absl::StatusOr<std::unique_ptr<ModelHold>> Hold(const std::string& name) const;
-  // OK if the daemon is serving.
+  // Does what ClientOptions::autostart says, as the calls above do by themselves. A daemon that
+  // stays away is no error here.
+  absl::Status Reach() const;
+  // OK if the daemon is serving. Neither this nor Stop starts one.
   absl::Status Health() const;
+
+  // The runs of one model or of all, with those that only the disk has, and with a run's shards as
+  // one. They are in the order of their names, and then the newest first.
+  absl::StatusOr<std::vector<StoredRun>> Stored(const std::string& name = "") const;
+  // Removes one of those, unless it is live or kept.
+  absl::Status Prune(const StoredRun& run) const;
+  // For each daemon whose state folder is large or whose disk is nearly full.
+  absl::StatusOr<std::vector<std::string>> DiskWarnings() const;
+  // By variable, a warning about each one of this process's that a daemon does not honour.
+  absl::StatusOr<std::map<std::string, std::string>> IgnoredVariables() const;
+  // Checkpoints and ends the daemons, and returns whether any was running. Without `force`, one
+  // refuses while a trainer is alive, or if it would lose an average.
+  absl::StatusOr<bool> Stop(bool force = false) const;
 
  private:
   friend class Watcher;
@@ -172,6 +193,7 @@ class Client {
 
   ClientOptions options_;
   std::vector<std::shared_ptr<Channel>> daemons_;
+  std::shared_ptr<std::atomic<bool>> has_compared_ = std::make_shared<std::atomic<bool>>();
 };
 
 // Follows a run. It takes the newest version each time, so a slow reader skips steps. When the run

@@ -78,6 +78,9 @@ struct Snapshot {
   // Lets a tracker that loads it go on with the archive of its run.
   std::string lineage;
   std::optional<Synthesis> synthesis;  // If it was made from an archive.
+  // If the model's last checkpoint was damaged or removed, says so: this is then an earlier
+  // average.
+  std::string loss;
 };
 
 }  // namespace ema

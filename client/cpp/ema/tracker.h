@@ -30,10 +30,11 @@ struct Notice {
   enum class Kind : uint8_t {
     kInfo,
     kDaemonStarted,
-    kWarning,     // The average is not what the user would expect.
-    kSlowPath,    // The average is right, but costs more than it could.
-    kRecovered,   // The daemon was lost, and the run goes on whole.
-    kNotDurable,  // The run has ended, and its checkpoint has failed.
+    kWarning,       // The average is not what the user would expect.
+    kSlowPath,      // The average is right, but costs more than it could.
+    kRecovered,     // The daemon was lost, and the run goes on whole.
+    kNotDurable,    // The run has ended, and its checkpoint has failed.
+    kHousekeeping,  // The daemon's disk is filling up, or it does not honour a variable.
   };
 
   Kind kind;

@@ -121,6 +121,7 @@ absl::StatusOr<Imported> Send(Channel& channel, const std::string& name, const s
 absl::StatusOr<Imported> Client::Import(const std::string& name, const std::string& path,
                                         const ImportOptions& options) const {
   EMA_RETURN_IF_ERROR(CheckOneDaemon("an import"));
+  EMA_RETURN_IF_ERROR(Reach());
   const std::string file = TypedPath(path);
   absl::StatusOr<Imported> imported = Send(*daemons_[0], name, file, options, PatienceOf(options_));
   EMA_RETURN_IF_ERROR(WithContext(imported.status(), "cannot import " + file));

@@ -13,16 +13,19 @@
 #include <filesystem>
 #include <fstream>
 #include <future>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
 #include "common/base/typed.h"
 #include "common/cuda/gpu.h"
 #include "common/protocol/fd_socket.h"
+#include "ema/v1/service.pb.h"
 
 namespace ema {
 namespace {
@@ -31,6 +34,8 @@ constexpr const char* kIdleExitSeconds = "600";
 constexpr const char* kDeviceVariable = "EMA_SIDECAR_DEVICE=";
 // Loading LibTorch from a cold disk is slow, and is no sign of a hung daemon.
 constexpr double kLeastStartSeconds = 60;
+// A daemon that is stopping has its address until its last checkpoint is written.
+constexpr double kRestartSeconds = 0.5;
 
 // The daemon will serve trainers on other GPUs too, so it must see them all. That changes their
 // numbers, so a GPU that this process names for it goes by its UUID.
@@ -65,8 +70,11 @@ void DropBindings() {
 // Whether this call started it. Another trainer may have been quicker.
 absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& address,
                                  const std::string& state_dir, Patience patience) {
-  std::vector<std::string> words = {program,   "--listen",    address.text,     "--state-dir",
-                                    state_dir, "--idle-exit", kIdleExitSeconds, "--detach"};
+  std::vector<std::string> words = {program,       "--listen", address.text,
+                                    "--state-dir", state_dir,  "--detach"};
+  if (Variable("EMA_SIDECAR_IDLE_EXIT").empty()) {
+    words.insert(words.end(), {"--idle-exit", kIdleExitSeconds});
+  }
   std::vector<std::string> variables = DaemonVariables();
   const auto began = std::filesystem::file_time_type::clock::now();
   pid_t pid = 0;
@@ -100,6 +108,24 @@ absl::StatusOr<bool> StartDaemon(const std::string& program, const Address& addr
                                              last.empty() ? "" : ", which ends: ", last));
 }
 
+// Calls `before_each` before each look.
+absl::Status AwaitHealth(Channel& channel, const Patience& patience,
+                         absl::FunctionRef<absl::Status()> before_each) {
+  // The daemon may be starting beside this process.
+  for (std::optional<Stopwatch> waited;;) {
+    EMA_RETURN_IF_ERROR(before_each());
+    if (!waited) waited.emplace();
+    absl::Status health = channel.CheckHealth(
+        {std::max(patience.timeout - waited->Seconds(), 0.1), patience.check_interrupt});
+    if (!absl::IsUnavailable(health)) return health;
+    if (waited->Seconds() >= patience.timeout) {
+      return WithAdvice(health, absl::StrCat("waited ", patience.timeout, " s for: emad --listen ",
+                                             channel.address().text));
+    }
+    EMA_RETURN_IF_ERROR(patience.Pause());
+  }
+}
+
 }  // namespace
 
 std::vector<char*> NullTerminated(std::vector<std::string>& words) {
@@ -116,34 +142,68 @@ std::string LastLineOf(const std::string& log_file) {
 }
 
 absl::Status AwaitDaemon(Channel& channel, const Patience& patience) {
-  // The daemon may be starting beside this process.
-  const Stopwatch waited;
-  while (true) {
-    absl::Status health = channel.CheckHealth(
-        {std::max(patience.timeout - waited.Seconds(), 0.1), patience.check_interrupt});
-    if (!absl::IsUnavailable(health)) return health;
-    if (waited.Seconds() >= patience.timeout) {
-      return WithAdvice(health, absl::StrCat("waited ", patience.timeout, " s for: emad --listen ",
-                                             channel.address().text));
-    }
-    EMA_RETURN_IF_ERROR(patience.Pause());
-  }
+  return AwaitHealth(channel, patience, absl::OkStatus);
 }
 
 absl::StatusOr<std::string> EnsureDaemon(Channel& channel, const std::string& program,
                                          const Patience& patience) {
   const Address& address = channel.address();
   std::string announcement;
-  if (address.is_default && !IsListening(address.path)) {
+  std::optional<Stopwatch> since_try;
+  EMA_RETURN_IF_ERROR(AwaitHealth(channel, patience, [&]() -> absl::Status {
+    if (!address.is_default || (since_try && since_try->Seconds() < kRestartSeconds) ||
+        IsListening(address.path)) {
+      return absl::OkStatus();
+    }
     const std::string state_dir = DefaultStateDir(address);
     EMA_ASSIGN_OR_RETURN(const bool started, StartDaemon(program, address, state_dir, patience));
+    since_try.emplace();
     if (started) {
       announcement = absl::StrCat("started emad at ", address.text, ", with the state folder ",
                                   state_dir, " and the log ", PrepareLogFile(state_dir, address));
     }
-  }
-  EMA_RETURN_IF_ERROR(AwaitDaemon(channel, patience));
+    return absl::OkStatus();
+  }));
   return announcement;
+}
+
+bool HasStoredRuns(const Address& address) {
+  std::error_code error;
+  return !std::filesystem::is_empty(DefaultStateDir(address) + "/models", error) && !error;
+}
+
+absl::StatusOr<std::map<std::string, std::string>> IgnoredVariables(Channel& channel,
+                                                                    const Patience& patience) {
+  std::map<std::string, std::string> own;
+  for (const std::string& variable : DaemonVariables()) {
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(variable, absl::MaxSplits('=', 1));
+    if (parts.first.starts_with("EMA_SIDECAR_") && parts.first != "EMA_SIDECAR_ADDRESS" &&
+        !Trimmed(parts.second).empty()) {
+      own[parts.first] = TypedPath(Trimmed(parts.second));
+    }
+  }
+  v1::DescribeRequest request;
+  v1::DescribeResponse response;
+  const auto ask = [&] {
+    const absl::Status asked = channel.Reconnecting(
+        [&] { return channel.Unary("Describe", request, response, patience); });
+    return absl::IsUnimplemented(asked) ? absl::OkStatus() : asked;
+  };
+  // The daemon first names its variables, so that no other is sent, such as a misspelt token.
+  if (!own.empty()) EMA_RETURN_IF_ERROR(ask());
+  for (const std::string& name : response.variables()) {
+    if (own.contains(name)) (*request.mutable_variables())[name] = own[name];
+  }
+  std::error_code ignored;
+  request.set_working_folder(std::filesystem::current_path(ignored).string());
+  if (!request.variables().empty()) EMA_RETURN_IF_ERROR(ask());
+  std::map<std::string, std::string> warnings;
+  for (const auto& [variable, text] : response.ignored()) {
+    warnings[variable] = absl::StrCat(text, ". That is the daemon at ", channel.address().text,
+                                      ", which `emactl stop` ends once no trainer needs it");
+  }
+  return warnings;
 }
 
 }  // namespace ema

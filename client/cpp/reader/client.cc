@@ -42,7 +42,10 @@ absl::StatusOr<Durable> CheckpointPins(const ShardPins& pins, const std::string&
 
 absl::StatusOr<Durable> CheckpointFamily(Daemons daemons, const Family& family,
                                          const Patience& patience) {
-  if (family.count == 1) return CheckpointPins(PinsFor(family), family.name, patience);
+  if (const ModelStats sum = family.Summary();
+      family.count == 1 || (sum.shelved && sum.late_ranks.empty() && sum.missing_ranks.empty())) {
+    return CheckpointPins(PinsFor(family), family.name, patience);
+  }
   for (const Stopwatch time;;) {
     EMA_ASSIGN_OR_RETURN(const ShardPins pins, PinStep(daemons, family.name, {}, patience));
     absl::StatusOr<Durable> durable = CheckpointPins(pins, family.name, patience);
@@ -76,7 +79,15 @@ absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
     }
   }
   if (!pins) {
-    EMA_ASSIGN_OR_RETURN(pins, PinStep(daemons, name, options, patience));
+    absl::StatusOr<ShardPins> newest = PinStep(daemons, name, options, patience);
+    if (absl::IsDataLoss(newest.status()) && may_be_earlier && !options.step) {
+      // That very call may have found a shard's newest checkpoint damaged.
+      EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
+      EMA_ASSIGN_OR_RETURN(pins, PinRestoredStep(family, patience));
+    }
+    if (!pins) {
+      EMA_ASSIGN_OR_RETURN(pins, std::move(newest));
+    }
   }
   const bool is_sharded = pins->size() > 1;
   EMA_ASSIGN_OR_RETURN(Snapshot snapshot,
@@ -103,6 +114,7 @@ absl::StatusOr<Client> Client::Create(ClientOptions options) {
           daemons.emplace_back(),
           ServeFolder(options.daemon_program, TypedPath(folder), PatienceOf(options)));
     }
+    options.autostart = false;
     return Client(std::move(options), std::move(daemons));
   }
   std::vector<std::string> addresses = {options.address};
@@ -154,6 +166,7 @@ absl::StatusOr<std::vector<Snapshot>> Client::Take(const std::string& name,
   if (options.step && (options.min_step || options.mixed_steps)) {
     return InvalidError("step goes with neither min_step nor mixed_steps");
   }
+  EMA_RETURN_IF_ERROR(Reach());
   const Patience patience = PatienceOf(options_);
   const auto take = [&]() -> absl::StatusOr<std::vector<Snapshot>> {
     if (!sigma_rels.empty())
@@ -182,11 +195,13 @@ absl::StatusOr<std::vector<Snapshot>> Client::Take(const std::string& name,
 
 absl::StatusOr<ModelStats> Client::Stats(const std::string& name) const {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  EMA_RETURN_IF_ERROR(Reach());
   EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons_, name, PatienceOf(options_)));
   return family.Summary();
 }
 
 absl::StatusOr<std::vector<ModelStats>> Client::Stats() const {
+  EMA_RETURN_IF_ERROR(Reach());
   EMA_ASSIGN_OR_RETURN(const auto families, FindFamilies(daemons_, PatienceOf(options_)));
   std::vector<ModelStats> models;
   models.reserve(families.size());
@@ -195,11 +210,14 @@ absl::StatusOr<std::vector<ModelStats>> Client::Stats() const {
 }
 
 absl::StatusOr<std::vector<std::string>> Client::Models() const {
+  EMA_RETURN_IF_ERROR(Reach());
   std::set<std::string> names;
   for (const std::shared_ptr<Channel>& daemon : daemons_) {
     v1::ListResponse response;
-    EMA_RETURN_IF_ERROR(daemon->Reconnecting(
-        [&] { return daemon->Unary("List", v1::ListRequest(), response, PatienceOf(options_)); }));
+    EMA_RETURN_IF_ERROR(daemon->Reconnecting([&] {
+      return daemon->Unary("List", v1::ListRequest(), response,
+                           daemon->WhileAtWork(PatienceOf(options_)));
+    }));
     for (const std::string& name : response.names()) names.insert(ShardName::Parse(name).model);
   }
   return std::vector<std::string>(names.begin(), names.end());
@@ -207,11 +225,13 @@ absl::StatusOr<std::vector<std::string>> Client::Models() const {
 
 absl::StatusOr<Durable> Client::Checkpoint(const std::string& name) const {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  EMA_RETURN_IF_ERROR(Reach());
   EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons_, name, PatienceOf(options_)));
   return CheckpointFamily(daemons_, family, PatienceOf(options_));
 }
 
 absl::StatusOr<std::vector<Durable>> Client::Checkpoint() const {
+  EMA_RETURN_IF_ERROR(Reach());
   const Patience patience = PatienceOf(options_);
   EMA_ASSIGN_OR_RETURN(const auto families, FindFamilies(daemons_, patience));
   std::vector<Durable> saved;
@@ -233,15 +253,22 @@ absl::StatusOr<std::vector<Durable>> Client::Checkpoint() const {
 
 absl::Status Client::Delete(const std::string& name, bool checkpoints) const {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
+  EMA_RETURN_IF_ERROR(Reach());
   const Patience patience = PatienceOf(options_);
+  // Shards that were deleted before are known only to the disk. An earlier release cannot say.
+  std::set<std::string> stored = {name};
+  const auto runs = checkpoints ? Stored(name) : std::vector<StoredRun>();
+  if (!absl::IsUnimplemented(runs.status())) {
+    EMA_RETURN_IF_ERROR(runs.status());
+    for (const StoredRun& run : *runs) stored.insert(run.parts.begin(), run.parts.end());
+  }
   // All are asked first, so that none deletes anything if one is away.
   std::vector<std::pair<Channel*, std::string>> targets;
   for (const std::shared_ptr<Channel>& daemon : daemons_) {
     EMA_ASSIGN_OR_RETURN(const std::vector<ModelStats> found, FetchStats(*daemon, name, patience));
-    for (const ModelStats& model : found) {
-      if (model.name != name) targets.emplace_back(daemon.get(), model.name);
-    }
-    targets.emplace_back(daemon.get(), name);  // It may have just checkpoints.
+    std::set<std::string> names = stored;
+    for (const ModelStats& model : found) names.insert(model.name);
+    for (const std::string& one : names) targets.emplace_back(daemon.get(), one);
   }
   absl::Status status = absl::NotFoundError("");
   for (const auto& [daemon, target] : targets) {

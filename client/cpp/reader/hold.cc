@@ -22,6 +22,7 @@ struct OpenHold final : ModelHold {
 absl::StatusOr<std::unique_ptr<ModelHold>> Client::Hold(const std::string& name) const {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
   EMA_RETURN_IF_ERROR(CheckOneDaemon("a hold"));
+  EMA_RETURN_IF_ERROR(Reach());
   const Patience patience = PatienceOf(options_);
   auto hold = std::make_unique<OpenHold>();
   hold->channel = daemons_[0];

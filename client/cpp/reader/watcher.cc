@@ -36,6 +36,7 @@ absl::StatusOr<Watcher> Client::Watch(const std::string& name, WatchOptions opti
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
   if (options.every < 1) return InvalidError("every must be 1 or more, not ", options.every);
   EMA_RETURN_IF_ERROR(CheckTimeout(options.timeout));
+  EMA_RETURN_IF_ERROR(Reach());
   Watcher watcher(*this, name, std::move(options));
   const WatchOptions& wanted = watcher.options_;
   // A daemon that is hung holds this call up no longer than it would Next.
@@ -56,7 +57,9 @@ Watcher::Watcher(Client client, std::string name, WatchOptions options)
     : client_(std::move(client)),
       name_(std::move(name)),
       options_(std::move(options)),
-      began_(NanosecondsSince1970()) {}
+      began_(NanosecondsSince1970()) {
+  client_.options_.autostart = false;  // Or a watcher could undo `emactl stop`.
+}
 
 int64_t Watcher::Target(const std::string& run_id) const {
   const int64_t taken = last_ && last_->run_id == run_id ? last_->step : 0;

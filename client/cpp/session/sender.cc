@@ -135,6 +135,7 @@ class Sender {
 
   void PassOn(const absl::StatusOr<Session::Answer>& answer) {
     if (!answer.ok()) return queue_.Fail(answer.status());
+    session_.TellOfDisk(answer->disk_warning, std::bind_front(&JobQueue::Tell, &queue_));
     if (answer->applied) rejected_in_a_row_ = 0;
     std::string streak;
     if (answer->rejected && ++rejected_in_a_row_ > kRejectionsAllWarnedOf) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/cpp/connection/warning.h"
 #include "client/cpp/connection/write_manifest.h"
 #include "client/cpp/launch/autostart.h"
 #include "client/cpp/session/offers.h"
@@ -72,6 +73,10 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
   std::unique_ptr<Session> session(new Session(client.daemons_[0], options, initial.manifest));
   const Patience patience = PatienceOf(options.client);
   EMA_RETURN_IF_ERROR(session->EnsureDaemon(patience, notify));
+  EMA_ASSIGN_OR_RETURN(const auto ignored, IgnoredVariables(*session->channel_, patience));
+  for (const auto& [variable, warning] : ignored) {
+    if (IsFirstTime(warning)) notify(Notice::Kind::kHousekeeping, warning);
+  }
   EMA_ASSIGN_OR_RETURN(session->transports_,
                        Transports::Probe(*session->channel_, options.transport, device,
                                          model.gpus(), patience, notify));
@@ -109,6 +114,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                                                   : absl::StrCat("the daemon's ", response.device(),
                                                                  " (", response.gpu_uuid(), ")")));
   for (const std::string& warning : response.warnings()) notify(Notice::Kind::kWarning, warning);
+  session->TellOfDisk(response.disk_warning(), notify);
   if (options.transport == Transport::kDelta && initial.tracks.empty() && !response.resumed()) {
     // The daemon has these weights as step 0, so even the first push is only a delta.
     std::vector<StreamedTensor> weights;
@@ -126,6 +132,12 @@ absl::Status Session::EnsureDaemon(const Patience& patience, const Notify& notif
                        ema::EnsureDaemon(*channel_, options_.daemon_program, patience));
   if (!started.empty()) notify(Notice::Kind::kDaemonStarted, started);
   return absl::OkStatus();
+}
+
+void Session::TellOfDisk(const std::string& warning, const Notify& notify) const {
+  if (!warning.empty() && IsFirstTime("the disk at " + address())) {
+    notify(Notice::Kind::kHousekeeping, warning);
+  }
 }
 
 absl::Status Session::ProbeGpus(const std::set<int>& gpus, const Patience& patience,
@@ -363,7 +375,8 @@ absl::StatusOr<Session::Answer> Session::Hear(const absl::StatusOr<v1::PushRespo
   if (response->has_durable_step()) safe_step_ = response->durable_step();
   return Answer{response->outcome() == v1::PUSH_OUTCOME_APPLIED,
                 response->outcome() == v1::PUSH_OUTCOME_REJECTED,
-                {response->warnings().begin(), response->warnings().end()}};
+                {response->warnings().begin(), response->warnings().end()},
+                response->disk_warning()};
 }
 
 absl::Status Session::Finish(bool failed, const TrainerTimes& times, const Patience& patience,
@@ -378,6 +391,7 @@ absl::Status Session::Finish(bool failed, const TrainerTimes& times, const Patie
   EMA_RETURN_IF_ERROR(
       channel_->Unary("Finish", request, response, channel_->WhileAtWork(patience)));
   finished_ = true;
+  TellOfDisk(response.disk_warning(), notify);
   if (!response.checkpoint_error().empty()) {
     notify(Notice::Kind::kNotDurable,
            "its last average is only in the daemon's memory: " + response.checkpoint_error());

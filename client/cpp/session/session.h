@@ -45,6 +45,7 @@ class Session {
     bool applied = false;
     bool rejected = false;
     std::vector<std::string> warnings;
+    std::string disk_warning;
   };
 
   // Finds or starts the daemon, settles the transport and registers. `replaced` is the tracker id
@@ -107,6 +108,8 @@ class Session {
   // Asks the daemon whether it counts the model's trainer as alive.
   absl::StatusOr<bool> IsRunning(const Patience& patience) const;
   absl::Status EnsureDaemon(const Patience& patience, const Notify& notify) const;
+  // Passes on a daemon's warning about its disk, once in a process.
+  void TellOfDisk(const std::string& warning, const Notify& notify) const;
   // Registers the same run again: with `version`, or if that is null, with the daemon's own.
   // `unfinished` is there if the version has tracks that are.
   absl::Status Rejoin(const KeptVersion* version, const std::optional<PushedWeights>& unfinished,

@@ -28,6 +28,7 @@ absl::StatusOr<Snapshot> Assembly::Begin(std::shared_ptr<const ShardPins> pins,
     whole.track = shard.track;
     whole.run_id = shard.run_id;
     whole.lineage = shard.lineage;
+    if (whole.loss.empty()) whole.loss = shard.loss;
     if (whole.state != RunState::kCrashed && shard.state != RunState::kFinished) {
       whole.state = shard.state;
     }

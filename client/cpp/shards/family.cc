@@ -99,9 +99,10 @@ void AddShard(const ModelStats& shard, ModelStats& sum) {
         &Stats::disturbed, &Stats::checkpoint_failures, &Stats::archive_missed}) {
     sum.*most = std::max(sum.*most, shard.*most);
   }
-  for (const auto most : {&Stats::last_update_seconds, &Stats::total_update_seconds,
-                          &Stats::trainer_wait_seconds, &Stats::trainer_stall_seconds,
-                          &Stats::last_checkpoint_seconds, &Stats::checkpoint_wait_seconds}) {
+  for (const auto most :
+       {&Stats::last_update_seconds, &Stats::total_update_seconds, &Stats::trainer_wait_seconds,
+        &Stats::trainer_stall_seconds, &Stats::last_checkpoint_seconds,
+        &Stats::checkpoint_wait_seconds, &Stats::stall_share}) {
     sum.*most = std::max(sum.*most, shard.*most);
   }
   for (const auto total :
@@ -112,6 +113,7 @@ void AddShard(const ModelStats& shard, ModelStats& sum) {
   sum.awaits_trainer |= shard.awaits_trainer;
   sum.waits_for_checkpoint |= shard.waits_for_checkpoint;
   sum.in_place &= shard.in_place;
+  sum.shelved &= shard.shelved;
   if (shard.lent_share < sum.lent_share) {
     sum.lent_share = shard.lent_share;
     sum.not_lent = shard.not_lent;
@@ -183,8 +185,9 @@ absl::StatusOr<std::vector<ModelStats>> FetchStats(Channel& daemon, const std::s
   request.set_name(name);
   request.set_with_shards(true);
   v1::StatsResponse response;
-  EMA_RETURN_IF_ERROR(
-      daemon.Reconnecting([&] { return daemon.Unary("Stats", request, response, patience); }));
+  // A daemon reads a run's manifests when it is first asked about it.
+  EMA_RETURN_IF_ERROR(daemon.Reconnecting(
+      [&] { return daemon.Unary("Stats", request, response, daemon.WhileAtWork(patience)); }));
   std::vector<ModelStats> models;
   for (const v1::ModelStats& message : response.models()) {
     EMA_ASSIGN_OR_RETURN(models.emplace_back(), FromWire(message));

@@ -60,9 +60,7 @@ absl::StatusOr<Outcome> Try(const Family& family, std::optional<int64_t> step, b
                             ShardPins& pins, bool from_checkpoint = false) {
   pins = PinsFor(family);
   for (ShardPin& pin : pins) {
-    EMA_ASSIGN_OR_RETURN(
-        pin.call, pin.daemon->Start(
-                      "Reserve", from_checkpoint ? pin.daemon->WhileAtWork(patience) : patience));
+    EMA_ASSIGN_OR_RETURN(pin.call, pin.daemon->Start("Reserve", pin.daemon->WhileAtWork(patience)));
     v1::ReserveRequest request;
     request.set_name(pin.name);
     if (step) request.set_step(*step);

@@ -13,7 +13,8 @@ namespace ema {
 Notify NotifyFor(const TrackerOptions& options) {
   return [prefix = absl::StrCat("model ", Quoted(options.name), ": "), sink = options.on_notice](
              Notice::Kind kind, const std::string& text) {
-    const bool bare = kind == Notice::Kind::kDaemonStarted || text.starts_with(prefix);
+    const bool bare = kind == Notice::Kind::kDaemonStarted || kind == Notice::Kind::kHousekeeping ||
+                      text.starts_with(prefix);
     const Notice notice{kind, bare ? text : prefix + text};
     if (sink) return sink(notice);
     if (kind != Notice::Kind::kInfo) std::cerr << "ema-sidecar: " << notice.text << '\n';
@@ -36,7 +37,8 @@ absl::Status LiveTracker::Register() {
     return run_->needs_step() ? ExpectStoredConstants() : constants_.CheckSome();
   }
   absl::Status status = session.status();
-  if (!absl::IsAlreadyExists(status)) return status;
+  if (!absl::IsAlreadyExists(status) || options_.if_exists == IfExists::kReplaceEnded)
+    return status;
   // What an earlier run left is in the way only if no saved state is loaded over it.
   const absl::StatusOr<ModelStats> earlier = client_.Stats(options_.name);
   // One of another number of ranks has another name, and the first rank to load takes its place.

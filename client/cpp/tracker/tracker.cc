@@ -150,7 +150,9 @@ absl::StatusOr<std::unique_ptr<LiveTracker>> Start(std::shared_ptr<WeightSource>
   }
   EMA_RETURN_IF_ERROR(ValidateTracks(options.tracks));
   EMA_RETURN_IF_ERROR(ValidateShadowDtype(options.shadow_dtype));
-  EMA_ASSIGN_OR_RETURN(Client client, Client::Create(options.client));
+  ClientOptions own = options.client;
+  own.autostart = false;  // The session does that, and tells the tracker's user.
+  EMA_ASSIGN_OR_RETURN(Client client, Client::Create(std::move(own)));
   EMA_ASSIGN_OR_RETURN(TrackedModel model,
                        TrackedModel::Create(std::move(source), options.rules, NotifyFor(options)));
   auto live = std::make_unique<LiveTracker>(options, std::move(client), std::move(model));

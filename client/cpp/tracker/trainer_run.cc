@@ -29,7 +29,7 @@ absl::StatusOr<PushHeader> TrainerRun::HeaderFor(const PushOptions& push) const 
   if (header.step < pushed_.step || (header.step == pushed_.step && needs_step_)) {
     return StepError("step ", header.step, " is not ahead of step ", pushed_.step,
                      "; load_state_dict takes the average back to an earlier step, and "
-                     "if_exists=\"replace\" starts it again");
+                     "if_exists=\"replace_ended\" starts it again");
   }
   // The daemon would refuse it too, but only after this tracker had moved on to that step.
   const int64_t max_gap = session_->welcome().max_step_gap;

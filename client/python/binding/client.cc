@@ -103,6 +103,7 @@ void BindSnapshot(nb::module_& module) {
       .def_ro("warnings", &Synthesis::warnings);
   nb::class_<Snapshot>(module, "Snapshot")
       .def_ro("lineage", &Snapshot::lineage)
+      .def_ro("loss", &Snapshot::loss)
       .def_prop_ro("synthesis", [](const Snapshot& self) { return self.synthesis; })
       .def_ro("model", &Snapshot::model)
       .def_ro("track", &Snapshot::track)

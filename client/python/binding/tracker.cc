@@ -217,14 +217,16 @@ void BindOptions(nb::module_& module) {
   nb::enum_<IfExists>(module, "IfExists")
       .value("error", IfExists::kError)
       .value("resume", IfExists::kResume)
-      .value("replace", IfExists::kReplace);
+      .value("replace", IfExists::kReplace)
+      .value("replace_ended", IfExists::kReplaceEnded);
   nb::enum_<Notice::Kind>(module, "NoticeKind")
       .value("info", Notice::Kind::kInfo)
       .value("daemon_started", Notice::Kind::kDaemonStarted)
       .value("warning", Notice::Kind::kWarning)
       .value("slow_path", Notice::Kind::kSlowPath)
       .value("recovered", Notice::Kind::kRecovered)
-      .value("not_durable", Notice::Kind::kNotDurable);
+      .value("not_durable", Notice::Kind::kNotDurable)
+      .value("housekeeping", Notice::Kind::kHousekeeping);
   nb::enum_<WhenBusy>(module, "WhenBusy")
       .value("wait", WhenBusy::kWait)
       .value("skip", WhenBusy::kSkip);

@@ -25,15 +25,17 @@ _When = tuple[int | None, float, int | None, bool]
 class Client:
     """Reads from a daemon, which need not be running yet. Safe to share between threads.
 
+    At the default address, every call but `health` starts a daemon if none is running and there
+    are runs on the disk.
+
     Args:
         address: ``unix:PATH`` or ``HOST:PORT``. By default ``$EMA_SIDECAR_ADDRESS``, or else the
             user's private socket. A list, for a model that is sharded over several daemons.
         timeout: Seconds without progress, after which the daemon counts as hung.
         credentials: A token and TLS files. By default they come from the environment.
         state_dir: Reads a state folder instead of an address, and changes nothing in it. A list,
-            for a model that is sharded over several. The models are in memory while it lasts. It
-            starts a read-only daemon of its own, which serves each model's last checkpoint. A run
-            that had not ended shows as crashed.
+            for a model that is sharded over several. It starts a read-only daemon of its own,
+            which serves each model's last checkpoint. A run that had not ended shows as crashed.
     """
 
     def __init__(

@@ -58,6 +58,8 @@ class Snapshot:
         self.sigma_rel = synthesis.sigma_rel if synthesis else None
         self.profile_error = synthesis.profile_error if synthesis else None
         warn_of_behind(self.name, self.step, self.behind)
+        if native.loss:
+            warnings.warn(f'model "{self.name}": {native.loss}', AverageWarning, stacklevel=3)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Returns CPU tensors, which stay valid for as long as they are referenced.

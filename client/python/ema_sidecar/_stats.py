@@ -137,6 +137,10 @@ class ModelStats:
     """For how long updates have waited for a checkpoint, because memory was short."""
     waits_for_checkpoint: bool = False
     """Whether one is waiting now."""
+    shelved: bool = False
+    """Whether the run is over and durable, so that it takes no memory and is read from the disk."""
+    stall_share: float = 0.0
+    """The share of the last 10 to 20 seconds for which its trainer has stalled."""
 
 
 def parse_stats(text: str) -> list[ModelStats]:

@@ -10,7 +10,7 @@ import torch
 from ema_sidecar._credentials import Credentials
 from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import Error, InvalidArgument, Mismatch, logger
-from ema_sidecar._schedules import Schedule
+from ema_sidecar._schedules import Schedule, by_track
 from ema_sidecar._snapshot import Snapshot, moving_values
 from ema_sidecar._torch import _entries, _optimizers
 from ema_sidecar._torch._swap import KeptWeights, Swap
@@ -36,7 +36,9 @@ class Tracker:
 
     Args:
         source: A module, or a mapping of name to tensor. It is looked at again at every push.
-        name: What evaluators ask for. 1 to 255 bytes, with no control characters.
+        name: What evaluators ask for. 1 to 255 bytes, with no control characters. Without one,
+            the model gets a name that no other has, has no checkpoints, and goes when the tracker
+            is closed or its process ends.
         schedule: One schedule, whose track is ``"default"``, or a mapping of track name to
             schedule.
         optimizer: The optimizer or optimizers that write the weights, or ``"manual"``. Given one,
@@ -55,8 +57,10 @@ class Tracker:
         copy_names: Globs of tensors that are copied instead of averaged. A ``*`` also matches dots.
             A glob that matches nothing brings a warning.
         ignore_names: Globs of tensors that are left out.
-        if_exists: What happens when the daemon has a model of this name. After ``"resume"``, the
-            first push must name its step.
+        if_exists: What happens when the daemon has a model of this name. ``"replace_ended"``
+            starts again if that run is over, and raises `AlreadyExists` if its trainer is alive.
+            ``"replace"`` and ``"resume"`` take the model even from a live trainer. After
+            ``"resume"``, the first push must name its step.
         on_error: With ``"continue"``, a daemon that fails during training brings a warning
             instead of an exception.
         timeout: Seconds without progress, after which the daemon counts as hung. It is also how
@@ -71,7 +75,7 @@ class Tracker:
         self,
         source: _entries.Source,
         *,
-        name: str,
+        name: str | None = None,
         schedule: Schedule | Mapping[str, Schedule],
         optimizer: _optimizers.Optimizers | None = None,
         address: str | None = None,
@@ -82,7 +86,7 @@ class Tracker:
         frozen: Literal["once", "copy", "average", "ignore"] = "once",
         copy_names: str | Iterable[str] = (),
         ignore_names: str | Iterable[str] = (),
-        if_exists: Literal["error", "resume", "replace"] = "error",
+        if_exists: Literal["error", "resume", "replace", "replace_ended"] = "error",
         on_error: Literal["raise", "continue"] = "raise",
         timeout: float | None = 30,
         credentials: Credentials | None = None,
@@ -105,7 +109,10 @@ class Tracker:
                 timeout=timeout,
                 credentials=credentials,
                 when_busy=when_busy,
+                transient=name is None,
             )
+            if name is None:
+                _check_needs_no_name(schedule, settings)
             if settings.when_busy == "skip" and _is_sharded(source):
                 raise InvalidArgument(
                     'a sharded model cannot take when_busy="skip", since its shards would skip '
@@ -303,8 +310,9 @@ class Tracker:
     def close(self) -> None:
         """Waits for the pushes, ends the run, and moves lent weights back to ordinary memory.
 
-        The daemon has then checkpointed the averages, and goes on serving them. Harmless to repeat.
-        Take the last `state_dict` before it. Afterwards only a `Client` can read the average.
+        Take the last `snapshot` or `state_dict` before it. Afterwards a model with no name is gone.
+        Any other is checkpointed, and a `Client` can read it until another run takes the name.
+        Harmless to repeat.
 
         Raises:
             Unavailable: The daemon is gone, and ``on_error`` is ``"raise"``. It names the steps
@@ -330,6 +338,13 @@ class Tracker:
 
     def __repr__(self) -> str:
         return f"Tracker(name={self.name!r}, address={self.address!r}, step={self.step})"
+
+
+def _check_needs_no_name(schedule: Schedule | Mapping[str, Schedule], settings: Settings) -> None:
+    if settings.if_exists == "resume":
+        raise InvalidArgument('if_exists="resume" needs the name of the model to resume')
+    if any(one._archiving() for one in by_track(schedule).values()):
+        raise InvalidArgument("PostHoc needs a name, by which its archive is read after training")
 
 
 def _is_sharded(source: _entries.Source) -> bool:

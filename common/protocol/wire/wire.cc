@@ -143,6 +143,15 @@ v1::ModelStats ToWire(const ModelStats& stats) {
   return message;
 }
 
+v1::StoredRun ToWire(const StoredRun& run) {
+  v1::StoredRun message;
+  EachStoredRunField(run, Writer{message});
+  message.set_standing(static_cast<v1::Standing>(run.standing));
+  message.set_state(ToWire(run.state));
+  message.set_since(run.since);
+  return message;
+}
+
 absl::StatusOr<Dtype> FromWire(v1::Dtype dtype) {
   return KnownValue<Dtype>("dtype", dtype, v1::Dtype_MAX);
 }
@@ -215,6 +224,15 @@ absl::StatusOr<ModelStats> FromWire(const v1::ModelStats& message) {
     EachTrackStat(stats.tracks.emplace_back(), Reader{track});
   }
   return stats;
+}
+
+absl::StatusOr<StoredRun> FromWire(const v1::StoredRun& message) {
+  StoredRun run{.since = message.since()};
+  EachStoredRunField(run, Reader{message});
+  EMA_ASSIGN_OR_RETURN(run.standing,
+                       KnownValue<Standing>("standing", message.standing(), v1::Standing_MAX));
+  EMA_ASSIGN_OR_RETURN(run.state, FromWire(message.state()));
+  return run;
 }
 
 }  // namespace ema

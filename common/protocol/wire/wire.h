@@ -18,6 +18,7 @@ v1::TensorSpec ToWire(const TensorSpec& tensor);
 v1::TrackSpec ToWire(const TrackSpec& track);
 v1::TrackProgress ToWire(const TrackProgress& progress);
 v1::ModelStats ToWire(const ModelStats& stats);
+v1::StoredRun ToWire(const StoredRun& run);
 
 // These check only that enums and oneofs are set to something known.
 absl::StatusOr<Dtype> FromWire(v1::Dtype dtype);
@@ -27,6 +28,7 @@ absl::StatusOr<TensorSpec> FromWire(const v1::TensorSpec& message);
 absl::StatusOr<TrackSpec> FromWire(const v1::TrackSpec& message);
 TrackProgress FromWire(const v1::TrackProgress& message);
 absl::StatusOr<ModelStats> FromWire(const v1::ModelStats& message);
+absl::StatusOr<StoredRun> FromWire(const v1::StoredRun& message);
 
 // A peer that does not measure the stall has only its thread's wait to go by.
 template <class Message>

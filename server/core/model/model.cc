@@ -20,6 +20,8 @@ constexpr double kStuckDiskSeconds = 5;
 Model::Model(const Placement& placement, const Registration& registration, Version first,
              TrainerOrder& order, std::function<void()> on_change)
     : shadow_(Shadow::Create(placement, std::move(first))),
+      tensors_(std::ssize(registration.manifest)),
+      device_(registration.device),
       run_(registration, *shadow_, order, [this, on_change = std::move(on_change)] {
         DropDeltaBaseIfOver();
         on_change();
@@ -104,6 +106,11 @@ void Model::DropDeltaBaseIfOver() {
 
 ModelStats Model::Stats() const {
   ModelStats stats = run_.Stats();
+  if (is_shelved()) {
+    stats.shelved = true;
+    stats.tensors = tensors_;
+    stats.device = device_;
+  }
   const MutexLock lock(mutex_);
   stats.bytes_held += delta_base_bytes_;
   return stats;

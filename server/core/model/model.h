@@ -49,6 +49,7 @@ class Model {
   Run& run() { return run_; }
   const Run& run() const { return run_; }
   Pins& pins() { return pins_; }
+  bool is_shelved() const { return shadow_->is_shelved(); }
 
   // Applies the weights that an update from Run::BeginPush still lacks, and publishes it if they
   // are finite and `borrow` commits.
@@ -66,6 +67,9 @@ class Model {
   void DropDeltaBaseIfOver();
 
   const std::unique_ptr<Shadow> shadow_;
+  // As they were registered, for the stats of one that is shelved.
+  const int64_t tensors_;
+  const std::string device_;
   Run run_;
   Pins pins_{*shadow_, run_};
   // The count of operations at which an update last gave up waiting for the disk.

@@ -46,19 +46,34 @@ absl::Status Registry::CheckCount(const Registration& registration) const {
   {
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckRoomForName(registration));
-    if (registration.recovery || models_.contains(registration.name)) return absl::OkStatus();
+    if (registration.recovery || ResidentLocked().contains(registration.name))
+      return absl::OkStatus();
   }
   return devices_.budget().WithRoom([] { return CheckNextDescriptor(kModelFileParts); });
 }
 
 absl::Status Registry::CheckRoomForName(const Registration& registration) const {
   // A run that is recovered was admitted once, and to refuse it would lose its average.
-  if (std::ssize(models_) < limits_.models.value || models_.contains(registration.name) ||
-      registration.recovery) {
+  if (registration.recovery) return absl::OkStatus();
+  const Models resident = ResidentLocked();
+  if (std::ssize(resident) < limits_.models.value || resident.contains(registration.name)) {
     return absl::OkStatus();
   }
   return absl::ResourceExhaustedError(
-      absl::StrCat("the daemon has ", models_.size(), " models", limits_.models.Text()));
+      absl::StrCat("the daemon has ", resident.size(), " models", limits_.models.Text()));
+}
+
+Models Registry::ResidentLocked() const {
+  Models resident;
+  for (const auto& entry : models_) {
+    if (!entry.second->is_shelved()) resident.insert(resident.end(), entry);
+  }
+  return resident;
+}
+
+Models Registry::Resident() const {
+  const MutexLock lock(mutex_);
+  return ResidentLocked();
 }
 
 Models Registry::FamilyLocked(const std::string& name) const {
@@ -86,17 +101,21 @@ Models Registry::Rivals(const std::string& name) const {
 }
 
 absl::Status Registry::CheckNameIsFree(const Registration& registration) const {
+  if (registration.if_exists == IfExists::kReplaceEnded && !registration.recovery &&
+      returning_.contains(registration.name)) {
+    return NameInUse();
+  }
   for (const auto& [name, rival] : Rivals(registration.name)) {
     if (registration.if_exists == IfExists::kResume && !registration.saved) {
       return MismatchError("the daemon has it as ", Quoted(name),
                            ", of another number of ranks; load a saved state instead of resuming, "
-                           "or pass if_exists=\"replace\" to start again");
+                           "or pass if_exists=\"replace_ended\" to start again");
     }
     EMA_RETURN_IF_ERROR(CheckMayReplace(registration, *rival));
   }
   const auto found = models_.find(registration.name);
-  if (found == models_.end()) return CheckRoomForName(registration);
-  return CheckMayReplace(registration, *found->second);
+  if (found != models_.end()) EMA_RETURN_IF_ERROR(CheckMayReplace(registration, *found->second));
+  return CheckRoomForName(registration);
 }
 
 absl::StatusOr<Placement> Registry::Place(const Registration& registration) const {
@@ -119,8 +138,35 @@ absl::StatusOr<std::shared_ptr<Model>> Registry::Successor(Model& imported,
   }
   absl::StatusOr<Version> fitted = FitToTrainer(placement, file.version, trainer);
   EMA_RETURN_IF_ERROR(WithContext(fitted.status(), "cannot go on from the file that was imported"));
-  return std::make_shared<Model>(placement, own, *std::move(fitted), order_,
+  return Build(placement, own, *std::move(fitted));
+}
+
+std::shared_ptr<Model> Registry::Build(const Placement& placement, const Registration& registration,
+                                       Version first) {
+  return std::make_shared<Model>(placement, registration, std::move(first), order_,
                                  [this] { NoteChange(); });
+}
+
+bool Registry::Exchange(const std::string& name, const std::shared_ptr<Model>& model,
+                        std::shared_ptr<Model> next, absl::FunctionRef<bool()> may) {
+  {
+    const MutexLock lock(mutex_);
+    const auto found = models_.find(name);
+    if (found == models_.end() || found->second != model || !may()) return false;
+    found->second = std::move(next);
+    if (!found->second) models_.erase(found);
+  }
+  NoteChange();
+  RequestTending();
+  return true;
+}
+
+Claim Registry::ExpectReturn(const std::string& name) {
+  const MutexLock lock(mutex_);
+  return {this, [this, entry = returning_.insert(name)](const void* /*same*/) {
+            const MutexLock again(mutex_);
+            returning_.erase(entry);
+          }};
 }
 
 absl::StatusOr<Registered> Registry::Resume(const Registration& registration) {
@@ -132,14 +178,7 @@ absl::StatusOr<Registered> Registry::Resume(const Registration& registration) {
     }
     EMA_ASSIGN_OR_RETURN(const auto successor, Successor(*earlier, registration));
     EMA_ASSIGN_OR_RETURN(Registered resumed, successor->run().Resume(registration));
-    {
-      const MutexLock lock(mutex_);
-      const auto found = models_.find(registration.name);
-      if (found == models_.end() || found->second != earlier) continue;  // It went meanwhile.
-      found->second = successor;
-    }
-    NoteChange();
-    return resumed;
+    if (Exchange(registration.name, earlier, successor)) return resumed;
   }
 }
 
@@ -202,8 +241,7 @@ absl::StatusOr<Registered> Registry::Install(const Registration& registration,
     const MutexLock lock(mutex_);
     EMA_RETURN_IF_ERROR(CheckNameIsFree(registration));  // It may have been taken meanwhile.
     // Under the lock, so that of two that replace a model at once, the later has the higher number.
-    const auto model = std::make_shared<Model>(placement, registration, std::move(first), order_,
-                                               [this] { NoteChange(); });
+    const std::shared_ptr<Model> model = Build(placement, registration, std::move(first));
     registered = model->run().Welcome();
     replaced = Rivals(registration.name);
     for (const auto& rival : replaced) models_.erase(rival.first);
@@ -217,6 +255,10 @@ absl::StatusOr<Registered> Registry::Install(const Registration& registration,
 
 void Registry::Retire(const Models& gone, const absl::Status& reason) {
   for (const auto& entry : gone) entry.second->run().Retire(reason);
+  {
+    const MutexLock lock(mutex_);
+    departures_ += gone.size();
+  }
   NoteChange();
   if (!gone.empty()) RequestTending();
 }
@@ -243,6 +285,12 @@ absl::Status Registry::Delete(const std::string& name) {
   return absl::OkStatus();
 }
 
+bool Registry::DeleteIfOver(const std::string& name, const std::string& run_id) {
+  const absl::StatusOr<std::shared_ptr<Model>> model = Find(name);
+  if (!model.ok() || (*model)->run().Mark().identity.run_id != run_id) return false;
+  return Exchange(name, *model, nullptr, [&] { return (*model)->run().RetireIfOver(Deleted()); });
+}
+
 absl::Status Registry::Hold(const std::string& name, uint64_t connection_id) {
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
   const MutexLock lock(mutex_);
@@ -260,7 +308,7 @@ void Registry::Disconnect(uint64_t connection_id) {
   {
     const MutexLock lock(mutex_);
     holds_.erase(connection_id);
-    if (!frozen_) models = models_;
+    if (!frozen_) models = ResidentLocked();
   }
   for (const auto& [name, model] : std::exchange(models, {})) {
     if (!model->run().Disconnect(connection_id)) continue;
@@ -284,7 +332,9 @@ void Registry::DeleteSpent() {
     const MutexLock lock(mutex_);
     for (const auto& entry : models_) {
       const auto holds_it = [&](const auto& held) { return held.second.contains(entry.first); };
-      if (std::ranges::none_of(holds_, holds_it) && entry.second->run().RetireIfSpent(Deleted())) {
+      Run& run = entry.second->run();
+      if (!entry.second->is_shelved() && run.Mark().transient &&
+          std::ranges::none_of(holds_, holds_it) && run.RetireIfOver(Deleted())) {
         spent.insert(entry);
       }
     }
@@ -299,6 +349,11 @@ void Registry::DeleteSpent() {
 uint64_t Registry::changes() const {
   const MutexLock lock(mutex_);
   return changes_;
+}
+
+uint64_t Registry::departures() const {
+  const MutexLock lock(mutex_);
+  return departures_;
 }
 
 void Registry::WaitForChange(uint64_t seen, std::chrono::milliseconds time) const {
@@ -326,7 +381,7 @@ bool Registry::Tend(bool requested) {
     since_trim_ = Stopwatch();
   }
   bool again = trims_due_ > 0;
-  for (const auto& [name, model] : All()) {
+  for (const auto& [name, model] : Resident()) {
     // Not the version, whose buffers would stay out of the pool meanwhile.
     const std::shared_ptr<BufferPool> pool = model->shadow().version()->pool;
     again |= pool->Tend();

@@ -23,6 +23,7 @@ namespace ema {
 
 using Models = std::map<std::string, std::shared_ptr<Model>>;
 
+// A model that is shelved stays here with a hollow version, and only storage has its values.
 // Thread-safe. It outlives the models that it hands out.
 class Registry {
  public:
@@ -46,10 +47,26 @@ class Registry {
   absl::StatusOr<std::shared_ptr<Model>> Find(const std::string& name) const;
   // In the order of their names.
   Models All() const;
+  // Those that are not shelved.
+  Models Resident() const;
   // The model of this name and its shards, as far as there are any.
   Models Family(const std::string& name) const;
 
   absl::Status Delete(const std::string& name);
+  // Deletes it only if it has this run, and that is over. Returns whether it did.
+  bool DeleteIfOver(const std::string& name, const std::string& run_id);
+
+  // A model that is not in the registry.
+  std::shared_ptr<Model> Build(const Placement& placement, const Registration& registration,
+                               Version first);
+  // Puts `next` in the place of `model`, or with null leaves that empty. It refuses if the name has
+  // another model by now, or `may`, which is called under the lock, says no.
+  bool Exchange(
+      const std::string& name, const std::shared_ptr<Model>& model, std::shared_ptr<Model> next,
+      absl::FunctionRef<bool()> may = [] { return true; });
+
+  // While the result lives, the name counts as having a live trainer, which is on its way back.
+  Claim ExpectReturn(const std::string& name);
 
   // Keeps a transient model of this name, present or to come, until the connection ends.
   absl::Status Hold(const std::string& name, uint64_t connection_id);
@@ -67,6 +84,8 @@ class Registry {
 
   // A number that rises whenever a model comes, goes, takes a step or changes state.
   uint64_t changes() const;
+  // One that rises only when a model goes.
+  uint64_t departures() const;
   void WaitForChange(uint64_t seen, std::chrono::milliseconds time) const;
   // Raises it, for a change that the registry does not see by itself.
   void NoteChange();
@@ -78,6 +97,7 @@ class Registry {
  private:
   absl::Status CheckNameIsFree(const Registration& registration) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Models ResidentLocked() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Models FamilyLocked(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Those of the family that have another number of shards. A new model takes their place.
   Models Rivals(const std::string& name) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -103,7 +123,9 @@ class Registry {
   mutable CondVar changed_;
   Models models_ ABSL_GUARDED_BY(mutex_);
   std::map<uint64_t, std::set<std::string>> holds_ ABSL_GUARDED_BY(mutex_);  // By connection.
+  std::multiset<std::string> returning_ ABSL_GUARDED_BY(mutex_);
   uint64_t changes_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t departures_ ABSL_GUARDED_BY(mutex_) = 0;
   bool frozen_ ABSL_GUARDED_BY(mutex_) = false;
   // The next two are for the chore's thread.
   int trims_due_ = 0;

@@ -78,6 +78,11 @@ absl::Status CheckSameTensors(const Manifest& given, const Manifest& registered)
   return absl::OkStatus();
 }
 
+absl::Status NameInUse() {
+  return absl::AlreadyExistsError(
+      "another trainer is running it; give each run a name of its own, or leave the name out");
+}
+
 absl::Status CheckSameTracks(const std::vector<TrackSpec>& given,
                              const std::vector<TrackSpec>& registered) {
   if (std::equal(given.begin(), given.end(), registered.begin(), registered.end(),

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "common/base/stopwatch.h"
 #include "common/protocol/stats.h"
 #include "common/schedule/schedule.h"
 #include "common/tensor/tensor.h"
@@ -50,12 +51,16 @@ struct Registration {
   std::optional<RunIdentity> recovery;  // Of a run that goes on, instead of a new one.
   std::string run_id;                   // For a new one. Empty means a random one.
   std::optional<RunState> restored;     // For a run from a checkpoint, the state that it had there.
+  Stopwatch awaited;                    // Since the start of the daemon that has restored it.
   bool in_place = false;
   bool shares_memory = false;   // Whether its pushes will come in slots of its own.
   std::set<size_t> unfinished;  // The saved tracks that Upload::Complete makes, and no data holds.
 };
 
 absl::Status ValidateRegistration(const Registration& registration);
+
+// For a registration whose name is that of a run with a live trainer.
+absl::Status NameInUse();
 
 // A mismatch error unless the tracks have the same names.
 absl::Status CheckSameTracks(const std::vector<TrackSpec>& given,

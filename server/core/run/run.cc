@@ -1,6 +1,7 @@
 #include "server/core/run/run.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -13,6 +14,8 @@ namespace {
 
 // Twice a client's default timeout.
 constexpr double kAwaitTrainerSeconds = 60;
+// A trainer that is alive looks for a new daemon four times a second.
+constexpr double kDoubtSeconds = 2;
 // A first push that covers more due steps than this is taken for a job that resumed without its
 // average, and not for one that pushes seldom.
 constexpr int64_t kLongestFirstGap = 1000;
@@ -36,6 +39,7 @@ Run::Run(const Registration& registration, Shadow& shadow, TrainerOrder& order,
       name_(registration.name),
       id_(RunIdFor(registration)),
       tracks_(registration.tracks),
+      awaited_(registration.awaited),
       trainer_(NewTrainer(registration)),
       tally_(tracks_, *shadow.version()) {
   shadow_.SetSlides(registration.in_place);
@@ -46,6 +50,15 @@ Run::Run(const Registration& registration, Shadow& shadow, TrainerOrder& order,
     lineage_ = registration.saved->lineage;
   }
   if (!registration.recovery || lineage_.empty()) lineage_ = lineage_.Branch(last_step_, id_);
+}
+
+void Run::Succeed(const Run& same) {
+  const auto history = [&] {
+    const MutexLock lock(same.mutex_);
+    return std::tuple(same.awaited_, same.phase_, same.trainer_, same.tally_);
+  }();
+  const MutexLock lock(mutex_);
+  std::tie(awaited_, phase_, trainer_, tally_) = history;
 }
 
 Run::Phase Run::FirstPhase(const Registration& registration) {
@@ -100,6 +113,7 @@ Registered Run::Greet(bool resumed) {
 }
 
 absl::Status Run::CheckResumable(const Registration& registration) const {
+  if (shadow_.is_shelved()) return ShelvedMeanwhile();
   const std::shared_ptr<const Layout> layout = shadow_.version()->layout;
   if (registration.shadow != layout->shadow) {
     return MismatchError("the shadow is ", DtypeName(layout->shadow), ", not ",
@@ -134,7 +148,7 @@ absl::StatusOr<Registered> Run::Resume(const Registration& registration) {
 
 absl::StatusOr<Registered> Run::TakeOver(const Registration& registration) {
   if (const absl::Status status = CheckResumable(registration); !status.ok()) {
-    return MismatchError(status.message(), "; pass if_exists=\"replace\" to start again");
+    return MismatchError(status.message(), "; pass if_exists=\"replace_ended\" to start again");
   }
   const std::vector<TrackSpec> earlier = std::exchange(tracks_, registration.tracks);
   shadow_.SetSlides(registration.in_place);
@@ -196,14 +210,14 @@ absl::Status Run::CheckReplaceableBy(const Registration& registration) const {
   if (replaces) return absl::OkStatus();
   if (at_work && trainer_.id != (saved ? saved->tracker_id : 0)) {
     if (saved && registration.if_exists == IfExists::kResume) return absl::OkStatus();
-    return absl::AlreadyExistsError(
-        "another trainer is running it; choose another name, or pass if_exists=\"replace\"");
+    return NameInUse();
   }
-  if (saved) return absl::OkStatus();
+  if (saved || registration.if_exists == IfExists::kReplaceEnded) return absl::OkStatus();
   return absl::AlreadyExistsError(absl::StrCat(
       "it holds the average of an earlier run, at step ", step,
-      "; pass if_exists=\"resume\" to go on with it or if_exists=\"replace\" to start again, or "
-      "call load_state_dict before the first push"));
+      "; pass if_exists=\"replace_ended\" to start again, or call load_state_dict before the "
+      "first push. To go on with that average, pass if_exists=\"resume\" and give each push its "
+      "step"));
 }
 
 absl::Status Run::CheckTrainer(uint64_t tracker_id) const {
@@ -241,11 +255,16 @@ void Run::Retire(absl::Status reason) {
   shadow_.KeepSpares(false);
 }
 
-bool Run::RetireIfSpent(absl::Status reason) {
+bool Run::RetireIfOver(absl::Status reason) {
   const MutexLock lock(mutex_);
-  if (!trainer_.transient || phase_ == Phase::kTraining) return false;
+  if (MarkLocked().state == RunState::kRunning) return false;
   retired_ = std::move(reason);
   return true;
+}
+
+bool Run::IsInDoubt() const {
+  const MutexLock lock(mutex_);
+  return phase_ == Phase::kAwaited && retired_.ok() && awaited_.Seconds() < kDoubtSeconds;
 }
 
 absl::StatusOr<std::variant<Update, PushOutcome>> Run::BeginPush(const PushSpec& push) {
@@ -402,7 +421,7 @@ RunMark Run::Mark() const {
 
 RunMark Run::MarkLocked() const {
   const std::shared_ptr<const Version> newest = shadow_.version();
-  const bool awaited = phase_ == Phase::kAwaited && age_.Seconds() < kAwaitTrainerSeconds;
+  const bool awaited = phase_ == Phase::kAwaited && awaited_.Seconds() < kAwaitTrainerSeconds;
   return {.identity = {id_, trainer_.id, trainer_.since},
           .state = awaited ? RunState::kRunning : State(),
           .retired = retired_,
@@ -448,6 +467,7 @@ ModelStats Run::Stats() const {
   stats.since = trainer_.since;
   stats.awaits_trainer = MarkLocked().state != stats.state;
   stats.transient = trainer_.transient;
+  if (phase_ == Phase::kTraining) stats.stall_share = tally_.StallShare();
   for (size_t i = 0; i < tracks_.size(); ++i) {
     stats.tracks[i].schedule = ScheduleText(tracks_[i].schedule);
   }

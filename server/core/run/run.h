@@ -35,6 +35,9 @@ class Run {
   Run(const Registration& registration, Shadow& shadow, TrainerOrder& order,
       std::function<void()> on_change);
 
+  // Takes the trainer, the state and the counts of the same run with another shadow. Call it first.
+  void Succeed(const Run& same);
+
   // What the first trainer needs to know.
   Registered Welcome();
   // Makes the sender of `registration` the trainer, if its tensors and tracks are the model's. With
@@ -48,8 +51,10 @@ class Run {
   absl::Status CheckReplaceableBy(const Registration& registration) const;
   // From now on trainers are refused with `reason`. Readers see the run as it was.
   void Retire(absl::Status reason);
-  // Retires it if it is transient and over. Returns whether that is so.
-  bool RetireIfSpent(absl::Status reason);
+  // Retires it if it is over. Returns whether that is so.
+  bool RetireIfOver(absl::Status reason);
+  // Whether it is too early to tell if its trainer has outlived the last daemon.
+  bool IsInDoubt() const;
 
   // An update to fill, or the outcome of a push that needs no weights.
   absl::StatusOr<std::variant<Update, PushOutcome>> BeginPush(const PushSpec& push);
@@ -131,11 +136,11 @@ class Run {
   const std::function<void()> on_change_;
   const std::string name_;
   const std::string id_;
-  const Stopwatch age_;
   Lineage lineage_;  // Set by the constructor alone.
 
   mutable Mutex mutex_;
   std::vector<TrackSpec> tracks_ ABSL_GUARDED_BY(mutex_);
+  Stopwatch awaited_ ABSL_GUARDED_BY(mutex_);
   Phase phase_ ABSL_GUARDED_BY(mutex_);
   absl::Status retired_ ABSL_GUARDED_BY(mutex_);
   Trainer trainer_ ABSL_GUARDED_BY(mutex_);

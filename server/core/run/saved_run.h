@@ -13,6 +13,20 @@ namespace ema {
 
 // Where a run stands: enough to tell whether a checkpoint is behind. It holds no buffer.
 struct RunMark {
+  bool HasVersionOf(const RunMark& other) const {
+    return !version.owner_before(other.version) && !other.version.owner_before(version);
+  }
+  bool HasTrainerAndStateOf(const RunMark& other) const {
+    return identity.tracker_id == other.identity.tracker_id && state == other.state;
+  }
+  bool HasStepsOf(const RunMark& other) const {
+    return identity.run_id == other.identity.run_id && step == other.step &&
+           last_step == other.last_step;
+  }
+  bool IsSameAs(const RunMark& other) const {
+    return HasVersionOf(other) && HasTrainerAndStateOf(other) && HasStepsOf(other);
+  }
+
   RunIdentity identity;
   RunState state = RunState::kRunning;  // As readers are told.
   absl::Status retired;                 // Why its model has left the registry, if it has.

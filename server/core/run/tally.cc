@@ -14,6 +14,7 @@ namespace {
 
 // An fp32 shadow drifts by about 2e-4 of its value at a rate of 1e-4, and by 2e-3 at 1e-5.
 constexpr double kSmallestFloat32Rate = 5e-5;
+constexpr double kStallSampleSeconds = 10;
 
 void SetDecay(TrackStats& stats, double log_decay_per_step) {
   stats.decay = std::exp(log_decay_per_step);
@@ -76,6 +77,17 @@ void Tally::NoteTotals(const TrainerTotals& totals) {
   stats_.trainer_wait_seconds = std::max(stats_.trainer_wait_seconds, totals.wait_seconds);
   stats_.trainer_stall_seconds = std::max(stats_.trainer_stall_seconds, totals.stall_seconds);
   stats_.busy = std::max(stats_.busy, totals.busy);
+  if (!stalls_.empty() && stalls_.back().age.Seconds() < kStallSampleSeconds) return;
+  if (stalls_.size() == 2) stalls_.erase(stalls_.begin());
+  stalls_.push_back({stats_.trainer_stall_seconds});
+}
+
+double Tally::StallShare() const {
+  if (stalls_.empty()) return 0;
+  const StallSample& first = stalls_.front();
+  // So that the slow first pushes of a run do not count for much.
+  const double seconds = std::max(first.age.Seconds(), kStallSampleSeconds);
+  return std::min((stats_.trainer_stall_seconds - first.seconds) / seconds, 1.0);
 }
 
 void Tally::NoteSkipped(const PushSpec& push) {
@@ -91,6 +103,7 @@ void Tally::NoteWait(double seconds, bool goes_on) {
 void Tally::ChangeTrainer() {
   stats_.trainer_wait_seconds = stats_.trainer_stall_seconds = 0;
   stats_.busy = stats_.answered_step = 0;
+  stalls_.clear();
   warned_of_precision_.assign(warned_of_precision_.size(), false);
 }
 

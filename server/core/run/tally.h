@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "common/base/stopwatch.h"
 #include "common/protocol/stats.h"
 #include "server/core/run/push.h"
 
@@ -28,14 +29,22 @@ class Tally {
   // The totals that the trainer reports, which start again with a new one.
   void NoteTotals(const TrainerTotals& totals);
   void ChangeTrainer();
+  // As ModelStats::stall_share.
+  double StallShare() const;
 
   // Warns of each track whose schedule is set to reach a decay that the shadow is too narrow for.
   void CheckPrecision(const std::vector<TrackSpec>& tracks, std::vector<std::string>& warnings);
 
  private:
+  struct StallSample {
+    double seconds = 0;
+    Stopwatch age;
+  };
+
   void CheckPrecision(size_t track, double log_decay, std::vector<std::string>& warnings);
 
   ModelStats stats_;
+  std::vector<StallSample> stalls_;  // At most two, the older first.
   std::vector<bool> warned_of_precision_;
 };
 

@@ -18,6 +18,7 @@ enum class UpdateMode : uint8_t {
   // the tracks' place, or, if its trainer allows that, slides over those that nobody holds.
   kShared,
   kInPlace,  // Always over the tracks. That cannot be undone, and readers take turns with it.
+  kNever,    // The run is shelved. Its buffers are a checkpoint's files, or it has none.
 };
 
 // The tracks are on the GPU, if there is one. Tensors that are stored once, all that readers get,
@@ -26,6 +27,8 @@ struct Placement {
   // Makes the choices. `device` and the errors are as for Devices::FindGpu.
   static absl::StatusOr<Placement> On(Devices& devices, const std::string& device,
                                       bool slides = false);
+
+  static Placement Shelved(HostDevice& host) { return {&host, nullptr, UpdateMode::kNever}; }
 
   Device& device() const { return gpu != nullptr ? static_cast<Device&>(*gpu) : *host; }
   // That the first trainer cannot do without.

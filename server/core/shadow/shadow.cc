@@ -68,11 +68,38 @@ class InPlaceShadow final : public Shadow {
   std::atomic<bool> handed_over_ = false;
 };
 
+// Nothing writes to it, so there is nothing to pin.
+class ShelvedShadow final : public Shadow {
+ public:
+  ShelvedShadow(const Placement& placement, Version first) : Shadow(placement, std::move(first)) {}
+
+  absl::StatusOr<ServedSnapshot> Snapshot(Look look, const SnapshotFilter& filter) override {
+    EMA_ASSIGN_OR_RETURN(const Version now, Pin(look, Pinner::kReader));
+    EMA_ASSIGN_OR_RETURN(PendingSnapshot pending,
+                         PendingSnapshot::Prepare(host(), now, 0, filter, /*is_pinned=*/true));
+    return std::move(pending).Finish(host(), now.tracks[0]);
+  }
+
+  absl::StatusOr<Version> Pin(Look look, Pinner /*pinner*/) override {
+    if (!version()->constants) return ShelvedMeanwhile();
+    return look();
+  }
+
+  absl::StatusOr<Claim> RoomToPin() override { return Claim(); }
+};
+
 }  // namespace
+
+absl::Status ShelvedMeanwhile() {
+  return absl::AbortedError("another run of it has ended during this call; try again");
+}
 
 std::unique_ptr<Shadow> Shadow::Create(const Placement& placement, Version first) {
   if (placement.mode == UpdateMode::kInPlace) {
     return std::make_unique<InPlaceShadow>(placement, std::move(first));
+  }
+  if (placement.mode == UpdateMode::kNever) {
+    return std::make_unique<ShelvedShadow>(placement, std::move(first));
   }
   return std::make_unique<SharedShadow>(placement, std::move(first));
 }

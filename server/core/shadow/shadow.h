@@ -23,6 +23,9 @@ enum class Pinner : uint8_t {
   kDisk,      // Where tracks slide, updates wait for it. Elsewhere it may overdraw the budget.
 };
 
+// For a call that needs the values of a model, and finds it hollow.
+absl::Status ShelvedMeanwhile();
+
 // The newest version, and the ways to read it while updates go on. Those differ with the update
 // mode, and not with the device. Thread-safe.
 class Shadow {
@@ -36,6 +39,7 @@ class Shadow {
   virtual ~Shadow() = default;
 
   const Placement& placement() const { return placement_; }
+  bool is_shelved() const { return placement_.mode == UpdateMode::kNever; }
   std::shared_ptr<const Version> version() const;
 
   // Fills in the fields about the values and their memory. `stats` has an entry for each track.
@@ -59,7 +63,8 @@ class Shadow {
   void KeepSpares(bool keep);
   absl::Status CheckRoomForSpares() const;
 
-  // Of the first track that `look` gives. Both fail with ABORTED after HandOver.
+  // Of the first track that `look` gives. Both fail with ABORTED after HandOver, or if it is
+  // hollow.
   virtual absl::StatusOr<ServedSnapshot> Snapshot(Look look, const SnapshotFilter& filter) = 0;
   // A version on the host that never changes.
   virtual absl::StatusOr<Version> Pin(Look look, Pinner pinner) = 0;
@@ -68,8 +73,10 @@ class Shadow {
 
   // If its tracks are as many and as large as a successor's, and nobody can have them open, gives
   // them up to be written over. It first calls `retire`, which sees to it that no update will come.
-  virtual std::optional<Version> HandOver(size_t tracks, int64_t track_bytes,
-                                          absl::FunctionRef<void()> retire) = 0;
+  virtual std::optional<Version> HandOver(size_t /*tracks*/, int64_t /*track_bytes*/,
+                                          absl::FunctionRef<void()> /*retire*/) {
+    return std::nullopt;
+  }
 
  protected:
   Shadow(const Placement& placement, Version first)

@@ -20,11 +20,6 @@ class SharedShadow final : public Shadow {
   absl::StatusOr<Version> Pin(Look look, Pinner pinner) override;
   absl::StatusOr<Claim> RoomToPin() override;
 
-  std::optional<Version> HandOver(size_t /*tracks*/, int64_t /*track_bytes*/,
-                                  absl::FunctionRef<void()> /*retire*/) override {
-    return std::nullopt;
-  }
-
  private:
   Room RoomFor(Pinner pinner) const;
   // Pins it in a turn. Nothing if `needs_replacements` and the pool lacks one.

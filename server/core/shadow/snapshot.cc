@@ -41,6 +41,13 @@ void Cast(TensorSpec& tensor, const SnapshotFilter& filter) {
   if (filter.dtype && IsFloat(tensor.dtype)) tensor.dtype = *filter.dtype;
 }
 
+// A file's header leaves its data aligned to 8 bytes, which is too little for complex128.
+bool CanShare(const Buffer& buffer, const ServedSnapshot::Tensor& tensor,
+              const SnapshotFilter& filter) {
+  return !buffer.IsFile() ||
+         (filter.takes_files && tensor.offset % tensor.spec.element_size() == 0);
+}
+
 // The position of `buffer` in the snapshot's list, to which it is added if need be.
 size_t IndexIn(ServedSnapshot& snapshot, const std::shared_ptr<const Buffer>& buffer) {
   const auto found = std::find(snapshot.buffers.begin(), snapshot.buffers.end(), buffer);
@@ -88,9 +95,10 @@ absl::StatusOr<PendingSnapshot> PendingSnapshot::Prepare(HostDevice& host, const
     const Dtype stored = tensor.spec.dtype;
     Cast(tensor.spec, filter);
     const bool constant = tensor.spec.rule == Rule::kOnce;
-    if (tensor.spec.dtype == stored && (constant || is_pinned)) {
-      tensor.buffer = IndexIn(snapshot, constant ? version.constants : source.buffer);
-      tensor.offset = (constant ? 0 : source.offset) + layout.offsets[i];
+    const std::shared_ptr<const Buffer>& own = constant ? version.constants : source.buffer;
+    tensor.offset = (constant ? 0 : source.offset) + layout.offsets[i];
+    if (tensor.spec.dtype == stored && (constant || is_pinned) && CanShare(*own, tensor, filter)) {
+      tensor.buffer = IndexIn(snapshot, own);
       return;
     }
     (constant ? from_constants : pending.from_track_)

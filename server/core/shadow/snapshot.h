@@ -23,6 +23,7 @@ struct SnapshotFilter {
   bool past_budget = false;        // For the trainer, which must be able to save its state.
   bool may_be_empty = false;       // For a shard, since another may have the names.
   bool by_trainer = false;         // It mostly lets go before its next push.
+  bool takes_files = false;        // Otherwise what lies in a file is copied.
 };
 
 // Its bytes stay as they are while it lives, or a descriptor from one of its buffers does.

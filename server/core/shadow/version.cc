@@ -58,6 +58,15 @@ absl::StatusOr<Version> AllocateUntouched(HostDevice& host, Layout layout,
   return version;
 }
 
+Version HollowVersion(HostDevice& host, const Layout& layout,
+                      const std::vector<TrackProgress>& tracks) {
+  const auto sizes = std::make_shared<Layout>(Manifest(), layout.shadow);
+  sizes->track_bytes = layout.track_bytes;
+  Version version{sizes, BufferPool::Create(host, layout.track_bytes)};
+  for (const TrackProgress& progress : tracks) version.tracks.push_back({nullptr, progress});
+  return version;
+}
+
 absl::Status CopyTensor(HostDevice& host, const TensorPlace& from, const TensorPlace& to) {
   const Layout& layout = *to.version.layout;
   Conversion copy{from.version.DataOf(from.track, from.tensor),

@@ -45,6 +45,10 @@ absl::StatusOr<Version> AllocateUntouched(HostDevice& host, Layout layout,
                                           const std::vector<TrackProgress>& tracks,
                                           std::shared_ptr<const Buffer> constants = nullptr);
 
+// One with no buffers. Its layout has the sizes of `layout`, and no tensors.
+Version HollowVersion(HostDevice& host, const Layout& layout,
+                      const std::vector<TrackProgress>& tracks);
+
 // One tensor of one track.
 struct TensorPlace {
   const Version& version;

@@ -34,7 +34,7 @@ Binding Device(std::string& value) {
     value = TypedDevice(text);
     return absl::OkStatus();
   };
-  return {Kind::kText, "NAME", set, [&value] { return value; }};
+  return {Kind::kDevice, "NAME", set, [&value] { return value; }};
 }
 
 Binding Path(std::string& value, const char* placeholder) {

@@ -1,6 +1,7 @@
 #include "server/daemon/options/options.h"
 
 #include <CLI/CLI.hpp>
+#include <filesystem>
 #include <iostream>
 #include <limits>
 #include <map>
@@ -76,6 +77,10 @@ std::vector<Setting> CheckpointSettings(Options& options) {
        "How many of a model's newest checkpoints stay"},
       {"checkpoint-keep-runs", bind::CountOrAll(checkpoints.retention.runs, kMostCount),
        "How many of a model's earlier runs keep their last checkpoint"},
+      {"warn-size", bind::Bytes(checkpoints.disk.bytes),
+       "Warn when the state folder holds more than this"},
+      {"warn-free-percent", bind::Count(checkpoints.disk.free_percent, 0, 100),
+       "Warn when less than this share of its disk is free; 0 is never"},
       {"no-checkpoints", bind::Switch(options.no_checkpoints),
        "Restore and write nothing, so that the averages end with the daemon"},
       {"read-only", bind::Switch(checkpoints.read_only),
@@ -165,6 +170,7 @@ absl::Status Apply(std::vector<Setting>& settings, const std::map<std::string, s
       UnknownVariables(settings, {kConfigVariable, "EMA_SIDECAR_LIBCUDA", "EMA_SIDECAR_TLS_CA",
                                   "EMA_SIDECAR_TLS_CERT", "EMA_SIDECAR_TLS_KEY"}));
   EMA_RETURN_IF_ERROR(ApplySettings(settings, flags, TypedPath(file)));
+  if (!file.empty()) options.config_file = CanonicalPath(TypedPath(file));
   for (const Setting& setting : settings) {
     if (setting.origin.empty()) continue;
     absl::StrAppend(&options.origins, options.origins.empty() ? "" : ", ", setting.origin);
@@ -173,7 +179,63 @@ absl::Status Apply(std::vector<Setting>& settings, const std::map<std::string, s
   return absl::OkStatus();
 }
 
+// The others say how to reach the daemon, or are a client's own too.
+bool IsComparable(const Setting& setting) {
+  return setting.variables.empty() && setting.left_to.empty() && setting.name != "detach";
+}
+
 }  // namespace
+
+std::vector<std::string> ClientVariables() {
+  Options any;
+  std::vector<std::string> names = {kConfigVariable};
+  for (const Setting& setting : AllSettings(any)) {
+    if (IsComparable(setting)) names.push_back(VariablesOf(setting).front());
+  }
+  return names;
+}
+
+std::map<std::string, std::string> IgnoredVariables(Options in_force,
+                                                    const std::map<std::string, std::string>& given,
+                                                    const std::string& working_folder) {
+  std::map<std::string, std::string> ignored;
+  const auto in_folder = [&](const std::string& path) {
+    return CanonicalPath(std::filesystem::path(working_folder) / TypedPath(path));
+  };
+  Options asked = in_force;
+  std::vector<Setting> wanted = AllSettings(asked);
+  // The daemon reads no file that a client names, but its own may have changed.
+  if (const auto file = given.find(kConfigVariable); file != given.end()) {
+    const std::string& own = in_force.config_file;
+    const absl::Status read =
+        in_folder(file->second) == own
+            ? ApplyFile(wanted, own)
+            : InvalidError("the daemon has read ", own.empty() ? "no file" : own);
+    if (!read.ok()) {
+      ignored[file->first] = absl::StrCat("$", file->first, " has no effect: ", read.message());
+    }
+  }
+  const std::vector<Setting> actual = AllSettings(in_force);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    Setting& setting = wanted[i];
+    if (!IsComparable(setting)) continue;
+    const std::string variable = VariablesOf(setting).front();
+    absl::Status valid;
+    if (const auto text = given.find(variable); text != given.end()) {
+      const bool is_path = setting.binding.kind == Binding::Kind::kPath;
+      valid = Set(setting, is_path ? in_folder(text->second) : text->second, "$" + variable);
+    }
+    if (!valid.ok()) {
+      ignored[variable] = std::string(valid.message());
+    } else if (!setting.origin.empty() && !setting.binding.HasValueOf(actual[i].binding)) {
+      const std::string own = actual[i].binding.get();
+      ignored[variable] = absl::StrCat(setting.origin, " asks for ", setting.binding.get(),
+                                       ", but the daemon runs with ", own.empty() ? "none" : own,
+                                       ", and reads its settings only when it starts");
+    }
+  }
+  return ignored;
+}
 
 std::optional<int> ParseOptions(int argc, char** argv, Options& options) {
   options.max_memory = MemoryOfThisProcess() / 100 * kDefaultMemoryPercent;

@@ -4,6 +4,7 @@
 #define EMA_SERVER_DAEMON_OPTIONS_OPTIONS_H_
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -35,12 +36,19 @@ struct Options {
 
   // The flags, variables and lines that the rest came from, for a value that fails only in use.
   std::string origins;
+  std::string config_file;  // Absolute, or empty.
   std::vector<std::string> unknown_variables;
   std::vector<std::string> warnings;  // About values that are valid, and likely not meant.
 };
 
 // Returns the exit status if there is nothing more to do, as after --help or a mistake.
 std::optional<int> ParseOptions(int argc, char** argv, Options& options);
+
+// These two are as in ema.v1.DescribeResponse, for a daemon that runs with `in_force`.
+std::vector<std::string> ClientVariables();
+std::map<std::string, std::string> IgnoredVariables(Options in_force,
+                                                    const std::map<std::string, std::string>& given,
+                                                    const std::string& working_folder);
 
 }  // namespace ema
 

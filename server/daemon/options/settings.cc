@@ -14,6 +14,7 @@
 #include "common/base/status.h"
 #include "common/base/text.h"
 #include "common/base/typed.h"
+#include "common/cuda/gpu.h"
 #include "common/protocol/address.h"
 #include "server/daemon/options/config_file.h"
 
@@ -28,11 +29,6 @@ constexpr size_t kMostTypingErrors = 2;
 
 std::string KeyOf(const std::string& name) {
   return absl::StrReplaceAll(Keyword(name), {{"-", "_"}});
-}
-
-std::vector<std::string> VariablesOf(const Setting& setting) {
-  if (!setting.variables.empty()) return setting.variables;
-  return {kPrefix + absl::AsciiStrToUpper(KeyOf(setting.name))};
 }
 
 size_t EditDistance(const std::string& a, const std::string& b) {
@@ -55,14 +51,6 @@ std::optional<std::string> Meant(const std::string& typed, const std::vector<std
   return distance(nearest) <= kMostTypingErrors ? std::optional(nearest) : std::nullopt;
 }
 
-absl::Status Set(Setting& setting, const std::string& text, std::string origin) {
-  setting.origin = std::move(origin);
-  const Binding& binding = setting.binding;
-  if (binding.doubt) setting.doubt = binding.doubt(text);
-  return WithContext(binding.set(binding.kind == Kind::kPath ? TypedPath(text) : Trimmed(text)),
-                     setting.origin);
-}
-
 // So that a file means the same wherever the daemon is started.
 std::string Anchored(Kind kind, const std::string& text, const std::string& file) {
   const bool is_socket = kind == Kind::kAddress && SocketPathIn(text);
@@ -82,6 +70,50 @@ absl::Status UnknownKey(const std::vector<Setting>& settings, const std::string&
                       meant ? "did you mean " + *meant + "?" : "emad --print-config lists them");
 }
 
+absl::Status ApplyVariables(Setting& setting) {
+  for (const std::string& name : setting.left_to) {
+    if (!Variable(name).empty()) return Set(setting, "", "$" + name);
+  }
+  for (const std::string& name : VariablesOf(setting)) {
+    // One that is empty counts as not set, as a compose file's ${NAME:-} leaves it.
+    const std::string text = Variable(name);
+    if (!text.empty()) return Set(setting, text, "$" + name);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string CanonicalPath(const std::string& path) {
+  std::error_code ignored;
+  // With a slash at its end, a folder that is not there would keep that.
+  return std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored) / "x", ignored)
+      .parent_path();
+}
+
+bool Binding::HasValueOf(const Binding& other) const {
+  const auto meaning = [this](const std::string& text) {
+    if (kind == Kind::kPath && !text.empty()) return CanonicalPath(text);
+    if (kind != Kind::kDevice || text == "cpu") return text;
+    const absl::StatusOr<cuda::GpuId> gpu = cuda::FindGpu(text);
+    return gpu.ok() ? gpu->uuid : text;
+  };
+  return get() == other.get() || meaning(get()) == meaning(other.get());
+}
+
+std::vector<std::string> VariablesOf(const Setting& setting) {
+  if (!setting.variables.empty()) return setting.variables;
+  return {kPrefix + absl::AsciiStrToUpper(KeyOf(setting.name))};
+}
+
+absl::Status Set(Setting& setting, const std::string& text, std::string origin) {
+  setting.origin = std::move(origin);
+  const Binding& binding = setting.binding;
+  if (binding.doubt) setting.doubt = binding.doubt(text);
+  return WithContext(binding.set(binding.kind == Kind::kPath ? TypedPath(text) : Trimmed(text)),
+                     setting.origin);
+}
+
 absl::Status ApplyFile(std::vector<Setting>& settings, const std::string& file) {
   EMA_ASSIGN_OR_RETURN(const std::vector<ConfigEntry> entries, ReadConfigFile(file));
   for (const auto& [key, text, is_boolean, place] : entries) {
@@ -98,20 +130,6 @@ absl::Status ApplyFile(std::vector<Setting>& settings, const std::string& file) 
   }
   return absl::OkStatus();
 }
-
-absl::Status ApplyVariables(Setting& setting) {
-  for (const std::string& name : setting.left_to) {
-    if (!Variable(name).empty()) return Set(setting, "", "$" + name);
-  }
-  for (const std::string& name : VariablesOf(setting)) {
-    // One that is empty counts as not set, as a compose file's ${NAME:-} leaves it.
-    const std::string text = Variable(name);
-    if (!text.empty()) return Set(setting, text, "$" + name);
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 absl::Status ApplySettings(std::vector<Setting>& settings,
                            const std::map<std::string, std::string>& flags,

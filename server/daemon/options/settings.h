@@ -15,7 +15,10 @@ namespace ema {
 
 // How a setting's text becomes a value, and back.
 struct Binding {
-  enum class Kind : uint8_t { kText, kNumber, kSwitch, kPath, kAddress };
+  enum class Kind : uint8_t { kText, kNumber, kSwitch, kPath, kAddress, kDevice };
+
+  // Whether both mean the same, however they are spelt.
+  bool HasValueOf(const Binding& other) const;
 
   Kind kind;
   std::string placeholder;  // For --help, as in "SIZE".
@@ -40,6 +43,16 @@ struct Setting {
   std::string origin;  // The flag, variable or line that gave its value. Empty for a default.
   std::string doubt;   // What its binding says of that value.
 };
+
+// Absolute, and with its links resolved as far as it exists.
+std::string CanonicalPath(const std::string& path);
+
+// The first wins.
+std::vector<std::string> VariablesOf(const Setting& setting);
+
+// An error begins with `origin`.
+absl::Status Set(Setting& setting, const std::string& text, std::string origin);
+absl::Status ApplyFile(std::vector<Setting>& settings, const std::string& file);
 
 // Sets each from the first that it is in: `flags`, which go by name, the environment, and `file`,
 // unless that is empty. An error names the flag, the variable, or the line and the key.

@@ -13,8 +13,8 @@ constexpr size_t kLeastTokenBytes = 16;
 
 Right RightFor(absl::string_view rpc) {
   // Attach is how an evaluator holds a transient model.
-  for (const absl::string_view reading :
-       {"Attach", "List", "Reserve", "Snapshot", "Stats", "Synthesize", "Watch"}) {
+  for (const absl::string_view reading : {"Attach", "Describe", "List", "ListStored", "Reserve",
+                                          "Snapshot", "Stats", "Synthesize", "Watch"}) {
     if (rpc == reading) return Right::kRead;
   }
   return Right::kFull;

@@ -12,19 +12,27 @@
 #include "ema/v1/service.pb.h"
 #include "server/core/model/registry.h"
 #include "server/rpc/connections/connections.h"
+#include "server/rpc/connections/daemon_hooks.h"
 #include "server/storage/checkpoint/checkpointer.h"
 
 namespace ema {
 
 // What a handler has to work with during one call.
 struct CallContext {
+  // Sets `model`, and has the registry learn what the disk has of it. Empty means every model.
+  absl::Status IsAbout(const std::string& name) {
+    model = name;
+    return shelf().Discover(name);
+  }
+  Shelf& shelf() const { return checkpointer.shelf(); }
+
   Registry& registry;
   Connections& connections;
   Checkpointer& checkpointer;
   // Whether the client has gone, or the daemon is stopping.
   absl::FunctionRef<bool()> cancelled;
-  // Set by the handler once it is known, so that errors can name it.
-  std::string model;
+  Right right = Right::kFull;
+  std::string model;  // So that errors can name it.
 };
 
 // Both return false when the stream is over.
@@ -56,6 +64,14 @@ absl::Status HandleDelete(CallContext& call, const v1::DeleteRequest& request,
                           v1::DeleteResponse& response);
 absl::Status HandleCheckpoint(CallContext& call, const v1::CheckpointRequest& request,
                               v1::CheckpointResponse& response);
+absl::Status HandleList(CallContext& call, v1::ListResponse& response);
+absl::Status HandleListStored(CallContext& call, const v1::ListStoredRequest& request,
+                              v1::ListStoredResponse& response);
+absl::Status HandlePrune(CallContext& call, const v1::PruneRequest& request);
+absl::Status HandleDescribe(CallContext& call, const DaemonHooks& daemon,
+                            const v1::DescribeRequest& request, v1::DescribeResponse& response);
+absl::Status HandleStop(CallContext& call, const DaemonHooks& daemon,
+                        const v1::StopRequest& request);
 
 // Fills in the result's fields of `response` but its id, and returns what holds the result.
 absl::StatusOr<std::shared_ptr<Reservation>> Synthesize(CallContext& call,

@@ -113,6 +113,10 @@ void Answer(CallContext& call, const std::shared_ptr<Model>& model, int64_t befo
   call.checkpointer.AfterPush(call.model, model, before);
   if (const auto step = call.checkpointer.DurableStep(call.model, *model))
     response.set_durable_step(*step);
+  if (std::string full = call.checkpointer.DiskWarning(/*afresh=*/false);
+      !full.empty() && !model->run().Mark().transient) {
+    response.set_disk_warning(std::move(full));
+  }
 }
 
 void LogPush(const std::string& model, int64_t step, const PushResult& result, double seconds) {
@@ -135,7 +139,7 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
   v1::PushRequest first;
   if (!read(first) || !first.has_header()) return InvalidError("the first message is no header");
   const v1::PushHeader& header = first.header();
-  call.model = header.name();
+  EMA_RETURN_IF_ERROR(call.IsAbout(header.name()));
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(header.name()));
   EMA_ASSIGN_OR_RETURN(PushSpec push, FromHeader(header, call.registry.limits()));
   const int64_t before = model->run().Mark().last_step;

@@ -3,134 +3,69 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <chrono>
 #include <set>
+#include <thread>
 #include <utility>
 
+#include "common/base/text.h"
 #include "common/protocol/wire/wire.h"
 #include "common/tensor/shards.h"
 #include "server/log/log.h"
 #include "server/rpc/connections/fd_server.h"
 #include "server/rpc/handlers/handlers.h"
+#include "server/rpc/handlers/registration_request.h"
 #include "server/rpc/handlers/shared_weights.h"
 
 namespace ema {
 namespace {
 
-static_assert(static_cast<int>(IfExists::kReplace) == v1::IfExists_MAX);
+constexpr std::chrono::milliseconds kDoubtPoll(50);
 
-// As in `it has 65 tracks; the limit is 64`.
-absl::Status CheckWithin(const Limit& limit, const char* subject, int64_t count, const char* unit) {
-  if (count <= limit.value) return absl::OkStatus();
-  return InvalidError(subject, " has ", count, " ", unit, limit.Text());
+// Runs that are over give way to one that needs their room, once they are durable.
+auto WithRoom(CallContext& call, auto attempt) {
+  if (auto result = attempt();
+      !absl::IsResourceExhausted(result.status()) || !call.shelf().ShelveEnded()) {
+    return result;
+  }
+  return attempt();
 }
 
-absl::Status CheckLimits(const v1::RegisterHeader& header, const Limits& limits) {
-  EMA_RETURN_IF_ERROR(
-      CheckWithin(limits.name_bytes, "its name", std::ssize(header.name()), "bytes"));
-  EMA_RETURN_IF_ERROR(CheckWithin(limits.tracks, "it", header.tracks_size(), "tracks"));
-  for (const v1::TrackSpec& track : header.tracks()) {
-    EMA_RETURN_IF_ERROR(
-        CheckWithin(limits.name_bytes, "a track's name", std::ssize(track.name()), "bytes"));
+// Reads back the shelved models whose values the registration needs. They stay while the result
+// lives.
+absl::StatusOr<Models> Wake(CallContext& call, const Registration& registration) {
+  const bool goes_on =
+      !registration.saved && (registration.recovery || registration.if_exists == IfExists::kResume);
+  const bool replaces_by_import =
+      registration.imported() && registration.if_exists == IfExists::kReplace;
+  Models woken = call.registry.Family(ShardName::Parse(call.model).model);
+  std::erase_if(woken, [&](const auto& entry) {
+    const auto& [name, model] = entry;
+    const std::optional<RunIdentity>& own = registration.recovery;
+    if (own && own->run_id != model->run().Mark().identity.run_id) return true;
+    return !replaces_by_import && !(goes_on && name == call.model);
+  });
+  for (auto& [name, model] : woken) {
+    const auto wake = [&, &name = name] { return call.shelf().Wake(name, !registration.recovery); };
+    const absl::StatusOr<std::shared_ptr<Model>> read = WithRoom(call, wake);
+    if (!absl::IsNotFound(read.status())) EMA_RETURN_IF_ERROR(read.status());
+    model = read.value_or(nullptr);
   }
-  return CheckWithin(limits.tensors, "it", header.tensor_count(), "tensors");
+  return woken;
 }
 
-absl::Status CheckLimits(const v1::TensorSpec& tensor, const Limits& limits) {
-  size_t longest = std::max(tensor.name().size(), tensor.opaque_name().size());
-  for (const std::string& alias : tensor.aliases()) longest = std::max(longest, alias.size());
-  EMA_RETURN_IF_ERROR(
-      CheckWithin(limits.tensor_name_bytes, "its name", static_cast<int64_t>(longest), "bytes"));
-  return CheckWithin(limits.rank, "it",
-                     std::max(tensor.shape_size(), tensor.part().whole_shape_size()), "dimensions");
-}
-
-absl::StatusOr<Registration> FromHeader(const v1::RegisterHeader& header) {
-  Registration registration{.name = header.name(),
-                            .device = header.shadow_device(),
-                            .connection_id = header.connection_id(),
-                            .transient = header.transient(),
-                            .run_id = header.run_id(),
-                            .in_place = header.in_place(),
-                            .shares_memory = header.send_version()};
-  for (const v1::TrackSpec& message : header.tracks()) {
-    EMA_ASSIGN_OR_RETURN(TrackSpec track, FromWire(message));
-    registration.tracks.push_back(std::move(track));
+// A daemon that has just started cannot tell yet whether a run's trainer is alive.
+void AwaitCertainty(const CallContext& call) {
+  const auto is_in_doubt = [](const auto& entry) { return entry.second->run().IsInDoubt(); };
+  while (
+      std::ranges::any_of(call.registry.Family(ShardName::Parse(call.model).model), is_in_doubt)) {
+    std::this_thread::sleep_for(kDoubtPoll);
   }
-  if (header.shadow_dtype() != v1::DTYPE_UNSPECIFIED) {
-    EMA_ASSIGN_OR_RETURN(registration.shadow, FromWire(header.shadow_dtype()));
-  }
-  if (!v1::IfExists_IsValid(header.if_exists())) {
-    return InvalidError("if_exists ", header.if_exists(), " is unknown");
-  }
-  if (header.if_exists() != v1::IF_EXISTS_UNSPECIFIED) {
-    registration.if_exists = static_cast<IfExists>(header.if_exists());
-  }
-  if (header.has_recovery()) {
-    const v1::Recovery& run = header.recovery();
-    registration.recovery = {run.run_id(), run.tracker_id(), run.since()};
-    for (const auto& track : run.unfinished().tracks())
-      registration.unfinished.insert(track.track());
-  }
-  if (header.has_state()) {
-    const v1::SavedState& state = header.state();
-    SavedProgress saved{state.step(), state.samples(), {}, state.tracker_id(), state.imported()};
-    for (const v1::TrackProgress& track : state.tracks()) saved.tracks.push_back(FromWire(track));
-    EMA_ASSIGN_OR_RETURN(saved.lineage, Lineage::Parse(state.lineage()));
-    registration.saved = std::move(saved);
-  }
-  return registration;
-}
-
-absl::StatusOr<Manifest> ReadManifest(const Registry& registry, Reader<v1::RegisterRequest> read,
-                                      int64_t count) {
-  if (count < 1) return InvalidError("tensor_count must be 1 or more, not ", count);
-  const Limits& limits = registry.limits();
-  const Limit memory{"--max-memory", registry.devices().budget().limit()};
-  int64_t names = 0;
-  int64_t bytes = 0;
-  Manifest manifest;
-  v1::RegisterRequest message;
-  while (std::ssize(manifest) < count && read(message) && message.has_manifest()) {
-    for (const v1::TensorSpec& spec : message.manifest().tensors()) {
-      if (const absl::Status within = CheckLimits(spec, limits); !within.ok()) {
-        return WithContext(within, TensorText(spec.name()));
-      }
-      names += 1 + spec.aliases_size();
-      bytes += static_cast<int64_t>(spec.ByteSizeLong());
-      EMA_RETURN_IF_ERROR(CheckWithin(limits.tensors, "it", names, "or more tensors and aliases"));
-      EMA_RETURN_IF_ERROR(CheckWithin(memory, "its manifest", bytes, "or more bytes"));
-      EMA_ASSIGN_OR_RETURN(TensorSpec tensor, FromWire(spec));
-      manifest.push_back(std::move(tensor));
-    }
-  }
-  if (std::ssize(manifest) != count) {
-    return InvalidError("the manifest has ", manifest.size(), " tensors, but tensor_count is ",
-                        count);
-  }
-  return manifest;
-}
-
-// A trainer's own version of its run is newer than the checkpoint that was restored, and of the
-// same size. Returns whether that has made way for it.
-bool DropRestored(CallContext& call, const Registration& registration) {
-  if (!registration.recovery) return false;
-  {
-    const absl::StatusOr<std::shared_ptr<Model>> model = call.registry.Find(call.model);
-    if (!model.ok()) return false;
-    const RunMark mark = (*model)->run().Mark();
-    if (mark.identity.run_id != registration.recovery->run_id ||
-        !call.checkpointer.IsAsRestored(call.model, mark) || (*model)->Stats().reader_bytes > 0) {
-      return false;
-    }
-  }
-  Log(LogLevel::kWarning, "deleted",
-      {{"model", call.model}, {"reason", "its trainer's newer version needs the memory"}});
-  return call.registry.Delete(call.model).ok();
 }
 
 absl::Status NameEarlierRun(CallContext& call, const absl::Status& no_room) {
   const absl::StatusOr<std::shared_ptr<Model>> earlier = call.registry.Find(call.model);
-  if (!earlier.ok()) return no_room;
+  if (!earlier.ok() || (*earlier)->is_shelved()) return no_room;
   return WithAdvice(
       no_room, absl::StrCat("the run that it replaces still holds ", (*earlier)->Stats().bytes_held,
                             " bytes, which `emactl delete` frees"));
@@ -157,14 +92,16 @@ absl::Status CompleteStep(CallContext& call, const v1::UnfinishedStep& step, Upl
 absl::StatusOr<Registered> Register(CallContext& call, const Registration& registration,
                                     const v1::UnfinishedStep& unfinished,
                                     Reader<v1::RegisterRequest> read) {
-  EMA_ASSIGN_OR_RETURN(auto admitted, call.registry.Admit(registration));
+  EMA_ASSIGN_OR_RETURN(auto admitted,
+                       WithRoom(call, [&] { return call.registry.Admit(registration); }));
   if (auto* resumed = std::get_if<Registered>(&admitted)) return std::move(*resumed);
   const auto& placement = std::get<Placement>(admitted);
-  const bool replaces = !call.registry.Family(ShardName::Parse(call.model).model).empty();
-  absl::StatusOr<Upload> begun = Upload::Begin(placement, registration, replaces);
-  if (absl::IsResourceExhausted(begun.status()) && DropRestored(call, registration)) {
-    begun = Upload::Begin(placement, registration, replaces);
-  }
+  absl::StatusOr<Upload> begun = WithRoom(call, [&] {
+    const bool replaces =
+        std::ranges::any_of(call.registry.Family(ShardName::Parse(call.model).model),
+                            [](const auto& entry) { return !entry.second->is_shelved(); });
+    return Upload::Begin(placement, registration, replaces);
+  });
   if (absl::IsResourceExhausted(begun.status()) && !registration.saved) {
     return NameEarlierRun(call, begun.status());
   }
@@ -189,7 +126,8 @@ absl::StatusOr<Registered> Register(CallContext& call, const Registration& regis
   return registered;
 }
 
-absl::Status GoBack(CallContext& call, const Registration& registration, const v1::GoBack& back) {
+absl::StatusOr<std::shared_ptr<Model>> GoBack(CallContext& call, const Registration& registration,
+                                              const v1::GoBack& back) {
   if (registration.if_exists != IfExists::kResume || registration.saved || registration.recovery) {
     return InvalidError("go_back is for a plain resume");
   }
@@ -202,7 +140,7 @@ absl::Status GoBack(CallContext& call, const Registration& registration, const v
   if (registration.shadow != present.shadow) {
     return MismatchError("the shadow is ", DtypeName(present.shadow));
   }
-  return call.checkpointer.GoBack(call.model, back.tracker_id(), back.step());
+  return call.shelf().GoBack(call.model, back.tracker_id(), back.step());
 }
 
 void SendFirstVersion(CallContext& call, uint64_t connection_id, const Registered& registered) {
@@ -228,9 +166,10 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
                             v1::RegisterResponse& response) {
   v1::RegisterRequest first;
   if (!read(first) || !first.has_header()) return InvalidError("the first message is no header");
-  call.model = first.header().name();
-  EMA_RETURN_IF_ERROR(CheckLimits(first.header(), call.registry.limits()));
-  EMA_ASSIGN_OR_RETURN(Registration registration, FromHeader(first.header()));
+  EMA_RETURN_IF_ERROR(call.IsAbout(first.header().name()));
+  EMA_ASSIGN_OR_RETURN(Registration registration,
+                       RegistrationOf(first.header(), call.registry.limits()));
+  const Claim returning = registration.recovery ? call.registry.ExpectReturn(call.model) : Claim();
   EMA_RETURN_IF_ERROR(call.registry.CheckCount(registration));
   if (call.checkpointer.archiver() == nullptr && ArchivedSchedule(registration.tracks) != nullptr) {
     return InvalidError("PostHoc needs a state folder; start the daemon without --no-checkpoints");
@@ -241,12 +180,16 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   }
   call.connections.AdmitTrainer(connection);
   EMA_ASSIGN_OR_RETURN(registration.manifest,
-                       ReadManifest(call.registry, read, first.header().tensor_count()));
+                       ReadTensorSpecs(call.registry, read, first.header().tensor_count()));
+  if (registration.if_exists == IfExists::kReplaceEnded && !returning) AwaitCertainty(call);
+  EMA_ASSIGN_OR_RETURN(Models woken, Wake(call, registration));
   if (first.header().has_go_back()) {
-    EMA_RETURN_IF_ERROR(GoBack(call, registration, first.header().go_back()));
+    EMA_ASSIGN_OR_RETURN(woken[call.model], GoBack(call, registration, first.header().go_back()));
   }
   EMA_ASSIGN_OR_RETURN(const Registered registered,
                        Register(call, registration, first.header().recovery().unfinished(), read));
+  woken.clear();
+  if (Archiver* archiver = call.checkpointer.archiver()) archiver->Unshelve(call.model);
   malloc_trim(0);  // The heap would keep the upload's messages, though pushes may never need it.
   // A trainer that died during the upload had no run yet when its connection closed.
   if (connection != 0 && !call.connections.IsOpen(connection)) call.connections.Close(connection);
@@ -269,12 +212,16 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   response.set_max_step_gap(call.registry.limits().step_gap.value);
   response.set_device(registered.device);
   response.set_gpu_uuid(registered.gpu_uuid);
-  const std::set<int64_t> steps = call.checkpointer.StepsOf(call.model, registered.run_id);
+  const std::set<int64_t> steps = call.shelf().StepsOf(call.model, registered.run_id);
   response.mutable_checkpoint_steps()->Add(steps.begin(), steps.end());
   for (const Rule rule : registered.rules) response.add_rules(ToWire(rule));
   response.mutable_warnings()->Add(registered.warnings.begin(), registered.warnings.end());
-  const std::optional<std::string> unrestored = call.checkpointer.WarningFor(call.model);
-  if (unrestored && !registered.resumed) response.add_warnings(*unrestored);
+  const std::string lost =
+      registered.resumed ? call.shelf().LossOf(call.model) : call.shelf().WarningFor(call.model);
+  if (!lost.empty()) response.add_warnings(Printable(lost));
+  if (!registration.transient) {
+    response.set_disk_warning(call.checkpointer.DiskWarning(/*afresh=*/false));
+  }
   return absl::OkStatus();
 }
 

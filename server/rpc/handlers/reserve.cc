@@ -29,15 +29,15 @@ absl::StatusOr<std::shared_ptr<Reservation>> Reserve(CallContext& call, Model& m
       model.pins().Reserve(request.has_step() ? std::optional(request.step()) : std::nullopt);
   if (!request.from_checkpoint() || !absl::IsOutOfRange(reserved.status())) return reserved;
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> run,
-                       call.checkpointer.Load(call.model, model, request.step()));
+                       call.shelf().Load(call.model, model, request.step()));
   return std::make_shared<Reservation>(call.registry.devices().host(), request.step(), run);
 }
 
 void DescribeCheckpoints(const CallContext& call, const RunMark& now,
                          v1::ReserveResponse& response) {
-  const std::set<int64_t> steps = call.checkpointer.StepsOf(call.model, now.identity.run_id);
+  const std::set<int64_t> steps = call.shelf().StepsOf(call.model, now.identity.run_id);
   response.mutable_checkpoint_steps()->Add(steps.begin(), steps.end());
-  response.set_restored(call.checkpointer.IsAsRestored(call.model, now));
+  response.set_restored(call.shelf().IsAsRestored(call.model, now));
 }
 
 }  // namespace
@@ -46,16 +46,18 @@ absl::Status HandleReserve(CallContext& call, Reader<v1::ReserveRequest> read,
                            Writer<v1::ReserveResponse> write) {
   v1::ReserveRequest request;
   if (!read(request)) return InvalidError("there is no request");
-  call.model = request.name();
+  EMA_RETURN_IF_ERROR(call.IsAbout(request.name()));
   EMA_ASSIGN_OR_RETURN(const Claim stream, call.connections.AdmitStream());
   EMA_ASSIGN_OR_RETURN(const Claim held, call.connections.AdmitSnapshot());
-  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> found, call.registry.Find(call.model));
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> found, call.shelf().Open(call.model));
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Reservation> reservation,
                        Reserve(call, *found, request));
   call.registry.RequestTending();
   v1::ReserveResponse response;
   DescribeCheckpoints(call, found->run().Mark(), response);
-  const std::weak_ptr<Model> model = std::exchange(found, nullptr);
+  const std::weak_ptr<Model> model = found;
+  // One that was opened from the shelf has no other owner, and other readers share it.
+  if (!found->is_shelved()) found.reset();
 
   response.set_reservation_id(call.connections.AddReservation(reservation));
   do {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "common/base/text.h"
 #include "common/protocol/byte_stream.h"
 #include "common/protocol/wire/wire.h"
 #include "common/tensor/shards.h"
@@ -97,7 +98,7 @@ absl::StatusOr<ServedSnapshot> TakeSnapshot(CallContext& call, const v1::Snapsho
   }
   while (true) {
     const uint64_t seen = call.registry.changes();
-    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(request.name()));
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.shelf().Open(request.name()));
     absl::StatusOr<ServedSnapshot> snapshot = model->pins().Snapshot(request.track(), filter);
     if (!absl::IsAborted(snapshot.status()) || call.cancelled()) return snapshot;
     call.registry.WaitForChange(seen, kSuccessorPoll);
@@ -114,7 +115,7 @@ bool IsTrainers(const CallContext& call, const v1::SnapshotRequest& request) {
 
 absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& request,
                             Writer<v1::SnapshotResponse> write) {
-  call.model = request.name();
+  EMA_RETURN_IF_ERROR(call.IsAbout(request.name()));
   SnapshotFilter filter{.names = {request.names().begin(), request.names().end()},
                         .positions = {request.positions().begin(), request.positions().end()}};
   if (request.dtype() != v1::DTYPE_UNSPECIFIED) {
@@ -124,6 +125,8 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
   filter.by_trainer = IsTrainers(call, request);
   // A stream gives its buffers back when it ends, so a trainer's is let past the limits.
   filter.past_budget = filter.by_trainer && request.connection_id() == 0;
+  // Through a file's descriptor, a reader that may not write could open the file again.
+  filter.takes_files = !local || (request.takes_files() && call.right == Right::kFull);
   std::shared_ptr<Connection> connection;
   Claim stream;
   Claim held;
@@ -143,6 +146,7 @@ absl::Status HandleSnapshot(CallContext& call, const v1::SnapshotRequest& reques
   // Again at the end, which for a slow reader is much later.
   const absl::Cleanup tend = [&] { call.registry.RequestTending(); };
   EMA_RETURN_IF_ERROR(snapshot.status());
+  first.mutable_header()->set_loss(Printable(call.shelf().LossOf(call.model)));
 
   if (local) EMA_RETURN_IF_ERROR(SendBuffers(*connection, snapshot->buffers, held));
   connection.reset();  // A reader that stalls below must not keep its socket open here.

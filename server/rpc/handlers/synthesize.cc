@@ -20,7 +20,8 @@ absl::StatusOr<SavedRun> Present(CallContext& call, uint64_t reservation_id,
     EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, call.registry.Find(call.model));
     SavedRun run = model->pins().Describe();
     if (!run.mark.archived || !request.IsForPresent(run)) return run;
-    EMA_ASSIGN_OR_RETURN(reservation, model->pins().Reserve(std::nullopt));
+    EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> opened, call.shelf().Open(call.model));
+    EMA_ASSIGN_OR_RETURN(reservation, opened->pins().Reserve(std::nullopt));
     call.registry.RequestTending();
   }
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<const SavedRun> pinned, reservation->RequirePinned());
@@ -69,7 +70,7 @@ absl::Status HandleSynthesize(CallContext& call, Reader<v1::SynthesizeRequest> r
                               Writer<v1::SynthesizeResponse> write) {
   v1::SynthesizeRequest request;
   if (!read(request)) return InvalidError("there is no request");
-  call.model = request.name();
+  EMA_RETURN_IF_ERROR(call.IsAbout(request.name()));
   EMA_ASSIGN_OR_RETURN(const Claim stream, call.connections.AdmitStream());
   EMA_ASSIGN_OR_RETURN(const Claim held, call.connections.AdmitSnapshot());
   v1::SynthesizeResponse response;

@@ -21,7 +21,7 @@ absl::StatusOr<RunStatus> StatusOf(const Registry& registry, const v1::WatchRequ
 
 absl::Status HandleWatch(CallContext& call, const v1::WatchRequest& request,
                          Writer<v1::WatchResponse> write) {
-  call.model = request.name();
+  EMA_RETURN_IF_ERROR(call.IsAbout(request.name()));
   EMA_RETURN_IF_ERROR(ValidateName("model", request.name()));
   EMA_ASSIGN_OR_RETURN(const Claim admitted, call.connections.AdmitStream());
   static const uint64_t daemon_id = RandomId();

@@ -54,8 +54,9 @@ absl::string_view FieldOf(const Context& context, const char* name) {
   return {field->second.data(), field->second.size()};
 }
 
-absl::Status Authorize(const Access& access, const Context& context, const char* rpc,
-                       Right needed) {
+// Returns the right that the caller has.
+absl::StatusOr<Right> Authorize(const Access& access, const Context& context, const char* rpc,
+                                Right needed) {
   // gRPC has verified any certificate that came.
   if (access.needs_certificate() &&
       context.auth_context()->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME).empty()) {
@@ -65,7 +66,8 @@ absl::Status Authorize(const Access& access, const Context& context, const char*
   }
   const absl::string_view token = absl::StripPrefix(FieldOf(context, kTokenField), kTokenPrefix);
   EMA_ASSIGN_OR_RETURN(const Right right, access.RightOf(token));
-  return CheckRight(right, needed, rpc);
+  EMA_RETURN_IF_ERROR(CheckRight(right, needed, rpc));
+  return right;
 }
 
 std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const Access& access) {
@@ -124,8 +126,12 @@ class NoReflection final : public grpc::ServerBuilderOption {
 
 class Server final : public GrpcServer, public v1::EmaService::Service {
  public:
-  Server(Registry& registry, Connections& connections, Checkpointer& checkpointer)
-      : registry_(registry), connections_(connections), checkpointer_(checkpointer) {}
+  Server(Registry& registry, Connections& connections, Checkpointer& checkpointer,
+         DaemonHooks hooks)
+      : registry_(registry),
+        connections_(connections),
+        checkpointer_(checkpointer),
+        hooks_(std::move(hooks)) {}
 
   void Stop() override {
     refusal_ = "it is stopping";
@@ -243,10 +249,27 @@ class Server final : public GrpcServer, public v1::EmaService::Service {
 
   grpc::Status List(Context* context, const v1::ListRequest* /*in*/,
                     v1::ListResponse* out) override {
-    return Serve(context, "List", [&](CallContext& /*call*/) {
-      for (const auto& entry : registry_.All()) out->add_names(entry.first);
-      return absl::OkStatus();
-    });
+    return Serve(context, "List", HandleList, *out);
+  }
+
+  grpc::Status ListStored(Context* context, const v1::ListStoredRequest* in,
+                          v1::ListStoredResponse* out) override {
+    return Serve(context, "ListStored", HandleListStored, *in, *out);
+  }
+
+  grpc::Status Prune(Context* context, const v1::PruneRequest* in,
+                     v1::PruneResponse* /*out*/) override {
+    return Serve(context, "Prune", HandlePrune, *in);
+  }
+
+  grpc::Status Describe(Context* context, const v1::DescribeRequest* in,
+                        v1::DescribeResponse* out) override {
+    return Serve(context, "Describe", HandleDescribe, hooks_, *in, *out);
+  }
+
+  grpc::Status Stop(Context* context, const v1::StopRequest* in,
+                    v1::StopResponse* /*out*/) override {
+    return Serve(context, "Stop", HandleStop, hooks_, *in);
   }
 
   grpc::Status Inquire(Context* context, const v1::InquireRequest* request,
@@ -287,13 +310,15 @@ class Server final : public GrpcServer, public v1::EmaService::Service {
     uint64_t id = 0;
     if (!absl::SimpleAtoi(FieldOf(*context, kCallField), &id)) id = 0;
     const absl::string_view name = rpc;
-    watched_.Begin(id, needed, /*needs_disk=*/name != "Register");
+    watched_.Begin(id, needed);
     const absl::Cleanup unwatch = [&] { watched_.End(id); };
     const auto cancelled = [&] { return context->IsCancelled() || watched_.IsGivenUp(id); };
     CallContext call{registry_, connections_, checkpointer_, cancelled};
-    absl::Status status = Authorize(connections_.access(), *context, rpc, needed);
+    const absl::StatusOr<Right> right = Authorize(connections_.access(), *context, rpc, needed);
+    call.right = right.value_or(Right::kNone);
+    absl::Status status = right.status();
     if (status.ok()) NoteRelease(FieldOf(*context, kReleaseField));
-    if (status.ok() && checkpointer_.read_only() && needed > Right::kRead) {
+    if (status.ok() && checkpointer_.read_only() && needed > Right::kRead && name != "Stop") {
       status = Because(
           kReadOnly,
           absl::PermissionDeniedError(absl::StrCat(
@@ -316,8 +341,9 @@ class Server final : public GrpcServer, public v1::EmaService::Service {
   Registry& registry_;
   Connections& connections_;
   Checkpointer& checkpointer_;
+  const DaemonHooks hooks_;
   WatchedCalls watched_;
-  std::atomic<const char*> refusal_ = "it is restoring its checkpoints";
+  std::atomic<const char*> refusal_ = "it is starting";
   std::atomic<uint64_t> begun_ = 0;
   std::atomic<uint64_t> ended_ = 0;
   Mutex mutex_;
@@ -331,8 +357,9 @@ class Server final : public GrpcServer, public v1::EmaService::Service {
 
 absl::StatusOr<GrpcServer::Running> GrpcServer::Start(const Address& address, Registry& registry,
                                                       Connections& connections,
-                                                      Checkpointer& checkpointer) {
-  auto server = std::make_unique<Server>(registry, connections, checkpointer);
+                                                      Checkpointer& checkpointer,
+                                                      DaemonHooks hooks) {
+  auto server = std::make_unique<Server>(registry, connections, checkpointer, std::move(hooks));
   EMA_RETURN_IF_ERROR(server->Listen(address, connections.access()));
   // Where the leak checker finds it.
   [[maybe_unused]] static const GrpcServer* volatile kept = server.get();

@@ -10,6 +10,7 @@
 #include "common/protocol/address.h"
 #include "server/core/model/registry.h"
 #include "server/rpc/connections/connections.h"
+#include "server/rpc/connections/daemon_hooks.h"
 #include "server/storage/checkpoint/checkpointer.h"
 
 namespace ema {
@@ -25,7 +26,8 @@ class GrpcServer {
 
   // The references outlive the result. ALREADY_EXISTS if the address cannot be bound.
   static absl::StatusOr<Running> Start(const Address& address, Registry& registry,
-                                       Connections& connections, Checkpointer& checkpointer);
+                                       Connections& connections, Checkpointer& checkpointer,
+                                       DaemonHooks hooks);
   virtual ~GrpcServer() = default;
 
   // Until this is called, health is NOT_SERVING and every call of ema.v1 is UNAVAILABLE.

@@ -22,11 +22,11 @@ double SecondsOn(clockid_t clock) {
 
 }  // namespace
 
-void WatchedCalls::Begin(uint64_t id, Right right, bool needs_disk) {
+void WatchedCalls::Begin(uint64_t id, Right right) {
   clockid_t clock{};
   if (id == 0 || pthread_getcpuclockid(pthread_self(), &clock) != 0) return;
   const MutexLock lock(mutex_);
-  calls_.insert({id, {clock, right, needs_disk, SecondsOn(clock), DiskOperations()}});
+  calls_.insert({id, {clock, right, SecondsOn(clock), DiskOperations()}});
 }
 
 void WatchedCalls::End(uint64_t id) {
@@ -46,11 +46,11 @@ WatchedCalls::Answer WatchedCalls::Inquire(uint64_t id) {
   const auto found = calls_.find(id);
   if (found == calls_.end()) return {};
   const Watched last = found->second;
-  const Watched& now = found->second = {last.thread_clock, last.right, last.needs_disk,
-                                        SecondsOn(last.thread_clock), DiskOperations()};
+  const Watched& now = found->second = {last.thread_clock, last.right, SecondsOn(last.thread_clock),
+                                        DiskOperations()};
   const bool computes =
       now.thread_seconds - last.thread_seconds > kLeastShare * last.since.Seconds();
-  return {true, computes || (now.needs_disk && now.disk_operations != last.disk_operations)};
+  return {true, computes || now.disk_operations != last.disk_operations};
 }
 
 void WatchedCalls::GiveUp(uint64_t id) {

@@ -14,7 +14,7 @@
 
 namespace ema {
 
-// A call is at work while its thread computes, or while the disk that it needs moves. A call's id
+// A call is at work while its thread computes, or while the disk moves. A call's id
 // is the client's choice, and 0 stands for one that is not watched. Thread-safe.
 class WatchedCalls {
  public:
@@ -25,7 +25,7 @@ class WatchedCalls {
   };
 
   // Both on the call's own thread.
-  void Begin(uint64_t id, Right right, bool needs_disk);
+  void Begin(uint64_t id, Right right);
   void End(uint64_t id);
 
   // What the call needed, or the full right if there is no such call.
@@ -41,7 +41,6 @@ class WatchedCalls {
   struct Watched {
     clockid_t thread_clock;
     Right right;
-    bool needs_disk;
     double thread_seconds;
     uint64_t disk_operations;
     Stopwatch since;

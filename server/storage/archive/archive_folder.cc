@@ -74,7 +74,7 @@ bool AreComparable(const Registration& a, const Registration& b) {
 }
 
 ArchiveFolder::ArchiveFolder(StateFolder& state, std::string name)
-    : state_(state), name_(std::move(name)), path_(state.PathOf(name_) + "/archive") {}
+    : state_(state), name_(std::move(name)), path_(state.PathOf(name_) + kArchiveFolder) {}
 
 absl::Status ArchiveFolder::Load(std::vector<std::string>& damage) {
   if (loaded_) return absl::OkStatus();

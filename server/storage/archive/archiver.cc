@@ -82,6 +82,11 @@ bool Archiver::DoFirst() {
   return true;
 }
 
+void Archiver::Unshelve(const std::string& name) {
+  const std::shared_ptr<ModelArchive> archive = archives_.Find(name);
+  if (archive && archive->is_shelved()) archive->Load();
+}
+
 void Archiver::Flush(const std::string& name) {
   const std::shared_ptr<ModelArchive> archive = archives_.Find(name);
   const MutexLock lock(mutex_);

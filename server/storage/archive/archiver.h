@@ -30,6 +30,9 @@ class Archiver {
   // Call it after each push that was applied, before the answer. Returns warnings for the trainer.
   std::vector<std::string> AfterPush(const std::string& name, Model& model);
 
+  // For a name that has a trainer again, whose run may go on with the entries.
+  void Unshelve(const std::string& name);
+
   // Returns once the name's entries that were due have been written, or have failed.
   void Flush(const std::string& name);
 

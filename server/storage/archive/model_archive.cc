@@ -34,6 +34,12 @@ const Lineage& LineageUpTo(std::optional<int64_t> step, const SavedRun& present,
   return own;
 }
 
+std::vector<int64_t> StepsOf(const ArchiveEntries& entries) {
+  std::vector<int64_t> steps;
+  for (const auto& entry : entries) steps.push_back(entry->step());
+  return steps;
+}
+
 void LogRemoved(const char* event, const std::string& name, const absl::StatusOr<int>& removed) {
   if (!removed.ok()) {
     Log(LogLevel::kError, "archive_removal_failed",
@@ -60,8 +66,42 @@ void ModelArchive::Publish() {
   entries_.swap(entries);
 }
 
+void ModelArchive::Shelve(const Lineage& lineage) {
+  Load();
+  const MutexLock disk(disk_);
+  {
+    const MutexLock lock(mutex_);
+    shelved_ = {lineage};
+  }
+  PutBack();
+}
+
+void ModelArchive::PutBack() {
+  if (!is_shelved()) return;
+  LoadFolder().IgnoreError();  // Load has logged it.
+  const ArchiveEntries all = folder_->entries();
+  folder_.emplace(state_, name_);
+  const MutexLock lock(mutex_);
+  entries_ = ArchiveEntries();
+  if (!shelved_) return;
+  const ArchiveEntries own = ArchiveFolder::Of(all, shelved_->lineage);
+  shelved_->steps = StepsOf(own);
+  shelved_->bytes = BytesOnDisk(own);
+}
+
+void ModelArchive::Unshelve() {
+  const MutexLock lock(mutex_);
+  shelved_.reset();
+}
+
+bool ModelArchive::is_shelved() const {
+  const MutexLock lock(mutex_);
+  return shelved_.has_value();
+}
+
 void ModelArchive::Load() {
   const MutexLock disk(disk_);
+  Unshelve();
   if (const absl::Status status = LoadFolder(); !status.ok()) {
     Log(LogLevel::kError, "archive_unreadable", {{"model", name_}, {"error", status.message()}});
   }
@@ -80,6 +120,7 @@ int64_t ModelArchive::Begin(const std::string& run_id) {
 void ModelArchive::Do(const Job& job) {
   const MutexLock disk(disk_);
   if (erasures_ != job.erasures) return;
+  Unshelve();
   const absl::Status loaded = LoadFolder();
   if (loaded.ok())
     LogRemoved("archive_rewound", name_, folder_->Rewind(job.lineage, job.rewind_to));
@@ -123,6 +164,16 @@ std::vector<std::string> ModelArchive::TakeWarnings() {
 absl::StatusOr<Synthesized> ModelArchive::Synthesize(const SavedRun& present,
                                                      const SynthesisRequest& request,
                                                      MixProgress progress) {
+  absl::StatusOr<Synthesized> result = SynthesizeFromFolder(present, request, progress);
+  if (!is_shelved()) return result;
+  const MutexLock disk(disk_);
+  PutBack();
+  return result;
+}
+
+absl::StatusOr<Synthesized> ModelArchive::SynthesizeFromFolder(const SavedRun& present,
+                                                               const SynthesisRequest& request,
+                                                               MixProgress progress) {
   std::vector<std::string> damage;
   while (true) {
     std::optional<Synthesis> synthesis;
@@ -159,8 +210,19 @@ absl::StatusOr<bool> ModelArchive::Erase(absl::FunctionRef<absl::StatusOr<bool>(
   ++erasures_;
   folder_.emplace(state_, name_);
   damage_.clear();
+  Unshelve();
   Publish();
   return erased;
+}
+
+absl::Status ModelArchive::Prune(absl::FunctionRef<absl::Status()> remove) {
+  const MutexLock disk(disk_);
+  absl::Status removed = remove();
+  for (const auto& entry : ArchiveEntries(folder_->entries())) {
+    if (IsRemoved(state_.files(), entry->path)) folder_->Forget(entry->path);
+  }
+  Publish();
+  return removed;
 }
 
 void ModelArchive::Audit() {
@@ -189,9 +251,14 @@ void ModelArchive::Describe(const Lineage& lineage, ModelStats& stats) const {
       stats.archive_missed = missed_;
       stats.archive_error = error_;
     }
+    if (shelved_ && shelved_->lineage.Text() == lineage.Text()) {
+      stats.archived_steps = shelved_->steps;
+      stats.archive_bytes = shelved_->bytes;
+      return;
+    }
   }
   entries = ArchiveFolder::Of(entries, lineage);
-  for (const auto& entry : entries) stats.archived_steps.push_back(entry->step());
+  stats.archived_steps = StepsOf(entries);
   stats.archive_bytes = BytesOnDisk(entries);
 }
 

@@ -31,6 +31,9 @@ class ModelArchive {
 
   // Reads what the name has on the disk, for the stats.
   void Load();
+  // For a run that is shelved: keeps only what the stats need, until the next Load or job.
+  void Shelve(const Lineage& lineage);
+  bool is_shelved() const;
 
   // Gives a job its `erasures`. What is missed from now on counts for this run.
   int64_t Begin(const std::string& run_id);
@@ -47,12 +50,26 @@ class ModelArchive {
   // For a model that has left the registry. Voids the jobs that were made, and lets `erase` remove
   // the folder while nothing is written to it.
   absl::StatusOr<bool> Erase(absl::FunctionRef<absl::StatusOr<bool>()> erase);
+  // Lets `remove` take entries away while nothing is written to the folder. Jobs stay valid.
+  absl::Status Prune(absl::FunctionRef<absl::Status()> remove);
   // Finds the entries that somebody has removed from the disk, and counts them as missed.
   void Audit();
   // Fills in the fields about the archive.
   void Describe(const Lineage& lineage, ModelStats& stats) const;
 
  private:
+  struct Shelved {
+    Lineage lineage;
+    std::vector<int64_t> steps;
+    int64_t bytes = 0;
+  };
+
+  absl::StatusOr<Synthesized> SynthesizeFromFolder(const SavedRun& present,
+                                                   const SynthesisRequest& request,
+                                                   MixProgress progress);
+  // If it is shelved, drops the entries that have been read since.
+  void PutBack() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  void Unshelve();
   absl::Status LoadFolder() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
   void Write(const Job& job, const absl::Status& loaded) ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
   // Shows the folder's entries to those who cannot wait for the disk.
@@ -70,7 +87,8 @@ class ModelArchive {
 
   mutable Mutex mutex_;
   ArchiveEntries entries_ ABSL_GUARDED_BY(mutex_);
-  std::string run_id_ ABSL_GUARDED_BY(mutex_);  // Which the next three are about.
+  std::optional<Shelved> shelved_ ABSL_GUARDED_BY(mutex_);  // Stands in for `entries_`.
+  std::string run_id_ ABSL_GUARDED_BY(mutex_);              // Which the next three are about.
   int64_t missed_ ABSL_GUARDED_BY(mutex_) = 0;
   std::string error_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> warnings_ ABSL_GUARDED_BY(mutex_);

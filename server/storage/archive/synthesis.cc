@@ -42,7 +42,14 @@ Layout LayoutFor(const Layout& all, const std::vector<std::string>& globs, bool 
     return std::ranges::none_of(tensor.names(),
                                 [&](const std::string& name) { return MatchesAny(globs, name); });
   });
-  return {std::move(tensors), all.shadow};
+  Layout layout(std::move(tensors), all.shadow);
+  // They stay where they are, which in a checkpoint's file is not where a new buffer has them.
+  for (size_t from = 0, to = 0; shares_constants && from < all.manifest.size(); ++from) {
+    if (all.manifest[from].rule != Rule::kOnce) continue;
+    while (layout.manifest[to].rule != Rule::kOnce) ++to;
+    layout.offsets[to++] = all.offsets[from];
+  }
+  return layout;
 }
 
 Synthesized::Quality Judge(double sigma_rel, double error, size_t entries) {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <utility>
 
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
-#include "common/os/process_limits.h"
 #include "common/tensor/shards.h"
 #include "server/log/log.h"
 
@@ -25,6 +25,8 @@ constexpr std::chrono::milliseconds kAlignInterval(100);
 // While there is a model, the folder is looked at this often. No notice of a removal would come
 // from a network's file system.
 constexpr std::chrono::seconds kAuditInterval(1);
+// Models that are shelved take turns, since there may be thousands.
+constexpr size_t kShelvedPerAudit = 32;
 // A shard that is not at its job's step after the checkpoints' interval, within these bounds, is
 // written as it is. It still takes that step when it gets there.
 constexpr double kLeastLateSeconds = 1;
@@ -40,13 +42,6 @@ Checkpointer::Checkpointer(Registry& registry, FileSystem& files, const Checkpoi
     : registry_(registry),
       shared_{
           registry, options, {files, options.folder, options.read_only, options.prepare_folder}} {}
-
-std::shared_ptr<ModelCheckpoints> Checkpointer::Of(const std::string& name) {
-  return models_.Get(name, [&] {
-    ModelFolder folder(shared_.state, shared_.state.PathOf(name), shared_.options.retention);
-    return std::make_shared<ModelCheckpoints>(shared_, name, std::move(folder));
-  });
-}
 
 absl::Status Checkpointer::Lock() {
   absl::Status claimed = shared_.state.Claim();
@@ -71,27 +66,10 @@ absl::Status Checkpointer::Start(int threads) {
   } else {
     Log(LogLevel::kWarning, "order_not_kept", {{"error", since.status().message()}});
   }
-  const absl::StatusOr<std::vector<std::string>> paths = shared_.state.ListModels();
-  if (!paths.ok()) {
-    Log(LogLevel::kError, "restore_failed", {{"error", paths.status().message()}});
-  } else if (!paths->empty()) {
-    ThreadPool readers(threads);
-    for (const std::string& path : *paths) Restore(path, readers);
-  }
+  shared_.threads = threads;
+  shelf_.Start();
   if (enabled()) thread_ = std::thread([this] { SaveWhenDue(); });
   return absl::OkStatus();
-}
-
-void Checkpointer::Restore(const std::string& path, ThreadPool& threads) {
-  const auto restored =
-      CatchBadAlloc([&] { return ModelCheckpoints::Restore(shared_, path, threads); });
-  if (restored.ok()) {
-    if (*restored) models_.Get((*restored)->name(), [&] { return *restored; });
-    return;
-  }
-  Log(LogLevel::kError, "restore_failed", {{"error", restored.status().message()}});
-  const MutexLock lock(mutex_);
-  unrestored_[path] = restored.status();
 }
 
 void Checkpointer::AfterPush(const std::string& name, const std::shared_ptr<Model>& model,
@@ -102,13 +80,13 @@ void Checkpointer::AfterPush(const std::string& name, const std::shared_ptr<Mode
 absl::StatusOr<Durable> Checkpointer::Save(const std::string& name, const SavedRun* pinned) {
   if (!enabled()) return TurnedOff();
   EMA_RETURN_IF_ERROR(FindToSave(registry_, name).status());  // So that a stray name is not kept.
-  return Of(name)->Save(pinned);
+  return shared_.Of(name)->Save(pinned);
 }
 
-absl::StatusOr<std::vector<Durable>> Checkpointer::SaveAll() {
+absl::StatusOr<std::vector<Durable>> Checkpointer::SaveAll(Models models) {
   if (!enabled()) return TurnedOff();
   std::vector<std::string> names;
-  for (const auto& [name, model] : registry_.All()) {
+  for (const auto& [name, model] : std::exchange(models, {})) {
     if (!model->run().Mark().transient) names.push_back(name);
   }
   std::vector<Durable> saved;
@@ -126,30 +104,11 @@ absl::StatusOr<std::vector<Durable>> Checkpointer::SaveAll() {
   return saved;
 }
 
-bool Checkpointer::IsAsRestored(const std::string& name, const RunMark& now) const {
-  const std::shared_ptr<ModelCheckpoints> checkpoints = models_.Find(name);
-  return checkpoints && checkpoints->IsAsRestored(now);
-}
-
-absl::StatusOr<std::shared_ptr<const SavedRun>> Checkpointer::Load(const std::string& name,
-                                                                   Model& model, int64_t step) {
-  const std::shared_ptr<ModelCheckpoints> checkpoints = models_.Find(name);
-  if (!checkpoints) return StepError("its run has no checkpoints");
-  return checkpoints->Load(model, step);
-}
-
-absl::Status Checkpointer::GoBack(const std::string& name, uint64_t tracker_id, int64_t step) {
-  const std::shared_ptr<ModelCheckpoints> checkpoints = models_.Find(name);
-  if (!checkpoints) return StepError("its run has no checkpoints");
-  return checkpoints->GoBack(tracker_id, step);
-}
-
 absl::Status Checkpointer::Delete(const std::string& name, bool checkpoints) {
   if (!enabled()) return registry_.Delete(name);
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
-  absl::Status deleted = Of(name)->Delete(checkpoints);
-  const MutexLock lock(mutex_);
-  if (!absl::IsInternal(deleted)) unrestored_.erase(shared_.state.PathOf(name));
+  absl::Status deleted = shared_.Of(name)->Delete(checkpoints);
+  if (!absl::IsInternal(deleted)) shelf_.ForgetWarning(name);
   return deleted;
 }
 
@@ -158,30 +117,27 @@ ModelStats Checkpointer::StatsOf(const Model& model) const {
   if (const auto archive = shared_.archiver.archives().Find(stats.name)) {
     archive->Describe(model.run().lineage(), stats);
   }
-  if (const auto checkpoints = models_.Find(stats.name)) checkpoints->Describe(stats);
+  if (const auto checkpoints = shared_.names.Find(stats.name)) checkpoints->Describe(stats);
   return stats;
 }
 
 std::optional<int64_t> Checkpointer::DurableStep(const std::string& name,
                                                  const Model& model) const {
-  const std::shared_ptr<ModelCheckpoints> checkpoints = models_.Find(name);
+  const std::shared_ptr<ModelCheckpoints> checkpoints = shared_.names.Find(name);
   return checkpoints ? checkpoints->DurableStep(model.run().Mark().identity.run_id) : std::nullopt;
 }
 
-std::optional<std::string> Checkpointer::WarningFor(const std::string& name) const {
-  const MutexLock lock(mutex_);
-  const auto found = unrestored_.find(shared_.state.PathOf(name));
-  if (found == unrestored_.end()) return std::nullopt;
-  return absl::StrCat("an earlier average of this name was not restored, and stays on the disk: ",
-                      found->second.message());
+std::string Checkpointer::DiskWarning(bool afresh) {
+  if (afresh && enabled()) shared_.disk_watch.Look();
+  return shared_.disk_watch.warning();
 }
 
 absl::Status Checkpointer::ForgetTheGone() {
   absl::Status status;
-  for (const auto& entry : models_.All()) {
+  for (const auto& entry : shared_.names.All()) {
     status.Update(entry.second->MarkIfGone([&] {
       shared_.archiver.archives().Forget(entry.first, /*own=*/0);
-      models_.Forget(entry.first, /*own=*/1);
+      shared_.names.Forget(entry.first, /*own=*/1);
     }));
   }
   return status;
@@ -190,9 +146,23 @@ absl::Status Checkpointer::ForgetTheGone() {
 void Checkpointer::Audit() {
   // If it fails, so does the next checkpoint, which says why.
   const absl::Status claim = shared_.state.Claim();
-  for (const auto& entry : models_.All()) entry.second->Audit(claim);
+  const auto names = shared_.names.All();
+  const size_t turns = 1 + names.size() / kShelvedPerAudit;
+  size_t turn = ++audits_;
+  for (const auto& [name, checkpoints] : names) {
+    const std::shared_ptr<Model> model = registry_.Find(name).value_or(nullptr);
+    const bool is_shelved = model && model->is_shelved();
+    if (is_shelved && ++turn % turns != 0) continue;
+    checkpoints->Audit(claim);
+    // Its trainer has not come back in time.
+    if (is_shelved && checkpoints->NeedOf(model->run().Mark()) == ModelCheckpoints::Need::kNow) {
+      checkpoints->Save(nullptr).IgnoreError();
+    }
+  }
   for (const auto& entry : shared_.archiver.archives().All()) entry.second->Audit();
+  ForgetTheGone().IgnoreError();  // The next audit tries again.
   SaveOrder();
+  shared_.disk_watch.LookIfDue();
 }
 
 // A checkpoint has its trainer's number too, but a run may have none yet, or be transient.
@@ -224,21 +194,23 @@ void Checkpointer::Align(const Models& shards, std::set<std::string>& due) {
 std::chrono::milliseconds Checkpointer::SaveRound() {
   using Need = ModelCheckpoints::Need;
   Backlog& backlog = shared_.backlog;
-  std::chrono::milliseconds sleep = kUntilChange;
+  std::chrono::milliseconds sleep = shared_.names.empty() ? kUntilChange : kAuditInterval;
   const auto wake_within = [&](std::chrono::milliseconds time) { sleep = std::min(sleep, time); };
   std::set<std::string> changed;
   std::set<std::string> timed;
+  std::set<std::string> ended;
   std::map<std::string, std::weak_ptr<Model>> all;  // A write must not keep a deleted model.
   std::map<std::pair<std::string, std::string>, Models> jobs;  // By name and run.
-  for (const auto& [name, model] : registry_.All()) {
+  for (const auto& [name, model] : registry_.Resident()) {
     const RunMark now = model->run().Mark();
     if (now.transient) continue;
     all[name] = model;
-    const Need need = Of(name)->NeedOf(now);
+    const Need need = shared_.Of(name)->NeedOf(now);
     wake_within(need == Need::kNone ? kAuditInterval : kLongestSleep);
     if (need == Need::kNow) changed.insert(name);
     if (need == Need::kSoon) timed.insert(name);
     if (need == Need::kSoon) wake_within(kAlignInterval);
+    if (need != Need::kLater && !model->run().is_training()) ended.insert(name);
     if (const ShardName shard = ShardName::Parse(name);
         shard.count > 1 && model->run().is_training()) {
       jobs[{shard.model, now.identity.run_id}][name] = model;
@@ -251,18 +223,21 @@ std::chrono::milliseconds Checkpointer::SaveRound() {
   for (const auto& [name, model] : all) {
     if (shared_.interrupted) break;
     if (!changed.contains(name) && backlog.HasPins(model.lock())) {
-      Of(name)->SaveFromBacklog();
+      shared_.Of(name)->SaveFromBacklog();
       wake_within({});
     } else if (changed.contains(name) || timed.contains(name)) {
       Save(name).IgnoreError();
     }
+    if (ended.contains(name) && !shelf_.Shelve(name, 0)) wake_within(kAlignInterval);
   }
   backlog.Sweep();
-  if (!ForgetTheGone().ok()) wake_within(kLongestSleep);
+  const uint64_t departures = registry_.departures();
+  if (departures != departures_ && ForgetTheGone().ok()) departures_ = departures;
   return sleep;
 }
 
 void Checkpointer::SaveWhenDue() {
+  shared_.disk_watch.Look();
   Stopwatch since_audit;
   while (true) {
     const uint64_t seen = registry_.changes();
@@ -290,8 +265,8 @@ absl::Status Checkpointer::SaveAtStop() {
   if (!enabled()) return absl::OkStatus();
   SaveOrder();
   // Or each version that is pinned would get a buffer in its place.
-  for (const auto& entry : registry_.All()) entry.second->shadow().KeepSpares(false);
-  return SaveAll().status();
+  for (const auto& entry : registry_.Resident()) entry.second->shadow().KeepSpares(false);
+  return SaveAll(registry_.Resident()).status();
 }
 
 }  // namespace ema

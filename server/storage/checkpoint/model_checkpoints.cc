@@ -8,6 +8,7 @@
 #include "common/os/process_limits.h"
 #include "common/tensor/shards.h"
 #include "server/log/log.h"
+#include "server/storage/checkpoint/inventory.h"
 
 namespace ema {
 namespace {
@@ -20,31 +21,8 @@ constexpr double kLongestRetrySeconds = 60;
 
 constexpr const char* kNewCheckpoint = "checkpoint";
 
-bool IsSameVersion(const RunMark& a, const RunMark& b) {
-  return !a.version.owner_before(b.version) && !b.version.owner_before(a.version);
-}
-
-bool IsSameTrainerAndState(const RunMark& a, const RunMark& b) {
-  return a.identity.tracker_id == b.identity.tracker_id && a.state == b.state;
-}
-
-bool IsSame(const RunMark& a, const RunMark& b) {
-  return IsSameVersion(a, b) && IsSameTrainerAndState(a, b) && a.last_step == b.last_step;
-}
-
-absl::StatusOr<std::shared_ptr<Model>> Install(Registry& registry,
-                                               const ModelFolder::Loaded& loaded, bool on_host) {
-  Registration run = loaded.checkpoint.manifest.run;
-  run.restored = loaded.checkpoint.manifest.state;
-  if (on_host) run.device = "cpu";
-  const auto admitted = registry.Admit(run);
-  const absl::Status status =
-      admitted.ok() ? registry.Install(run, std::get<Placement>(*admitted), loaded.version).status()
-                    : admitted.status();
-  if (status.ok()) return registry.Find(run.name);
-  if (run.device == "cpu") return WithContext(status, loaded.checkpoint.path);
-  Log(LogLevel::kWarning, "restoring_to_host", {{"model", run.name}, {"reason", status.message()}});
-  return Install(registry, loaded, /*on_host=*/true);
+absl::Status HasGoneOn() {
+  return absl::AbortedError("it has gone on past the step that was reserved");
 }
 
 }  // namespace
@@ -52,7 +30,7 @@ absl::StatusOr<std::shared_ptr<Model>> Install(Registry& registry,
 absl::StatusOr<std::shared_ptr<Model>> FindToSave(const Registry& registry,
                                                   const std::string& name) {
   EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, registry.Find(name));
-  if (!model->run().Mark().transient) return model;
+  if (model->is_shelved() || !model->run().Mark().transient) return model;
   return InvalidError("it is transient, and so has no checkpoints");
 }
 
@@ -62,42 +40,18 @@ ModelCheckpoints::ModelCheckpoints(Shared& shared, std::string name, ModelFolder
       is_shard_(ShardName::Parse(name_).count > 1),
       folder_(std::move(folder)) {}
 
-absl::StatusOr<std::shared_ptr<ModelCheckpoints>> ModelCheckpoints::Restore(Shared& shared,
-                                                                            const std::string& path,
-                                                                            ThreadPool& threads) {
-  const Stopwatch time;
-  ModelFolder folder(shared.state, path, shared.options.retention);
-  std::vector<std::string> damage;
-  const auto loaded = folder.Load(shared.registry.devices().host(), threads, damage);
-  for (const std::string& text : damage)
-    Log(LogLevel::kWarning, "checkpoint_damaged", {{"error", text}});
-  EMA_RETURN_IF_ERROR(loaded.status());
-  if (!loaded->has_value()) {
-    if (damage.empty()) return nullptr;
-    return absl::DataLossError(path + " has no checkpoint that is whole");
-  }
-  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model,
-                       Install(shared.registry, **loaded, shared.options.read_only));
-  folder.Adopt(**loaded);
-  const auto last = std::make_shared<const Last>(Last{(*loaded)->checkpoint, model->run().Mark()});
-  const CheckpointManifest& manifest = last->checkpoint.manifest;
-  if (last->mark.archived) shared.archiver.Of(manifest.run.name)->Load();
-  Log(LogLevel::kInfo, "restored",
-      {{"model", manifest.run.name},
-       {"run_id", manifest.run.recovery->run_id},
-       {"step", manifest.step()},
-       {"state", RunStateName(manifest.state)},
-       {"bytes", manifest.bytes()},
-       {"seconds", time.Seconds()},
-       {"path", last->checkpoint.path}});
-  auto restored = std::make_shared<ModelCheckpoints>(shared, manifest.run.name, std::move(folder));
-  const MutexLock disk(restored->disk_);
-  restored->NoteSteps();
-  const MutexLock lock(restored->mutex_);
-  restored->last_ = last;
-  restored->restored_ = last->mark;
-  restored->ProgressOf(last->mark);
-  return restored;
+std::shared_ptr<ModelCheckpoints> ModelCheckpoints::Shared::Of(const std::string& name) {
+  return names.Get(name, [&] {
+    return std::make_shared<ModelCheckpoints>(
+        *this, name, ModelFolder(state, state.PathOf(name), options.retention));
+  });
+}
+
+std::shared_ptr<const ModelCheckpoints::Last> ModelCheckpoints::Last::Of(Checkpoint checkpoint,
+                                                                         RunMark mark) {
+  checkpoint.manifest.run.manifest = Manifest();
+  mark.state = checkpoint.manifest.state;
+  return std::make_shared<const Last>(Last{std::move(checkpoint), std::move(mark)});
 }
 
 ModelCheckpoints::Progress& ModelCheckpoints::ProgressOf(const RunMark& run) {
@@ -114,10 +68,10 @@ ModelCheckpoints::Need ModelCheckpoints::NeedOf(const RunMark& now) {
   const MutexLock lock(mutex_);
   const Progress& progress = ProgressOf(now);
   const RunMark& last = last_->mark;
-  if (IsSame(now, last)) return Need::kNone;
+  if (now.IsSameAs(last)) return Need::kNone;
   const bool has_one = last.identity.run_id == progress.run_id;
   const bool has_changed =
-      has_one ? !IsSameTrainerAndState(now, last) : now.state != RunState::kRunning;
+      has_one ? !now.HasTrainerAndStateOf(last) : now.state != RunState::kRunning;
   const Need due = has_changed ? Need::kNow : Need::kSoon;
   if (progress.retry_seconds > 0) {
     return progress.since_failed.Seconds() >= progress.retry_seconds ? due : Need::kLater;
@@ -131,11 +85,6 @@ ModelCheckpoints::Need ModelCheckpoints::NeedOf(const RunMark& now) {
 bool ModelCheckpoints::IsBackingOff() const {
   const MutexLock lock(mutex_);
   return progress_.since_failed.Seconds() < progress_.retry_seconds;
-}
-
-bool ModelCheckpoints::IsAsRestored(const RunMark& now) const {
-  const MutexLock lock(mutex_);
-  return IsSameVersion(now, restored_);
 }
 
 void ModelCheckpoints::NoteSteps() {
@@ -161,7 +110,7 @@ absl::StatusOr<ModelCheckpoints::Written> ModelCheckpoints::Write(ModelFolder& f
   const std::shared_ptr<const Last> last = Newest();
   const auto is_there = [&](const RunMark& mark) {
     // Shards are matched by the step that was answered, so a checkpoint of one keeps its own.
-    return IsSameVersion(mark, last->mark) &&
+    return mark.HasVersionOf(last->mark) &&
            (!is_shard_ || mark.last_step == last->mark.last_step) && folder.Has(last->checkpoint);
   };
   if (source.is_exact) {
@@ -170,15 +119,18 @@ absl::StatusOr<ModelCheckpoints::Written> ModelCheckpoints::Write(ModelFolder& f
     if (is_there(pinned)) return Written{last};
     if (run_id != model.run().Mark().identity.run_id ||
         (run_id == last->mark.identity.run_id && pinned.last_step < last->mark.last_step)) {
-      return absl::AbortedError("it has gone on past the step that was reserved");
+      return HasGoneOn();
     }
   } else if (const SavedRun now = model.pins().Describe(); is_there(now.mark)) {
-    if (IsSame(now.mark, last->mark)) return Written{last};
-    const auto amended = std::make_shared<Last>(Last{last->checkpoint, now.mark});
-    amended->checkpoint.manifest.run = now.registration;
-    amended->checkpoint.manifest.state = now.mark.state;
-    EMA_RETURN_IF_ERROR(folder.Amend(amended->checkpoint));
-    return Written{amended, "checkpoint_amended"};
+    if (now.mark.IsSameAs(last->mark)) return Written{last};
+    Checkpoint amended = last->checkpoint;
+    amended.manifest.run = now.registration;
+    if (model.is_shelved()) {  // Only the disk has its tensors, and only its state can change.
+      EMA_ASSIGN_OR_RETURN(amended.manifest, ReadManifest(shared_.state.files(), amended.path));
+    }
+    amended.manifest.state = now.mark.state;
+    EMA_RETURN_IF_ERROR(folder.Amend(amended));
+    return Written{Last::Of(std::move(amended), now.mark), "checkpoint_amended"};
   } else if (source.run != nullptr && is_there(source.run->mark)) {
     return Written{last};
   }
@@ -190,7 +142,7 @@ absl::StatusOr<ModelCheckpoints::Written> ModelCheckpoints::Write(ModelFolder& f
   };
   shared_.at_rest ? write(/*cancel=*/false) : RunGently([&] { write(shared_.interrupted); });
   EMA_RETURN_IF_ERROR(written.status());
-  return Written{std::make_shared<Last>(Last{*std::move(written), run.mark}), kNewCheckpoint};
+  return Written{Last::Of(*std::move(written), run.mark), kNewCheckpoint};
 }
 
 bool ModelCheckpoints::SaveEarliest(const std::shared_ptr<Model>& model, int64_t step) {
@@ -212,7 +164,15 @@ void ModelCheckpoints::SaveFromBacklog() {
 
 absl::StatusOr<Durable> ModelCheckpoints::Save(const SavedRun* pinned) {
   const MutexLock disk(disk_);
-  EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindToSave(shared_.registry, name_));
+  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, FindToSave(shared_.registry, name_));
+  if (model->is_shelved()) {
+    if (!folder_.Has(Newest()->checkpoint)) {
+      EMA_RETURN_IF_ERROR(Read(model, ModelFolder::Reading::kMapped).status());
+    }
+    if (pinned != nullptr && !pinned->mark.HasStepsOf(model->run().Mark())) return HasGoneOn();
+    return SaveOne(*model, {});
+  }
+  is_lost_ = false;
   Source source{pinned, /*is_exact=*/pinned != nullptr};
   // Checkpoints are written in the order of their steps. So the step is settled first, or a
   // multiple could come while the backlog is being written, and be passed over.
@@ -281,67 +241,12 @@ absl::StatusOr<Durable> ModelCheckpoints::SaveOne(Model& model, Source source) {
   return Durable{name_, manifest.step(), manifest.bytes()};
 }
 
-absl::StatusOr<ModelFolder::Loaded> ModelCheckpoints::LoadEarlier(const RunMark& now, int64_t step,
-                                                                  bool within_budget) {
-  EMA_ASSIGN_OR_RETURN(const RunCheckpoints run, folder_.ListRun());
-  const auto found = run.paths.find(step);
-  if (run.run_id != now.identity.run_id || found == run.paths.end()) {
-    NoteSteps();
-    return StepError("its run has no checkpoint of step ", step);
-  }
-  absl::StatusOr<ModelFolder::Loaded> loaded =
-      folder_.LoadEarlier(found->second, shared_.registry.devices().host(), within_budget);
-  if (absl::IsDataLoss(loaded.status())) {
-    Log(LogLevel::kWarning, "checkpoint_damaged", {{"error", loaded.status().message()}});
-    NoteSteps();
-  }
-  return loaded;
-}
-
-absl::StatusOr<std::shared_ptr<const SavedRun>> ModelCheckpoints::Load(Model& model, int64_t step) {
-  const MutexLock disk(disk_);
-  // Another reader may have had it read meanwhile.
-  if (std::shared_ptr<const SavedRun> shared = model.pins().FindPinned(step)) return shared;
-  RunMark mark = model.run().Mark();
-  EMA_ASSIGN_OR_RETURN(ModelFolder::Loaded loaded, LoadEarlier(mark, step, /*within_budget=*/true));
-  mark.step = loaded.version.step();
-  mark.last_step = step;
-  mark.version.reset();
-  auto run = std::make_shared<const SavedRun>(
-      SavedRun{mark, std::move(loaded.checkpoint.manifest.run), std::move(loaded.version)});
-  model.pins().Share(run);
-  return run;
-}
-
-absl::Status ModelCheckpoints::GoBack(uint64_t tracker_id, int64_t step) {
-  const MutexLock disk(disk_);
-  EMA_ASSIGN_OR_RETURN(std::shared_ptr<Model> model, FindToSave(shared_.registry, name_));
-  const RunMark now = model->run().Mark();
-  if (now.identity.tracker_id != tracker_id) {
-    return absl::PermissionDeniedError("another trainer has taken it over");
-  }
-  EMA_ASSIGN_OR_RETURN(ModelFolder::Loaded loaded, LoadEarlier(now, step, /*within_budget=*/false));
-  // With the trainer that the checkpoint names, it could not take the place of the present one.
-  loaded.checkpoint.manifest.run.recovery = now.identity;
-  EMA_ASSIGN_OR_RETURN(model, Install(shared_.registry, loaded, /*on_host=*/false));
-  Log(LogLevel::kWarning, "went_back", {{"model", name_}, {"step", step}, {"from", now.last_step}});
-  // If that fails, the run counts as having no checkpoint, and so gets a new one.
-  auto last = std::make_shared<Last>();
-  if (folder_.Promote(loaded.checkpoint).ok()) {
-    folder_.Adopt(loaded);
-    *last = {std::move(loaded.checkpoint), model->run().Mark()};
-  }
-  NoteSteps();
-  const MutexLock lock(mutex_);
-  last_ = std::move(last);
-  return absl::OkStatus();
-}
-
 void ModelCheckpoints::StartAfresh() {
   shared_.shard_steps.Forget(name_);
   const MutexLock lock(mutex_);
   last_ = std::make_shared<Last>();
   progress_ = {};
+  restored_ = {};
 }
 
 absl::Status ModelCheckpoints::Delete(bool checkpoints) {
@@ -356,11 +261,31 @@ absl::Status ModelCheckpoints::Delete(bool checkpoints) {
                                           "it: ", found.status().message()));
 }
 
+absl::Status ModelCheckpoints::Prune(const std::string& run_id) {
+  const MutexLock disk(disk_);
+  const std::string path = shared_.state.PathOf(name_);
+  const auto remove = [&, folder = &folder_]() -> absl::Status {
+    EMA_ASSIGN_OR_RETURN(const Holding holding,
+                         FindToPrune(shared_.state, path,
+                                     shared_.registry.Find(name_).value_or(nullptr).get(), run_id));
+    if (holding.run.standing == Standing::kCurrent) {
+      if (!shared_.registry.DeleteIfOver(name_, run_id)) return IsLive();
+      // First, so that no restore takes an earlier run in its place.
+      EMA_RETURN_IF_ERROR(folder->MarkDeleted().status());
+    }
+    folder->ForgetContents();
+    return RemoveHolding(shared_.state, path, holding);
+  };
+  absl::Status removed = shared_.archiver.Of(name_)->Prune(remove);
+  if (!shared_.registry.Find(name_).ok()) StartAfresh();
+  return removed;
+}
+
 absl::Status ModelCheckpoints::MarkIfGone(absl::FunctionRef<void()> forget) {
   if (FindToSave(shared_.registry, name_).ok()) return absl::OkStatus();
   const MutexLock disk(disk_);
   if (FindToSave(shared_.registry, name_).ok()) return absl::OkStatus();
-  EMA_RETURN_IF_ERROR(AboutModel(folder_.MarkDeleted().status(), name_));
+  if (!is_lost_) EMA_RETURN_IF_ERROR(AboutModel(folder_.MarkDeleted().status(), name_));
   StartAfresh();
   forget();
   return absl::OkStatus();
@@ -386,13 +311,15 @@ void ModelCheckpoints::NoteIfLost() {
 }
 
 void ModelCheckpoints::Audit(const absl::Status& claim) {
-  const absl::StatusOr<std::shared_ptr<Model>> model = shared_.registry.Find(name_);
+  absl::StatusOr<std::shared_ptr<Model>> model = shared_.registry.Find(name_);
   // Without `disk_`, which a long checkpoint may hold.
   if (!model.ok() || !DurableStep((*model)->run().Mark().identity.run_id) ||
       !IsLost(*Newest(), claim))
     return;
   const MutexLock disk(disk_);
-  NoteIfLost();
+  model = shared_.registry.Find(name_);
+  if (!model.ok() || !(*model)->is_shelved()) return NoteIfLost();
+  Read(*model, ModelFolder::Reading::kNone).IgnoreError();  // It logs what has become of it.
 }
 
 std::optional<int64_t> ModelCheckpoints::DurableStep(const std::string& run_id) const {
@@ -406,7 +333,9 @@ void ModelCheckpoints::Describe(ModelStats& stats) const {
   if (progress_.run_id != stats.run_id) return;
   stats.checkpoints = progress_.checkpoints;
   stats.checkpoint_failures = progress_.failures;
-  stats.checkpoint_error = progress_.error;
+  const bool is_fallback =
+      restored_.identity.run_id == stats.run_id && restored_.last_step == stats.answered_step;
+  stats.checkpoint_error = progress_.error.empty() && is_fallback ? loss_ : progress_.error;
   stats.last_checkpoint_seconds = progress_.seconds;
 }
 

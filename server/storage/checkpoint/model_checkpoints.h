@@ -14,6 +14,7 @@
 #include "server/storage/checkpoint/backlog.h"
 #include "server/storage/checkpoint/model_folder.h"
 #include "server/storage/checkpoint/shard_steps.h"
+#include "server/storage/files/disk_watch.h"
 
 namespace ema {
 
@@ -22,6 +23,7 @@ struct CheckpointOptions {
   double seconds = 300;  // 0 means never by time.
   int64_t steps = 0;     // 0 means never by steps.
   Retention retention;
+  DiskLimits disk;
   bool read_only = false;  // Restores the folder, even one that is in use, and changes nothing.
   // Called before a folder that has been removed is made again. It may make it itself.
   std::function<absl::Status()> prepare_folder;
@@ -37,18 +39,27 @@ struct Durable {
 absl::StatusOr<std::shared_ptr<Model>> FindToSave(const Registry& registry,
                                                   const std::string& name);
 
-// Thread-safe. The const methods and NeedOf never wait for the disk.
+// Thread-safe. The const methods and NeedOf never wait for the disk. What reads a checkpoint back
+// is defined in model_shelving.cc.
 class ModelCheckpoints {
  public:
   // What all names share. It outlives them.
   struct Shared {
+    bool writes() const { return !options.folder.empty() && !options.read_only; }
+    // Made on first use.
+    std::shared_ptr<ModelCheckpoints> Of(const std::string& name);
+
     Registry& registry;
     const CheckpointOptions options;
     StateFolder state;
     Archiver archiver{registry, state};
     Backlog backlog{registry, options.steps};
     ShardSteps shard_steps{registry, options.steps, options.retention};
-    Mutex rotating;  // So that no shard removes a step while another comes to rely on it.
+    DiskWatch disk_watch{state, options.disk};
+    ByName<ModelCheckpoints> names;
+    const Stopwatch uptime;
+    int threads = 1;  // That read a large checkpoint. Set before any call.
+    Mutex rotating;   // So that no shard removes a step while another comes to rely on it.
     std::atomic<bool> interrupted = false;  // Ends the writes under way,
     std::atomic<bool> at_rest = false;      // but for those of a stop, when no push can come.
   };
@@ -62,10 +73,9 @@ class ModelCheckpoints {
 
   ModelCheckpoints(Shared& shared, std::string name, ModelFolder folder);
 
-  // Registers the newest whole checkpoint of the model's folder at `path`. Null if it has none.
-  static absl::StatusOr<std::shared_ptr<ModelCheckpoints>> Restore(Shared& shared,
-                                                                   const std::string& path,
-                                                                   ThreadPool& threads);
+  // Registers the newest checkpoint of the model's folder at `path` as shelved, if it has one. It
+  // reads the manifest alone.
+  static absl::Status Discover(Shared& shared, const std::string& path);
 
   const std::string& name() const { return name_; }
 
@@ -73,12 +83,18 @@ class ModelCheckpoints {
   Need NeedOf(const RunMark& now);
   // Writes the model's earliest pin in the backlog, if it has one.
   void SaveFromBacklog();
-  // The next five are as Checkpointer's.
+  // The next two are as Checkpointer's, and the rest as Shelf's.
   absl::StatusOr<Durable> Save(const SavedRun* pinned);
-  absl::StatusOr<std::shared_ptr<const SavedRun>> Load(Model& model, int64_t step);
-  absl::Status GoBack(uint64_t tracker_id, int64_t step);
-  bool IsAsRestored(const RunMark& now) const;
   absl::Status Delete(bool checkpoints);
+  bool Shelve();
+  absl::StatusOr<std::shared_ptr<Model>> Open();
+  absl::StatusOr<std::shared_ptr<Model>> Wake(ModelFolder::Reading reading);
+  absl::StatusOr<std::shared_ptr<const SavedRun>> Load(Model& model, int64_t step);
+  absl::StatusOr<std::shared_ptr<Model>> GoBack(uint64_t tracker_id, int64_t step);
+  bool IsAsRestored(const RunMark& now) const;
+  std::string LossBefore(const RunMark& now) const;
+  absl::Status Prune(const std::string& run_id);
+
   // A model also goes without Delete: a transient one takes its name, or a trainer makes it one.
   // Then this keeps a restore from bringing it back, and calls `forget` before any other use.
   absl::Status MarkIfGone(absl::FunctionRef<void()> forget);
@@ -90,8 +106,10 @@ class ModelCheckpoints {
   void Describe(ModelStats& stats) const;
 
  private:
-  // The newest checkpoint, and the run as it was then.
+  // The newest checkpoint, without its manifest's tensors, and the run as it was then.
   struct Last {
+    static std::shared_ptr<const Last> Of(Checkpoint checkpoint, RunMark mark);
+
     Checkpoint checkpoint;
     RunMark mark;
   };
@@ -123,8 +141,17 @@ class ModelCheckpoints {
   bool SaveEarliest(const std::shared_ptr<Model>& model, int64_t step)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
   absl::StatusOr<ModelFolder::Loaded> LoadEarlier(const RunMark& now, int64_t step,
-                                                  bool within_budget)
+                                                  ModelFolder::Reading reading)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  // Reads the checkpoint of `shelved`. If that is damaged or gone, the one before takes its place,
+  // in `shelved` too. With none left the model goes: DATA_LOSS after damage, and else NOT_FOUND.
+  absl::StatusOr<ModelFolder::Loaded> Read(std::shared_ptr<Model>& shelved,
+                                           ModelFolder::Reading reading)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  // For a model in the registry that was made from `loaded`. `loss` says why that is not the last.
+  void NoteRestored(const ModelFolder::Loaded& loaded, const Model& model, const std::string& loss)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  void ShelveArchive(const Model& model) const;
   absl::Status Rotate() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
   // Tells `shard_steps` what is in the folder.
   void NoteSteps() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
@@ -142,10 +169,14 @@ class ModelCheckpoints {
   // which they happened. Taken before `mutex_`.
   Mutex disk_;
   ModelFolder folder_ ABSL_GUARDED_BY(disk_);
+  std::weak_ptr<Model> opened_ ABSL_GUARDED_BY(disk_);  // What Open gave last.
+  // The model is gone for want of a checkpoint, so whatever is in the folder was not deleted.
+  bool is_lost_ ABSL_GUARDED_BY(disk_) = false;
   mutable Mutex mutex_;
   std::shared_ptr<const Last> last_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Last>();
   Progress progress_ ABSL_GUARDED_BY(mutex_);
-  RunMark restored_ ABSL_GUARDED_BY(mutex_);  // The run as the daemon found it at its start.
+  RunMark restored_ ABSL_GUARDED_BY(mutex_);  // The run as the daemon found it on the disk.
+  std::string loss_ ABSL_GUARDED_BY(mutex_);  // What came after that, and is lost.
 };
 
 }  // namespace ema

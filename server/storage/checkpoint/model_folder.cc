@@ -5,53 +5,66 @@
 
 #include "absl/strings/str_format.h"
 #include "common/base/status.h"
+#include "server/storage/files/mapped_version.h"
 #include "server/storage/files/tensor_file.h"
 
 namespace ema {
-namespace {
-
-constexpr const char* kKeepFile = "/keep";
-
-}  // namespace
 
 ModelFolder::ModelFolder(StateFolder& state, std::string path, Retention retention)
     : state_(state), files_(state.files()), path_(std::move(path)), retention_(retention) {}
 
 absl::StatusOr<ModelFolder::Loaded> ModelFolder::Read(const std::string& checkpoint,
                                                       HostDevice& host, ThreadPool& threads,
-                                                      bool within_budget) {
-  EMA_ASSIGN_OR_RETURN(CheckpointManifest manifest, ReadManifest(files_, checkpoint));
+                                                      Reading reading) {
+  Loaded loaded{{checkpoint}};
+  CheckpointManifest& manifest = loaded.checkpoint.manifest;
+  EMA_ASSIGN_OR_RETURN(manifest, ReadManifest(files_, checkpoint));
   const Registration& run = manifest.run;
   if (state_.PathOf(run.name) != path_) {
     return InvalidError("it is of the model ", Quoted(run.name), ", whose folder is ",
                         state_.PathOf(run.name));
   }
+  if (reading == Reading::kNone) {
+    loaded.version = HollowVersion(host, Layout(run.manifest, run.shadow), run.saved->tracks);
+    return loaded;
+  }
+  EMA_ASSIGN_OR_RETURN(loaded.version, reading == Reading::kMapped
+                                           ? MapVersion(files_, checkpoint, manifest, host, threads)
+                                           : Copy(loaded.checkpoint, host, threads,
+                                                  reading == Reading::kCopiedWithinBudget));
+  return loaded;
+}
+
+absl::StatusOr<Version> ModelFolder::Copy(const Checkpoint& checkpoint, HostDevice& host,
+                                          ThreadPool& threads, bool within_budget) {
+  const auto& [path, manifest] = checkpoint;
+  const Registration& run = manifest.run;
   Layout layout(run.manifest, run.shadow);
   const int64_t bytes = layout.constant_bytes + std::ssize(run.tracks) * layout.track_bytes;
-  // A run may overdraw the budget, unless it alone is over it.
   if (within_budget || bytes > host.budget().limit()) {
     EMA_RETURN_IF_ERROR(host.budget().Reserve(bytes).status());
   }
   EMA_ASSIGN_OR_RETURN(Version version,
                        AllocateUntouched(host, std::move(layout), run.saved->tracks));
   for (size_t i = 0; i < run.tracks.size(); ++i) {
-    EMA_RETURN_IF_ERROR(ReadTensorFile(files_, checkpoint + TrackFile(i), manifest.tracks[i],
-                                       {version, i}, threads));
+    EMA_RETURN_IF_ERROR(
+        ReadTensorFile(files_, path + TrackFile(i), manifest.tracks[i], {version, i}, threads));
   }
   if (HasConstants(run.manifest)) {
-    EMA_RETURN_IF_ERROR(ReadTensorFile(files_, checkpoint + kConstantsFile, manifest.constants,
-                                       {version}, threads));
+    EMA_RETURN_IF_ERROR(
+        ReadTensorFile(files_, path + kConstantsFile, manifest.constants, {version}, threads));
   }
-  return Loaded{{checkpoint, std::move(manifest)}, std::move(version)};
+  return version;
 }
 
 absl::StatusOr<std::optional<ModelFolder::Loaded>> ModelFolder::Load(
-    HostDevice& host, ThreadPool& threads, std::vector<std::string>& damage) {
+    HostDevice& host, ThreadPool& threads, std::vector<std::string>& damage, Reading reading) {
   EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, path_));
   for (size_t i = 0; i < listing.live; ++i) {
     const std::string& path = listing.versions[i];
-    absl::StatusOr<Loaded> loaded = Read(path, host, threads);
+    absl::StatusOr<Loaded> loaded = Read(path, host, threads, reading);
     if (loaded.ok()) {
+      if (adopted_) return *std::move(loaded);
       // A daemon that was killed may have got no further than a rename.
       files_.SyncFolder(path).IgnoreError();
       files_.SyncFolder(path_).IgnoreError();
@@ -69,7 +82,7 @@ absl::StatusOr<std::optional<ModelFolder::Loaded>> ModelFolder::Load(
 
 void ModelFolder::Adopt(const Loaded& loaded) {
   adopted_ = true;
-  NoteConstants(loaded.checkpoint, loaded.version);
+  if (loaded.version.constants) NoteConstants(loaded.checkpoint, loaded.version);
 }
 
 const ModelFolder::Summary* ModelFolder::SummaryOf(const std::string& checkpoint) {
@@ -99,9 +112,9 @@ absl::StatusOr<RunCheckpoints> ModelFolder::ListRun() {
 }
 
 absl::StatusOr<ModelFolder::Loaded> ModelFolder::LoadEarlier(const std::string& checkpoint,
-                                                             HostDevice& host, bool within_budget) {
+                                                             HostDevice& host, Reading reading) {
   ThreadPool one_thread(1);
-  absl::StatusOr<Loaded> loaded = Read(checkpoint, host, one_thread, within_budget);
+  absl::StatusOr<Loaded> loaded = Read(checkpoint, host, one_thread, reading);
   if (loaded.ok()) return loaded;
   if (absl::IsDataLoss(loaded.status())) state_.SetAside(checkpoint).IgnoreError();
   return WithContext(loaded.status(), checkpoint);
@@ -210,7 +223,7 @@ absl::StatusOr<bool> ModelFolder::MarkDeleted() {
   if (live) {
     EMA_ASSIGN_OR_RETURN(listing, Prepare());
     EMA_RETURN_IF_ERROR(
-        WriteText(files_, absl::StrFormat("%s/%08d-deleted", path_, listing.next), ""));
+        WriteText(files_, absl::StrFormat("%s/%08d%s", path_, listing.next, kDeletedSuffix), ""));
   }
   // Also with a mark there, since an earlier call may have failed just here.
   EMA_RETURN_IF_ERROR(files_.SyncFolder(path_));

@@ -43,6 +43,15 @@ struct RunCheckpoints {
 // For one thread at a time.
 class ModelFolder {
  public:
+  // What becomes of a checkpoint's values. They are checked against their checksums if they are
+  // read.
+  enum class Reading : uint8_t {
+    kNone,    // The version is hollow.
+    kMapped,  // As by MapVersion.
+    kCopied,  // For a run that goes on, which may overdraw the budget unless it alone is over it.
+    kCopiedWithinBudget,
+  };
+
   struct Loaded {
     Checkpoint checkpoint;
     Version version;  // On the host, with no spare buffers.
@@ -54,16 +63,16 @@ class ModelFolder {
   // The newest checkpoint that is whole, unless the model was deleted since. It sets damaged ones
   // aside, and says so in `damage`. Any other error ends it, so that no older state is served.
   absl::StatusOr<std::optional<Loaded>> Load(HostDevice& host, ThreadPool& threads,
-                                             std::vector<std::string>& damage);
+                                             std::vector<std::string>& damage,
+                                             Reading reading = Reading::kCopied);
   // Says that what Load gave is being served. Otherwise the checkpoints that are here hold what no
   // later one will, and the next Write marks them to be kept for good.
   void Adopt(const Loaded& loaded);
 
   absl::StatusOr<RunCheckpoints> ListRun();
-  // Reads one that ListRun gave, and sets it aside if it is damaged. With `within_budget`, it is
-  // refused as a reader is.
+  // Reads one that ListRun gave, and sets it aside if it is damaged.
   absl::StatusOr<Loaded> LoadEarlier(const std::string& checkpoint, HostDevice& host,
-                                     bool within_budget);
+                                     Reading reading);
   // Makes it the newest, under another path.
   absl::Status Promote(Checkpoint& checkpoint);
 
@@ -97,7 +106,9 @@ class ModelFolder {
   // Readies the folder for a change.
   absl::StatusOr<Listing> Prepare();
   absl::StatusOr<Loaded> Read(const std::string& checkpoint, HostDevice& host, ThreadPool& threads,
-                              bool within_budget = false);
+                              Reading reading);
+  absl::StatusOr<Version> Copy(const Checkpoint& checkpoint, HostDevice& host, ThreadPool& threads,
+                               bool within_budget);
   void NoteConstants(const Checkpoint& checkpoint, const Version& version);
   size_t CopiesOfConstants() const;
 

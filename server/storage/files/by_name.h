@@ -32,6 +32,11 @@ class ByName {
     return all_;
   }
 
+  bool empty() const {
+    const MutexLock lock(mutex_);
+    return all_.empty();
+  }
+
   // Drops it, unless it has users besides the caller's `own` pointers to it.
   void Forget(const std::string& name, int own) {
     const MutexLock lock(mutex_);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -15,6 +16,7 @@
 #include <utility>
 
 #include "common/base/status.h"
+#include "common/base/stopwatch.h"
 
 namespace ema {
 namespace {
@@ -128,6 +130,12 @@ class RealStoredFile final : public StoredFile {
     return damaged ? absl::DataLossError(status.message()) : status;
   }
 
+  absl::StatusOr<Fd> Descriptor() const override {
+    Fd copy(fcntl(fd_.get(), F_DUPFD_CLOEXEC, 0));
+    if (!copy.valid()) return Failure("open", path_);
+    return copy;
+  }
+
  private:
   const Fd fd_;
   const std::string path_;
@@ -165,6 +173,24 @@ class Real final : public FileSystem {
       return absl::OkStatus();
     }
     return Failure("sync", path);
+  }
+
+  absl::StatusOr<FileInfo> Stat(const std::string& path) override {
+    struct stat info{};
+    if (lstat(path.c_str(), &info) != 0) return Failure("look at", path);
+    const double written =
+        static_cast<double>(info.st_mtim.tv_sec) + 1e-9 * static_cast<double>(info.st_mtim.tv_nsec);
+    const double now = 1e-9 * static_cast<double>(NanosecondsSince1970());
+    return FileInfo{S_ISDIR(info.st_mode), info.st_size, info.st_ino, std::max(now - written, 0.0)};
+  }
+
+  absl::StatusOr<DiskSpace> SpaceAt(const std::string& path) override {
+    struct statvfs info{};
+    if (statvfs(path.c_str(), &info) != 0) return Failure("look at", path);
+    // As df counts, without the blocks that are kept for root.
+    const uint64_t usable = info.f_blocks - info.f_bfree + info.f_bavail;
+    return DiskSpace{static_cast<int64_t>(info.f_bavail * info.f_frsize),
+                     static_cast<int64_t>(usable * info.f_frsize)};
   }
 
   absl::StatusOr<std::unique_ptr<NewFile>> Create(const std::string& path) override {
@@ -235,6 +261,17 @@ absl::Status ReplaceText(FileSystem& files, const std::string& folder, const cha
   EMA_RETURN_IF_ERROR(WriteText(files, path + kPartialSuffix, std::move(text)));
   EMA_RETURN_IF_ERROR(files.Rename(path + kPartialSuffix, path));
   return files.SyncFolder(folder);
+}
+
+int64_t BytesUnder(FileSystem& files, const std::string& path, std::set<uint64_t>& counted) {
+  const absl::StatusOr<FileInfo> info = files.Stat(path);
+  if (!info.ok()) return 0;
+  if (!info->is_folder) return counted.insert(info->inode).second ? info->bytes : 0;
+  int64_t bytes = 0;
+  for (const std::string& name : files.List(path).value_or(std::vector<std::string>())) {
+    bytes += BytesUnder(files, absl::StrCat(path, "/", name), counted);
+  }
+  return bytes;
 }
 
 uint64_t DiskOperations() { return operations; }

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -39,6 +40,20 @@ class StoredFile {
   virtual void Prefetch(int64_t offset, int64_t bytes) const = 0;
   // Fills all of `parts`. DATA_LOSS if the file ends first, or the disk cannot read it.
   virtual absl::Status Read(int64_t offset, std::span<const Bytes> parts) const = 0;
+  // One of its own, which can only read.
+  virtual absl::StatusOr<Fd> Descriptor() const = 0;
+};
+
+struct FileInfo {
+  bool is_folder = false;
+  int64_t bytes = 0;
+  uint64_t inode = 0;
+  double age_seconds = 0;  // Since it was last written.
+};
+
+struct DiskSpace {
+  int64_t free_bytes = 0;
+  int64_t total_bytes = 0;
 };
 
 // A change to a folder's names is durable only after SyncFolder. A path that does not exist is
@@ -53,6 +68,9 @@ class FileSystem {
   // The names in a folder, in any order.
   virtual absl::StatusOr<std::vector<std::string>> List(const std::string& path) = 0;
   virtual absl::Status SyncFolder(const std::string& path) = 0;
+  // It does not follow a link.
+  virtual absl::StatusOr<FileInfo> Stat(const std::string& path) = 0;
+  virtual absl::StatusOr<DiskSpace> SpaceAt(const std::string& path) = 0;
 
   // Empties a file that is there.
   virtual absl::StatusOr<std::unique_ptr<NewFile>> Create(const std::string& path) = 0;
@@ -85,6 +103,10 @@ absl::Status WriteText(FileSystem& files, const std::string& path, std::string t
 // Gives a file of `folder` a new text, durably and in one step. `file` begins with a slash.
 absl::Status ReplaceText(FileSystem& files, const std::string& folder, const char* file,
                          std::string text);
+
+// The size of the files at or under `path`, but for those in `counted`, to which it adds the rest.
+// What cannot be read counts as empty.
+int64_t BytesUnder(FileSystem& files, const std::string& path, std::set<uint64_t>& counted);
 
 // How many of its reads, writes and syncs have ended. It stands still while the disk hangs.
 uint64_t DiskOperations();

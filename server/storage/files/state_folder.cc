@@ -11,6 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "common/base/status.h"
 #include "server/log/log.h"
+#include "server/storage/files/version_folder.h"
 
 namespace ema {
 namespace {
@@ -23,6 +24,12 @@ constexpr const char* kOrderFile = "/order";
 constexpr int64_t kMostOrderBytes = 32;
 
 std::string ParentOf(const std::string& path) { return std::filesystem::path(path).parent_path(); }
+
+std::string Readable(const std::string& model) {
+  std::string readable = model.substr(0, kReadableBytes);
+  for (char& c : readable) c = absl::ascii_isalnum(c) ? absl::ascii_tolower(c) : '_';
+  return readable;
+}
 
 }  // namespace
 
@@ -109,14 +116,18 @@ bool StateFolder::IsUnguarded() const {
 }
 
 std::string StateFolder::PathOf(const std::string& model) const {
-  std::string readable = model.substr(0, kReadableBytes);
-  for (char& c : readable) c = absl::ascii_isalnum(c) ? absl::ascii_tolower(c) : '_';
   const XXH128_hash_t hash = XXH3_128bits(model.data(), model.size());
-  return absl::StrCat(models_path(), "/", readable, "-", absl::Hex(hash.high64, absl::kZeroPad16),
+  return absl::StrCat(models_path(), "/", Readable(model), "-",
+                      absl::Hex(hash.high64, absl::kZeroPad16),
                       absl::Hex(hash.low64, absl::kZeroPad16));
 }
 
-absl::StatusOr<std::vector<std::string>> StateFolder::ListModels() {
+std::array<std::string, 2> StateFolder::StartsOfFamily(const std::string& model) const {
+  const std::string start = absl::StrCat(models_path(), "/", Readable(model));
+  return {start + "-", start + "_"};
+}
+
+absl::StatusOr<std::vector<std::string>> StateFolder::ListModels() const {
   absl::StatusOr<std::vector<std::string>> names = files_.List(models_path());
   if (absl::IsNotFound(names.status())) return std::vector<std::string>();
   EMA_RETURN_IF_ERROR(names.status());

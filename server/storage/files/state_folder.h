@@ -3,6 +3,7 @@
 #ifndef EMA_SERVER_STORAGE_FILES_STATE_FOLDER_H_
 #define EMA_SERVER_STORAGE_FILES_STATE_FOLDER_H_
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -16,7 +17,8 @@
 
 namespace ema {
 
-inline constexpr const char* kDamagedSuffix = ".damaged";
+inline constexpr const char* kKeepFile = "/keep";
+inline constexpr const char* kArchiveFolder = "/archive";
 
 // Thread-safe.
 class StateFolder {
@@ -42,12 +44,14 @@ class StateFolder {
 
   // Whatever bytes the name has, this is a folder of its own inside models_path.
   std::string PathOf(const std::string& model) const;
+  // The paths of this model and of its shards begin with one of these, as may some others.
+  std::array<std::string, 2> StartsOfFamily(const std::string& model) const;
   // Claims, and makes a folder that PathOf gave durable.
   absl::Status CreateModelFolder(const std::string& path);
   // Claims, and renames a checkpoint or an entry that is damaged, so that it is listed no more.
   absl::Status SetAside(const std::string& path);
   // The paths of the models' folders.
-  absl::StatusOr<std::vector<std::string>> ListModels();
+  absl::StatusOr<std::vector<std::string>> ListModels() const;
 
   // The highest number that a daemon with this folder has given a trainer, or 0.
   absl::StatusOr<int64_t> ReadOrder();

@@ -1,6 +1,7 @@
 #include "server/storage/files/tensor_file.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <memory>
 #include <tuple>
@@ -18,14 +19,13 @@ namespace {
 constexpr int64_t kBlockBytes = int64_t{1} << 20;
 // How far the disk is asked to run ahead of the threads that read.
 constexpr size_t kBlocksAhead = 32;
+// What is read at a time only to be hashed, which fits the stack and the cache.
+constexpr int64_t kPieceBytes = int64_t{64} << 10;
 
 // The memory that one block of a file comes from, or goes to.
 using Block = std::vector<Bytes>;
 
-FilePlan PlanOf(const VersionPart& part) {
-  const Layout& layout = *part.version.layout;
-  return {layout, part.track.has_value(), [&](size_t i) { return layout.StoredDtype(i); }};
-}
+FilePlan PlanOf(const VersionPart& part) { return {*part.version.layout, part.track.has_value()}; }
 
 std::vector<Block> BlocksOf(Bytes opening, const FilePlan& plan, const VersionPart& part) {
   std::vector<Block> blocks;
@@ -49,10 +49,16 @@ std::vector<Block> BlocksOf(Bytes opening, const FilePlan& plan, const VersionPa
   return blocks;
 }
 
-uint64_t HashOf(const Block& block) {
-  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(),
-                                                                       XXH3_freeState);
+using HashState = std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)>;
+
+HashState NewHashState() {
+  HashState state(XXH3_createState(), XXH3_freeState);
   XXH3_64bits_reset(state.get());
+  return state;
+}
+
+uint64_t HashOf(const Block& block) {
+  const HashState state = NewHashState();
   for (const Bytes bytes : block) XXH3_64bits_update(state.get(), bytes.data(), bytes.size());
   return XXH3_64bits_digest(state.get());
 }
@@ -61,7 +67,33 @@ uint64_t ChecksumOf(const std::vector<uint64_t>& hashes) {
   return XXH3_64bits(hashes.data(), hashes.size() * sizeof(uint64_t));
 }
 
+// `hash_block` reads a block at its offset.
+absl::Status CheckBlocks(
+    const StoredFile& file, const std::string& path, const FileSum& sum, ThreadPool& threads,
+    absl::FunctionRef<absl::StatusOr<uint64_t>(size_t block, int64_t offset)> hash_block) {
+  const size_t blocks = RoundUp(sum.bytes, kBlockBytes) / kBlockBytes;
+  const auto offset_of = [](size_t block) { return static_cast<int64_t>(block) * kBlockBytes; };
+  const auto prefetch = [&](size_t block) {
+    if (block < blocks) file.Prefetch(offset_of(block), kBlockBytes);
+  };
+  for (size_t i = 0; i < kBlocksAhead; ++i) prefetch(i);
+  std::vector<absl::StatusOr<uint64_t>> results(blocks);
+  threads.ParallelFor(blocks, [&](size_t i) {
+    prefetch(i + kBlocksAhead);
+    results[i] = hash_block(i, offset_of(i));
+  });
+  std::vector<uint64_t> hashes;
+  for (const absl::StatusOr<uint64_t>& result : results) {
+    EMA_ASSIGN_OR_RETURN(hashes.emplace_back(), result);
+  }
+  if (ChecksumOf(hashes) == sum.checksum) return absl::OkStatus();
+  return absl::DataLossError(path + " does not match its checksum");
+}
+
 }  // namespace
+
+FilePlan::FilePlan(const Layout& layout, bool of_track)
+    : FilePlan(layout, of_track, [&](size_t i) { return layout.StoredDtype(i); }) {}
 
 FilePlan::FilePlan(const Layout& layout, bool of_track, absl::FunctionRef<Dtype(size_t)> dtype_of) {
   // Wide types come first, which keeps every tensor aligned.
@@ -134,23 +166,31 @@ absl::Status ReadTensorFile(FileSystem& files, const std::string& path, const Fi
   EMA_RETURN_IF_ERROR(CheckMemoryAvailable(opening_bytes));
   std::string opening(opening_bytes, '\0');
   const std::vector<Block> blocks = BlocksOf(BytesOf(opening), plan, to);
+  const StoredFile& from = *file;
+  return CheckBlocks(from, path, sum, threads,
+                     [&](size_t i, int64_t offset) -> absl::StatusOr<uint64_t> {
+                       for (const Bytes bytes : blocks[i])
+                         TouchPages(bytes.data(), std::ssize(bytes));
+                       EMA_RETURN_IF_ERROR(from.Read(offset, blocks[i]));
+                       return HashOf(blocks[i]);
+                     });
+}
 
-  const auto offset_of = [](size_t block) { return static_cast<int64_t>(block) * kBlockBytes; };
-  const auto prefetch = [&](size_t block) {
-    if (block < blocks.size()) file->Prefetch(offset_of(block), kBlockBytes);
+absl::Status CheckTensorFile(const StoredFile& file, const std::string& path, const FileSum& sum,
+                             ThreadPool& threads) {
+  // Not through a mapping, where a bad sector would be a signal and no error.
+  const auto hash = [&](size_t /*block*/, int64_t offset) -> absl::StatusOr<uint64_t> {
+    std::array<std::byte, kPieceBytes> piece;  // NOLINT(*-member-init): it is read into.
+    const HashState state = NewHashState();
+    for (const int64_t end = std::min(offset + kBlockBytes, sum.bytes); offset < end;) {
+      const Bytes bytes = Bytes(piece).first(std::min(kPieceBytes, end - offset));
+      EMA_RETURN_IF_ERROR(file.Read(offset, {&bytes, 1}));
+      XXH3_64bits_update(state.get(), bytes.data(), bytes.size());
+      offset += std::ssize(bytes);
+    }
+    return XXH3_64bits_digest(state.get());
   };
-  for (size_t i = 0; i < kBlocksAhead; ++i) prefetch(i);
-  std::vector<uint64_t> hashes(blocks.size());
-  std::vector<absl::Status> statuses(blocks.size());
-  threads.ParallelFor(blocks.size(), [&](size_t i) {
-    prefetch(i + kBlocksAhead);
-    for (const Bytes bytes : blocks[i]) TouchPages(bytes.data(), std::ssize(bytes));
-    statuses[i] = file->Read(offset_of(i), blocks[i]);
-    hashes[i] = HashOf(blocks[i]);
-  });
-  for (const absl::Status& status : statuses) EMA_RETURN_IF_ERROR(status);
-  if (ChecksumOf(hashes) == sum.checksum) return absl::OkStatus();
-  return absl::DataLossError(path + " does not match its checksum");
+  return CheckBlocks(file, path, sum, threads, hash);
 }
 
 }  // namespace ema

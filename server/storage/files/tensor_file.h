@@ -29,6 +29,9 @@ struct FilePlan {
   // `dtype_of` is asked about each tensor of a track, or else of the constants.
   FilePlan(const Layout& layout, bool of_track, absl::FunctionRef<Dtype(size_t)> dtype_of);
 
+  // That of a checkpoint, which has the dtypes of the layout.
+  FilePlan(const Layout& layout, bool of_track);
+
   // The length and the header.
   std::string Opening(std::map<std::string, std::string> metadata) const;
 
@@ -52,6 +55,10 @@ absl::StatusOr<FileSum> WriteTensorFile(FileSystem& files, const std::string& pa
 // there, and is the one of `sum`.
 absl::Status ReadTensorFile(FileSystem& files, const std::string& path, const FileSum& sum,
                             const VersionPart& to, ThreadPool& threads);
+
+// Reads the file only to compare it with `sum`. DATA_LOSS if they differ.
+absl::Status CheckTensorFile(const StoredFile& file, const std::string& path, const FileSum& sum,
+                             ThreadPool& threads);
 
 }  // namespace ema
 

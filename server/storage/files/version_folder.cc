@@ -72,7 +72,9 @@ absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& paren
     absl::string_view rest = absl::string_view(name).substr(digits);
     if (name.ends_with(kPartialSuffix)) {
       listing.partial.push_back(path);
-    } else if (rest == "-deleted") {
+    } else if (name.ends_with(kDamagedSuffix)) {
+      listing.damaged.push_back(path);
+    } else if (rest == kDeletedSuffix) {
       deleted = std::max(deleted, number);
     } else if (int64_t step = 0;
                absl::ConsumePrefix(&rest, "-step-") && absl::SimpleAtoi(rest, &step)) {

@@ -19,6 +19,8 @@ namespace ema {
 
 inline constexpr const char* kManifestFile = "/manifest.json";
 inline constexpr const char* kConstantsFile = "/constants.safetensors";
+inline constexpr const char* kDeletedSuffix = "-deleted";
+inline constexpr const char* kDamagedSuffix = ".damaged";
 std::string TrackFile(size_t track);
 
 bool HasConstants(const Manifest& tensors);
@@ -28,7 +30,8 @@ struct Listing {
   std::vector<std::string> versions;  // Paths, the newest first.
   size_t live = 0;                    // How many of them came after the last mark of deletion.
   std::vector<std::string> partial;
-  int64_t next = 1;  // The number to give.
+  std::vector<std::string> damaged;  // Those that were set aside.
+  int64_t next = 1;                  // The number to give.
 };
 
 std::string VersionPath(const std::string& parent, int64_t number, int64_t step);

@@ -92,10 +92,14 @@ class FaultyDisk final : public FileSystem {
     EMA_RETURN_IF_ERROR(before_call());
     return Fd();
   }
+  absl::StatusOr<FileInfo> Stat(const std::string& /*path*/) override { return NoRealFiles(); }
+  absl::StatusOr<DiskSpace> SpaceAt(const std::string& /*path*/) override { return NoRealFiles(); }
   absl::StatusOr<Fd> LockFolder(const std::string& /*path*/) override { return Fd(); }
   bool IsGone(const Fd& /*lock*/, const std::string& /*path*/) override { return false; }
 
  private:
+  static absl::Status NoRealFiles() { return absl::UnimplementedError("this disk is in memory"); }
+
   struct Node;
   using NodePointer = std::shared_ptr<Node>;
   using Names = std::map<std::string, NodePointer>;
@@ -132,6 +136,7 @@ class FaultyDisk final : public FileSystem {
 
     int64_t size() const override { return std::ssize(node_->bytes); }
     void Prefetch(int64_t /*offset*/, int64_t /*bytes*/) const override {}
+    absl::StatusOr<Fd> Descriptor() const override { return NoRealFiles(); }
 
     absl::Status Read(int64_t offset, std::span<const Bytes> parts) const override {
       EMA_RETURN_IF_ERROR(disk_.before_call());

@@ -67,10 +67,10 @@ def _check_settings(name: str, one: tuple[int, str], other: tuple[int, str]) -> 
 
 
 def seat_among_shards(
-    client: Client, name: str, settings: str, specs: Sequence[_native.Spec]
+    client: Client, name: str, topic: str | None, settings: str, specs: Sequence[_native.Spec]
 ) -> Seat:
     """Every rank of the job must call it. Each gets the error if the parts do not tile."""
-    board, rank = Board.of("shards", name), distributed.get_rank()
+    board, rank = Board.of("shards", topic), distributed.get_rank()
     timeout, watch = client._timeout, _pulse.Watch(client._timeout)
     _pulse.keep(timeout)
     daemon = _machine_of(client), client.address
@@ -96,7 +96,7 @@ def seat_among_shards(
     in_reach = all(machine in ("", socket.gethostname()) for machine, _ in plan["daemons"])
     addresses = [address for _, address in plan["daemons"]] if in_reach else []
     place = shard, len(plan["daemons"]), plan["job_id"], leaders, addresses
-    return Seat(board.within(leader), leader, name, timeout, *place)
+    return Seat(board.within(leader), leader, plan["name"], timeout, *place)
 
 
 def _absent(name: str, rank: int) -> Error:
@@ -123,4 +123,4 @@ def _plan(board: Board, name: str, settings: str) -> Note:
         _native.check_tiling(parts)
     except Error as error:
         raise type(error)(f'model "{name}": {error}') from None
-    return {"seats": seats, "daemons": daemons, "job_id": uuid.uuid4().hex[:16]}
+    return {"name": name, "seats": seats, "daemons": daemons, "job_id": uuid.uuid4().hex[:16]}

@@ -65,22 +65,26 @@ class Ranks:
             _pulse.stop()
 
     def take_seat(
-        self, client: Client, name: str, schedules: object, weights: Weights
+        self, client: Client, name: str, schedules: object, weights: Weights, *, is_named: bool
     ) -> Seat | None:
-        """Among the trackers of this name. None if this rank has the model to itself."""
+        """Among the trackers of this name. None if this rank has the model to itself.
+
+        Unless it `is_named`, each rank has made up a name, and the seat has the one that counts.
+        """
         if self.count == 1:
             return None
         entries = weights.entries()
         readable = [e for e in entries if not (e.problem or why_unreadable(e.tensor))]
         specs = [entry.spec for entry in readable]
+        topic = name if is_named else None
         if any(entry.owner is not None for entry in entries):
-            return _election.seat_among_shards(client, name, repr(schedules), specs)
+            return _election.seat_among_shards(client, name, topic, repr(schedules), specs)
         # Buffers differ between replicas.
         trained = [entry for entry in readable if entry.role == _native.Role.trainable]
         values = digest(specs, [sample(entry.tensor).tolist() for entry in trained or readable])
         gate = "a tracker" if is_replicated(weights.source) else None
         return _election.seat_among_copies(
-            client, name, topic=name, gate=gate, values=values, settings=repr(schedules)
+            client, name, topic=topic or specs, gate=gate, values=values, settings=repr(schedules)
         )
 
     def take_seat_by_description(

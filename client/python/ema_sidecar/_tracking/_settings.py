@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from ema_sidecar._torch import _optimizers
 
 DEFAULT_TIMEOUT = 30
 _TRANSPORTS = "auto", "cuda-ipc", "shm", "stream", "delta"
+_IF_EXISTS = "error", "resume", "replace", "replace_ended"
 
 
 @dataclass(kw_only=True)
@@ -37,7 +39,7 @@ class Settings:
     timeout: Any = DEFAULT_TIMEOUT
     credentials: Credentials | None = None
     when_busy: str = "wait"
-    # These two are for drop-ins. The run starts from a loaded state, and never from the weights.
+    # For drop-ins: the run starts from a loaded state, and never from the weights.
     await_state: bool = False
     # The model goes when its trainer does.
     transient: bool = False
@@ -52,7 +54,7 @@ class Settings:
         self.frozen = choice("frozen", self.frozen, "once", "copy", "average", "ignore")
         self.copy_names = _arguments.globs("copy_names", self.copy_names)
         self.ignore_names = _arguments.globs("ignore_names", self.ignore_names)
-        self.if_exists = choice("if_exists", self.if_exists, "error", "resume", "replace")
+        self.if_exists = choice("if_exists", self.if_exists, *_IF_EXISTS)
         self.on_error = choice("on_error", self.on_error, "raise", "continue")
         self.when_busy = choice("when_busy", self.when_busy, "wait", "skip")
         self.timeout = _arguments.seconds("timeout", self.timeout)
@@ -77,6 +79,11 @@ class Settings:
         options.threads = torch.get_num_threads()
         options.daemon_program = _programs.daemon()
         return options
+
+
+def unique_name() -> str:
+    """For a model whose user has given it none. No seed has a say in it."""
+    return f"ema-{uuid.uuid4().hex[:12]}"
 
 
 def track_specs(schedule: Schedule | Mapping[str, Schedule]) -> list[_native.TrackSpec]:

@@ -26,7 +26,7 @@ from ema_sidecar._torch._entries import Entry
 from ema_sidecar._torch._swap import Kept
 from ema_sidecar._torch._weights import Weights
 from ema_sidecar._tracking import _deltas, _fence, _state
-from ema_sidecar._tracking._settings import Settings, track_specs
+from ema_sidecar._tracking._settings import Settings, track_specs, unique_name
 
 _Decay = float | Mapping[str, float] | None
 _IDLE_LOAN_POLL_SECONDS = 0.2
@@ -49,7 +49,7 @@ class TrackerCore:
     def __init__(
         self,
         weights: Weights,
-        name: str,
+        name: str | None,
         schedule: Schedule | Mapping[str, Schedule],
         settings: Settings,
         ranks: Ranks,
@@ -57,7 +57,8 @@ class TrackerCore:
         """Registers the weights. It is for the owner to `attach` the optimizers of `settings`."""
         self._inbox = _native.Inbox()
         options = settings.to_native(self._inbox)
-        options.name = self.name = _arguments.text("name", name)
+        is_named = name is not None
+        self.name = name = unique_name() if name is None else _arguments.text("name", name)
         options.tracks = track_specs(schedule)
         client, schedules = settings.client(), by_track(schedule)
         self.address = client.address
@@ -79,9 +80,12 @@ class TrackerCore:
                 options.if_exists = _native.IfExists.replace
             with contextlib.suppress(Error):
                 old.wait()
-        self._seat = seat = ranks.take_seat(client, name, schedules, weights)
+        self._seat = seat = ranks.take_seat(client, name, schedules, weights, is_named=is_named)
+        options.name = self.name = name = seat.name if seat else name
         self.leads = seat is None or seat.leads
         self._open(client, options)
+        if isinstance(self._native, Following) and not is_named:
+            self._native.hold()
         # Of the shards, until the next push or load. A rank's death can leave them apart.
         self._resumed_at = seat.first_steps() if seat and resumes else []
         # The old one is closed only now, so that a mistake in the arguments costs nothing.

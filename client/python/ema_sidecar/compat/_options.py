@@ -18,7 +18,7 @@ class Options(TypedDict, total=False):
     transport: Literal["auto", "cuda-ipc", "shm", "stream", "delta"]
     shadow_device: str | torch.device | None
     shadow_dtype: torch.dtype
-    if_exists: Literal["error", "replace"]
+    if_exists: Literal["error", "replace", "replace_ended"]
     timeout: float | None
     when_busy: Literal["wait", "skip"]
 
@@ -30,5 +30,6 @@ def checked(options: Options) -> tuple[str | None, Settings]:
     given: dict[str, Any] = dict(options)
     if (name := given.pop("name", None)) is not None:
         _arguments.text("name", name)
-    _arguments.choice("if_exists", given.get("if_exists", "error"), "error", "replace")
+    if_exists = given.get("if_exists", "error")
+    _arguments.choice("if_exists", if_exists, "error", "replace", "replace_ended")
     return name, Settings(**given, await_state=True, transient=name is None)

@@ -25,7 +25,7 @@ class Callback(Integration):
     def __init__(
         self,
         *,
-        name: str,
+        name: str | None = None,
         schedule: Schedule | Mapping[str, Schedule],
         evaluate: bool | str = True,
         **options: Any,
@@ -81,7 +81,7 @@ class Callback(Integration):
                 raise StepError(
                     f'model "{self._name}": the daemon\'s average is at step {self._tracker.step}, '
                     f"and the trainer only at step {global_step}; resume from a checkpoint that "
-                    'has the average, or pass if_exists="replace" to start again'
+                    'has the average, or pass if_exists="replace_ended" to start again'
                 )
         except BaseException as error:
             self._close(error)

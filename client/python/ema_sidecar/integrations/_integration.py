@@ -58,12 +58,15 @@ class Integration:
     _siblings: Siblings | None = None
 
     def __init__(
-        self, name: str, schedule: Schedule | Mapping[str, Schedule], options: Mapping[str, Any]
+        self,
+        name: str | None,
+        schedule: Schedule | Mapping[str, Schedule],
+        options: Mapping[str, Any],
     ) -> None:
         self._options = {"name": name, "schedule": schedule, **options}
         # A misspelt keyword fails here and on every rank, and not once training has begun.
         inspect.signature(Tracker).bind(None, **self._options)
-        self._name = name
+        self._name = name or "unnamed"  # Until a tracker has made one up.
         self._model: nn.Module | None = None
         self._ranks = Ranks()
         self._steps = Steps()
@@ -192,12 +195,14 @@ class Integration:
             self._state = {}
             return
         options = defaults | self._options
-        if self._owns_name and not self._state:
-            options["if_exists"] = "replace"
+        asks_for = _native.keyword(options.get("if_exists", "error"))
+        if self._owns_name and not self._state and asks_for != "replace":
+            options["if_exists"] = "replace_ended"
         try:
             optimizer = self._steps.watch(optimizers)
             self._steps.watch_model(self._model)
             self._tracker = Tracker(self._model, optimizer=optimizer, **options)
+            self._name = self._tracker.name
             if self._state:
                 self._go_on_from_state(self._tracker)
         except BaseException as error:
@@ -291,10 +296,10 @@ class Integration:
             self._close(error)
 
     def _last(self) -> dict[str, Any]:
-        """The tracker's state. The daemons go on serving that run, which an export can use."""
+        """The tracker's state. The daemons go on serving a named run, which an export can use."""
         assert self._tracker is not None
         state, core = self.state_dict(), core_of(self._tracker)
-        if state and self._is_sharded:
+        if state and self._is_sharded and self._options["name"] is not None:
             with contextlib.suppress(Error):
                 self._siblings = core.siblings(core.snapshot().run_id)
         return state

@@ -32,7 +32,7 @@ class AcceleratedTracker(Integration):
     Args:
         accelerator: The accelerator that prepared the model.
         model: The prepared model.
-        name: What evaluators ask for.
+        name: What evaluators ask for. Without one, the daemon has the model only during training.
         schedule: One schedule, or a mapping of track name to schedule.
         optimizer: The prepared optimizer, or several.
         **options: The other keywords of `Tracker`.
@@ -47,7 +47,7 @@ class AcceleratedTracker(Integration):
         accelerator: Accelerator,
         model: nn.Module,
         *,
-        name: str,
+        name: str | None = None,
         schedule: Schedule | Mapping[str, Schedule],
         optimizer: _optimizers.Optimizers,
         **options: Any,

@@ -46,7 +46,7 @@ class EMACallback(Callback, _LightningCallback):
     It pushes at the end of each batch in which an optimizer really stepped.
 
     Args:
-        name: What evaluators ask for.
+        name: What evaluators ask for. Without one, the daemon has the model only during training.
         schedule: One schedule, or a mapping of track name to schedule.
         evaluate: Whether validation, test and prediction use the average. True takes the first
             track, and a name takes that track.

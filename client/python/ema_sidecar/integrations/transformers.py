@@ -32,7 +32,7 @@ class EMACallback(Callback, TrainerCallback):
     the writing of a checkpoint, it wraps its trainer's ``evaluation_loop`` and ``save_model``.
 
     Args:
-        name: What evaluators ask for.
+        name: What evaluators ask for. Without one, the daemon has the model only during training.
         schedule: One schedule, or a mapping of track name to schedule.
         evaluate: Whether ``evaluate`` and ``predict`` use the average. True takes the first track,
             and a name takes that track.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-import uuid
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -17,13 +16,13 @@ from torch import Tensor
 from ema_sidecar import _open_trackers
 from ema_sidecar._distributed._gathering import Receiver, Share, gather
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch, logger
+from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch, Unavailable, logger
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import local_values, parts_of
 from ema_sidecar._torch import _optimizers
 from ema_sidecar._torch._entries import Source
 from ema_sidecar._torch._saved_shards import boxes_of
-from ema_sidecar._tracking._settings import Settings
+from ema_sidecar._tracking._settings import Settings, unique_name
 from ema_sidecar._tracking._tracker_core import TrackerCore
 from ema_sidecar.compat._core._live import Live, Rules
 from ema_sidecar.compat._core._naming import Naming
@@ -50,7 +49,7 @@ class Pusher:
         self._finished = finished
         # With no weight to push, there is none to lend.
         self._can_lend = True
-        self.name = name or f"ema-{uuid.uuid4().hex[:12]}"
+        self.name = name or unique_name()
         self.tracker: TrackerCore | None = None
         self._made_with: object = None
         self._pushes_since_load = 0
@@ -74,16 +73,19 @@ class Pusher:
 
     def check_name_is_free(self) -> None:
         """What an earlier run left is replaced only by a checkpoint, or on request."""
-        if self._settings.transient or self._settings.if_exists == "replace":
+        if self._settings.transient or self._settings.if_exists != "error":
             return
         client = self._settings.client()
         key = client.address, self.name
-        if key in _open_trackers.by_name or not client.health() or self.name not in client.models():
+        try:
+            if key in _open_trackers.by_name or self.name not in client.models():
+                return
+        except Unavailable:  # The tracker starts a daemon, or says why it cannot.
             return
         if key not in _registered:
             raise AlreadyExists(
                 f'model "{self.name}": the daemon has a model of this name; load a checkpoint '
-                'before the first update, choose another name, or pass if_exists="replace"'
+                'before the first update, choose another name, or pass if_exists="replace_ended"'
             )
         message = f'model "{self.name}": an earlier average of this process was replaced'
         warnings.warn(message, AverageWarning, stacklevel=2)
