@@ -52,6 +52,7 @@ nav:
       - guides/replace-ema.md
       - guides/resume.md
       - guides/sweep.md
+      - guides/many-runs.md
       - guides/gpu.md
       - guides/distributed.md
       - guides/sharded-trainer.md

@@ -72,17 +72,22 @@ def waits(daemon: Daemon, training: measure.Training, steps: int) -> tuple[list[
     return usual, disturbed, writes
 
 
-def restore(state: Path, threads: int, expected: dict[str, torch.Tensor]) -> float:
+def restore(
+    state: Path, threads: int, model: torch.nn.Module, expected: dict[str, torch.Tensor]
+) -> float:
+    """As for a trainer that resumes."""
     with start_daemon(threads, state) as daemon:
-        served = daemon.client.snapshot(NAME).state_dict()
-        torch.testing.assert_close(served, expected, rtol=0, atol=0)
+        options = {"schedule": es.Constant(measure.DECAY), "address": daemon.client.address}
+        with es.Tracker(model, name=NAME, if_exists="resume", **options) as tracker:
+            torch.testing.assert_close(tracker.snapshot().state_dict(), expected, rtol=0, atol=0)
     (seconds,) = re.findall(r"event=restored .* seconds=(\S+)", (state / "emad.log").read_text())
     return float(seconds)
 
 
 def rows(workload: Workload, steps: int, threads: int, state: Path) -> Iterator[Row]:
+    training = measure.Training(workload)
     with start_daemon(threads, state) as daemon:
-        usual, disturbed, writes = waits(daemon, measure.Training(workload), steps)
+        usual, disturbed, writes = waits(daemon, training, steps)
         expected = daemon.client.snapshot(NAME).state_dict()
     ratio, more = median(disturbed) / median(usual), median(disturbed) - median(usual)
     yield (
@@ -106,7 +111,7 @@ def rows(workload: Workload, steps: int, threads: int, state: Path) -> Iterator[
             evict([] if cached else files)
             reads.append(measure.timed(partial(read, files, into_new_memory=cached)))
             evict([] if cached else files)
-            restores.append(restore(state, threads, expected))
+            restores.append(restore(state, threads, training.model, expected))
         ratio = median(reads) / median(restores)
         yield (
             f"restore from {source}",

@@ -47,7 +47,7 @@ def train(output: Path, epochs: int, samples: int, resume: Path | None = None) -
         name="unet",
         schedule=es.Ramp(0.999),
         optimizer=optimizer,
-        if_exists="replace",
+        if_exists="replace_ended",
     )
     accelerator.register_for_checkpointing(ema)
     if resume:

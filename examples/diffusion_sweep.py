@@ -46,7 +46,7 @@ def train(model: Denoiser, data: Tensor, steps: int) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=2e-3, fused=True)
     schedule = es.PostHoc(sigma_rels=(0.05, 0.10), archive_every=max(steps // 60, 1))
     with es.Tracker(
-        model, name=NAME, schedule=schedule, optimizer=optimizer, if_exists="replace"
+        model, name=NAME, schedule=schedule, optimizer=optimizer, if_exists="replace_ended"
     ) as tracker:
         for _ in trange(steps, desc="training", unit="step", disable=None):
             images = data[torch.randint(len(data), (128,))]

@@ -44,7 +44,7 @@ def train(file: Path | None, steps: int) -> None:
     model, rows, held_out = load(file)
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=2e-4, fused=True)
     with es.Tracker(
-        model, name=NAME, schedule=es.Ramp(0.99), optimizer=optimizer, if_exists="replace"
+        model, name=NAME, schedule=es.Ramp(0.99), optimizer=optimizer, if_exists="replace_ended"
     ) as ema:
         for step in range(1, steps + 1):
             batch = rows[torch.randint(len(rows), (BATCH,))]

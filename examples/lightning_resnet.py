@@ -57,7 +57,7 @@ class Classifier(pl.LightningModule):
 def train(output: Path, epochs: int, samples: int, resume: Path | None = None) -> None:
     torch.manual_seed(0)
     classifier = Classifier(samples)
-    ema = EMACallback(name="resnet", schedule=es.Ramp(0.99), if_exists="replace")
+    ema = EMACallback(name="resnet", schedule=es.Ramp(0.99), if_exists="replace_ended")
     trainer = pl.Trainer(
         max_epochs=epochs,
         reload_dataloaders_every_n_epochs=1,

@@ -34,7 +34,7 @@ def train(images: Tensor, labels: Tensor, logs: Path, steps: int, every: int) ->
     with (
         SummaryWriter(logs / "weights", flush_secs=2) as log,
         es.Tracker(
-            model, name=NAME, schedule=schedule, optimizer=optimizer, if_exists="replace"
+            model, name=NAME, schedule=schedule, optimizer=optimizer, if_exists="replace_ended"
         ) as tracker,
     ):
         for step in range(1, steps + 1):

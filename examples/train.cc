@@ -35,7 +35,7 @@ absl::Status Run() {
   const ema::TrackerOptions options{
       .name = "cpp-example",
       .tracks = {{"default", {ema::Ramp{0.99}}}},
-      .if_exists = ema::IfExists::kReplace,
+      .if_exists = ema::IfExists::kReplaceEnded,
       .daemon_program = std::filesystem::canonical("/proc/self/exe").replace_filename("emad")};
   EMA_ASSIGN_OR_RETURN(const auto tracker, ema::Track(*network, options, {&optimizer}));
 
@@ -48,11 +48,10 @@ absl::Status Run() {
     optimizer.step();
     EMA_RETURN_IF_ERROR(tracker->Push());
   }
+  // Any other process gets it from ema::Client::GetSnapshot.
+  EMA_ASSIGN_OR_RETURN(const ema::Snapshot snapshot, tracker->GetSnapshot(""));
   EMA_RETURN_IF_ERROR(tracker->Close());
 
-  // This part could be in any other process.
-  EMA_ASSIGN_OR_RETURN(const ema::Client client, ema::Client::Create());
-  EMA_ASSIGN_OR_RETURN(const ema::Snapshot snapshot, client.GetSnapshot(options.name));
   torch::nn::Sequential average = MakeNetwork();
   EMA_RETURN_IF_ERROR(ema::LoadInto(snapshot, *average));
 

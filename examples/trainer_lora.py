@@ -38,7 +38,7 @@ def train(output: Path, steps: int, resume: Path | None = None) -> None:
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(BASE), lora)
 
     # Only the adapter is averaged, since the frozen base of a PEFT model is left out.
-    ema = EMACallback(name="lora", schedule=es.Ramp(0.99), if_exists="replace")
+    ema = EMACallback(name="lora", schedule=es.Ramp(0.99), if_exists="replace_ended")
     trainer = Trainer(
         model,
         TrainingArguments(

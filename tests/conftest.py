@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import shutil
 import signal
 import threading
@@ -27,7 +28,7 @@ import torch  # noqa: E402
 import ema_sidecar as es  # noqa: E402
 import gpus  # noqa: E402
 from ema_sidecar._torch import _cuda  # noqa: E402
-from harness import Daemon, Script, caught_warnings  # noqa: E402
+from harness import Daemon, Script, caught_warnings, short_folder  # noqa: E402
 
 torch.set_num_threads(2)
 
@@ -74,6 +75,23 @@ def _default_address(daemon, monkeypatch):
     monkeypatch.delenv("EMA_SIDECAR_STATE_DIR", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(daemon.folder / "home"))
     monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
+
+
+@pytest.fixture
+def home(monkeypatch):
+    """Moves the default socket and the state folder, and stops the daemons that start there."""
+    folder = short_folder()
+    monkeypatch.delenv("EMA_SIDECAR_ADDRESS")
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setenv("EMA_SIDECAR_STATE_DIR", str(folder / "state"))
+    monkeypatch.setenv("EMA_SIDECAR_WARN_FREE_PERCENT", "0")
+    yield folder
+    log = folder / "state" / "emad.log"
+    for pid in re.findall(r"pid=(\d+)", log.read_text() if log.exists() else ""):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
+    shutil.rmtree(folder)
 
 
 def pytest_collection_modifyitems(items):

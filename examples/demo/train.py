@@ -40,7 +40,7 @@ def train(steps: int, score_every: int, device: str) -> dict[str, Any]:
         name=digits.MODEL_NAME,
         schedule=es.Ramp(DECAY),
         optimizer=optimizer,
-        if_exists="replace",
+        if_exists="replace_ended",
     )
     optimizer.register_step_pre_hook(lambda *_: marks.append(time.perf_counter()))
 

@@ -72,9 +72,11 @@ def test_a_daemon_with_tls_and_tokens_lets_the_evaluator_in(shell, tmp_path):
 
 def test_cleaning_up_keeps_the_average_and_leaves_no_checkpoint(daemon_of_page, shell):
     es.Tracker({"w": torch.ones(2)}, name="net", schedule=es.Constant(0)).close()
-    shell(pages.code("docs/guides/clean-up.md", "emactl delete"))
+    shell(pages.code("docs/guides/clean-up.md", "emactl prune"))
     assert safetensors.torch.load_file("net.safetensors")["w"].tolist() == [1, 1]
     assert not list(daemon_of_page.state.rglob("*.safetensors"))
+    shell(pages.code("docs/guides/clean-up.md", "emactl stop"))
+    assert daemon_of_page.process.wait(60) == 0
 
 
 def test_the_doctor_finds_nothing_that_fails(daemon_of_page, shell):

@@ -86,8 +86,8 @@ def test_the_tutorial_prints_what_it_shows(shell):
         pages.code("docs/tutorial.md", "$ emactl list"),
     ):
         for command, shown in re.findall(r"^\$ (.*)\n((?:[^$].*\n)*)", session, re.MULTILINE):
-            if command == "emactl list":  # The run's spare buffer goes a moment after its end.
-                wait_until(lambda: es.Client().stats("tutorial").bytes_held < 40 << 10)
+            if command == "emactl list":
+                wait_until(lambda: es.Client().stats("tutorial").shelved)
             assert shell(command) == re.sub("started emad .*\n", "", shown)  # Ours was running.
 
 
@@ -96,6 +96,17 @@ def test_the_evaluator_of_a_plain_loop_scores_its_last_step(shell):
     output = shell(pages.code("docs/guides/own-loop.md", "python evaluate.py"))
     assert "loss of the average:" in output
     assert float(re.search(r"^300 (.*)", output, re.MULTILINE)[1]) < 0.01
+
+
+def test_trials_run_side_by_side_and_are_pruned(shell):
+    assert not scripts("docs/guides/many-runs.md")
+    output = shell(pages.code("docs/guides/many-runs.md", "python trial.py"))
+    losses = dict(re.findall(r"rate (.*): loss (.*)", output))
+    assert float(losses["0.1"]) < float(losses["0.01"])
+    assert es.Client().models() == ["sweep-0.1"]
+    assert load_file("best.safetensors")["weight"][0, 0] > 0.9
+    shell(pages.code("docs/guides/many-runs.md", "emactl prune"))
+    assert es.Client().models() == []
 
 
 def test_diffusers_loads_the_average_that_the_daemon_has(run):

@@ -97,9 +97,9 @@ def test_every_log_line_is_keys_and_values_whatever_the_names(new_daemon, track)
     name = 'a "model" event=forged'
     with track({"w": torch.ones(1)}, address=daemon.address, name=name) as tracker:
         tracker.push()
-    wait_until(lambda: "event=finished" in daemon.log and "event=checkpoint" in daemon.log)
+    wait_until(lambda: "event=shelved" in daemon.log)
     lines = [dict(w.split("=", 1) for w in shlex.split(line)) for line in daemon.log.splitlines()]
-    events = ["listening", "placement", "registered", "push", "finished", "checkpoint"]
+    events = ["listening", "placement", "registered", "push", "finished", "checkpoint", "shelved"]
     assert sorted(line["event"] for line in lines) == sorted(events)
     assert all(line["model"] == name for line in lines[1:])
 

@@ -31,7 +31,7 @@ def test_buffers_that_readers_have_left_go_while_another_keeps_reading(new_daemo
 
 @pytest.mark.parametrize("wanted", ["a model", "a cast"])
 def test_idle_buffers_go_before_anything_is_refused(wanted, new_daemon, track, name):
-    daemon = new_daemon("--max-memory=22MiB").start()
+    daemon = new_daemon("--max-memory=22MiB", "--no-checkpoints").start()
     large = {"w": torch.ones(MIB)}
     options = {"address": daemon.address, "name": "large"}
     track(large, **options).close()

@@ -173,9 +173,10 @@ def test_a_daemon_runs_by_its_file_and_its_variables(new_daemon, monkeypatch, tr
     assert re.findall(r"event=unknown_variable name=(\w+)", daemon.log) == ["EMA_SIDECAR_IMAGE"]
     with pytest.raises(es.LimitReached, match="the limit is 1048576"):
         track({"w": torch.ones(1 << 20)}, address=daemon.address)
-    track({"w": torch.ones(1)}, address=daemon.address).close()
+    first = track({"w": torch.ones(1)}, address=daemon.address)
     with pytest.raises(es.LimitReached, match="--max-models"):
         track({"w": torch.ones(1)}, address=daemon.address, name="second")
+    first.close()
     assert list((daemon.folder / "kept").rglob("manifest.json"))
 
 

@@ -75,7 +75,6 @@ class Daemon:
         self.flags = flags
         self.command = [BIN / "emad"]
         self.environment = {}
-        self.has_quiet_disk = True  # Or a machine whose disk is nearly full would fail tests.
         self.process = None
 
     def preload(self, name, **environment):
@@ -92,8 +91,10 @@ class Daemon:
     def start(self):
         with self.log_file.open("w") as log:
             command = [*self.command, "--listen", self.address, "--state-dir", self.state]
-            command += ["--warn-free-percent=0"] * self.has_quiet_disk + list(self.flags)
-            self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.environment)
+            command += self.flags
+            # Or a machine whose disk is nearly full would fail the tests.
+            environment = {"EMA_SIDECAR_WARN_FREE_PERCENT": "0"} | os.environ | self.environment
+            self.process = subprocess.Popen(command, stderr=log, env=environment)
         ready = re.compile('event=listening|"event":"listening"')
         wait_until(lambda: ready.search(self.log) or self.process.poll() is not None)
         assert self.process.poll() is None, self.log

@@ -175,8 +175,8 @@ class Client {
   absl::StatusOr<std::vector<std::string>> DiskWarnings() const;
   // By variable, a warning about each one of this process's that a daemon does not honour.
   absl::StatusOr<std::map<std::string, std::string>> IgnoredVariables() const;
-  // Checkpoints and ends the daemons, and returns whether any was running. Without `force`, one
-  // refuses while a trainer is alive, or if it would lose an average.
+  // Checkpoints and ends the daemons, or returns false if none is at the default address. Without
+  // `force`, one refuses while a trainer is alive, or if it would lose an average.
   absl::StatusOr<bool> Stop(bool force = false) const;
 
  private:

@@ -169,7 +169,7 @@ absl::Status Client::Prune(const StoredRun& run) const {
 absl::StatusOr<bool> Client::Stop(bool force) const {
   bool any = false;
   for (const std::shared_ptr<Channel>& daemon : daemons_) {
-    if (daemon->address().is_local() && !IsListening(daemon->address().path)) continue;
+    if (daemon->address().is_default && !IsListening(daemon->address().path)) continue;
     EMA_RETURN_IF_ERROR(StopDaemon(*daemon, force, options_));
     any = true;
   }

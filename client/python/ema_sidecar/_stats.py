@@ -86,7 +86,7 @@ class ModelStats:
     capture: str
     """Of the last push: ``"lend"`` or ``"copy"``."""
     device: str
-    """Where the shadow is, in the daemon's numbering."""
+    """Where the shadow is or was, in the daemon's numbering. An earlier daemon's GPU is a UUID."""
     shadow_dtype: str
     """``"float32"`` or ``"float64"``."""
     tracks: dict[str, TrackStats]

@@ -61,13 +61,13 @@ absl::Status Checkpointer::Lock() {
 absl::Status Checkpointer::Start(int threads) {
   if (shared_.options.folder.empty()) return absl::OkStatus();
   if (enabled()) EMA_RETURN_IF_ERROR(Lock());
-  if (const absl::StatusOr<int64_t> since = shared_.state.ReadOrder(); since.ok()) {
-    registry_.order().Observe(tried_order_ = *since);
-  } else {
-    Log(LogLevel::kWarning, "order_not_kept", {{"error", since.status().message()}});
-  }
+  const absl::StatusOr<int64_t> since = shared_.state.ReadOrder();
+  if (!since.ok()) Log(LogLevel::kWarning, "order_not_kept", {{"error", since.status().message()}});
+  registry_.order().Observe(tried_order_ = since.value_or(0));
   shared_.threads = threads;
   shelf_.Start();
+  // Without the counter, the checkpoints' own numbers stand in for it.
+  if (tried_order_ == 0 && enabled()) shelf_.Discover("").IgnoreError();
   if (enabled()) thread_ = std::thread([this] { SaveWhenDue(); });
   return absl::OkStatus();
 }

@@ -120,7 +120,9 @@ bool ModelCheckpoints::Shelve() {
                                    run.saved->tracks));
   const auto is_at_rest = [&] {
     // Any other owner than the registry and this call could still resume it, or finish a push.
-    if (model.use_count() > 2 || !model->run().Mark().IsSameAs(last->mark)) return false;
+    if (model.use_count() > 2) return false;
+    const RunMark now = model->run().Mark();
+    if (model->run().is_training() || now.transient || !now.IsSameAs(last->mark)) return false;
     hollow->run().Succeed(model->run());
     return true;
   };
@@ -158,7 +160,12 @@ absl::StatusOr<Loaded> ModelCheckpoints::Read(std::shared_ptr<Model>& shelved, R
     is_lost_ = registry.Exchange(name_, shelved, nullptr);
     return is_damaged ? NoneIsWhole(loss) : absl::NotFoundError("its checkpoints were removed");
   }
-  const Registration run = RegistrationOf(shared_, *loaded);
+  Registration run = RegistrationOf(shared_, *loaded);
+  // The trainer that was running then has ended since, and is not to be waited for.
+  if (!loss.empty() && run.restored == RunState::kRunning &&
+      shelved->run().Mark().state != RunState::kRunning) {
+    run.restored = RunState::kCrashed;
+  }
   const std::shared_ptr<Model> earlier = registry.Build(
       OnShelf(shared_), run,
       HollowVersion(registry.devices().host(), *loaded->version.layout, run.saved->tracks));

@@ -50,6 +50,9 @@ def test_a_command_of_emactl_succeeds_with_each_flag(command, new_daemon, tmp_pa
     }
     flags = flags_in(emactl("--help").stdout) | flags_in(emactl(command, "--help").stdout)
     for flag, takes_a_value in flags.items():
+        if not daemon.client.health():  # It was stopped.
+            daemon.process.wait()
+            daemon.start()
         if "copy" in daemon.client.models():
             daemon.client.delete("copy")
         if "net" not in daemon.client.models():
@@ -62,6 +65,8 @@ def test_a_command_of_emactl_succeeds_with_each_flag(command, new_daemon, tmp_pa
         words = [word for pair in given.items() for word in pair if word is not None]
         result = emactl(command, *words)
         assert result.returncode == 0, (words, result.stderr)
+    if command == "stop":
+        assert daemon.process.wait(60) == 0
 
 
 def test_a_state_folder_may_still_stand_before_its_command(archiving, track, name):
@@ -75,6 +80,9 @@ def test_a_state_folder_may_still_stand_before_its_command(archiving, track, nam
     [
         ("--state-dir state top", "--state-dir"),
         ("--state-dir state doctor", "--state-dir"),
+        ("--state-dir state stop", "--state-dir"),
+        ("prune --keep -1", "--keep"),
+        ("prune --older-than soon", "--older-than"),
         ("pull net -o file --step 3 --mixed-steps", "--mixed-steps"),
     ],
 )

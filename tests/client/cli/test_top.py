@@ -1,6 +1,8 @@
 import json
+import re
 import signal
 import subprocess
+import threading
 
 import pytest
 import torch
@@ -21,8 +23,36 @@ def test_off_a_terminal_it_prints_one_plain_report(track, name):
     text = emactl("top", "--interval", "10ms").stdout
     assert ("\x1b" in text, text.count("STEPS/S")) == (False, 1)
     fast, slow = (line.split() for line in text[text.index(name) :].splitlines()[:2])
-    assert fast[:5] + fast[7:] == [name, "running", "1", "0.00", "0.0%", "0.5", "4", "fast"]
-    assert slow == ["0.75", "6", "slow"]
+    assert fast[:5] + fast[7:10] == [name, "running", "1", "0.00", "0.0%", "0.5", "4", "fast"]
+    assert slow[:3] == ["0.75", "6", "slow"]
+
+
+def test_top_and_list_show_rejected_pushes_and_a_trainer_that_waits(new_daemon, track):
+    daemon, weights = new_daemon().start(), {"w": torch.zeros(4)}
+    at = "--address", daemon.address
+    track(weights, name="a-finished", address=daemon.address).close()
+    tracker = track(
+        weights, {"x": es.Uniform(), "y": es.Uniform()}, name="b", address=daemon.address
+    )
+    tracker.push()
+    tracker.wait()
+    assert "TROUBLE" not in emactl(*at, "list").stdout
+    daemon.pause()
+    threading.Timer(1.5, daemon.resume).start()
+    for _ in range(4):  # They outlast the slots.
+        tracker.push()
+    weights["w"][0] = torch.nan
+    with pytest.warns(es.AverageWarning, match="NaN"):
+        tracker.push() or tracker.wait()
+    top = emactl(*at, "top", "--interval", "1ms").stdout.splitlines()
+    listed = emactl(*at, "list").stdout.splitlines()
+    for troubled, well in (top[1], top[3]), (listed[2], listed[1]):
+        assert re.fullmatch(r"b .* 1 push rejected, trainer waits \d+%", troubled)
+        assert re.fullmatch("a-finished .* -", well)
+    assert [len(one["trouble"]) for one in json.loads(emactl(*at, "--json", "list").stdout)] == [
+        0,
+        2,
+    ]
 
 
 def test_programs_get_a_line_of_json_for_each_report(track, name):

@@ -346,13 +346,17 @@ def test_a_sticky_error_serves_nothing_and_ends_the_daemon(double, double_daemon
 
 
 def test_a_shadow_is_restored_to_its_gpu_or_else_to_the_host(double, double_daemon, track):
-    daemon = double_daemon()
-    tracker, oracle = lend(track, daemon, Weights(double))
+    daemon, weights = double_daemon(), Weights(double)
+    tracker, oracle = lend(track, daemon, weights)
     tracker.close()
-    daemon.client.checkpoint()
+    wait_until(lambda: daemon.client.stats(tracker.name).shelved)
     for gpus, device in (("01", "cuda:0"), ("1", "cpu")):
         daemon.kill()
         daemon.environment["EMA_DOUBLE_GPUS"] = gpus
-        assert daemon.start().client.stats(tracker.name).device == device
+        oracle.check(daemon.start().client.snapshot(tracker.name))
+        options = {"address": daemon.address, "if_exists": "resume", "transport": "shm"}
+        resumed = track(weights.tensors, **options)
+        assert daemon.client.stats(tracker.name).device == device
         assert ("level=warning event=restoring_to_host" in daemon.log) == (device == "cpu")
         oracle.check(daemon.client.snapshot(tracker.name))
+        resumed.close()

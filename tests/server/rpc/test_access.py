@@ -5,13 +5,14 @@ import queue
 import re
 import stat
 import subprocess
+from pathlib import Path
 
 import grpc
 import pytest
 import torch
 
 import ema_sidecar as es
-from harness import BIN, ROOT, Daemon, emactl, emad
+from harness import BIN, ROOT, Daemon, emactl, emad, wait_until
 
 FULL, READ, WRONG = "full-0123456789abcdef", "read-0123456789abcdef", "full-0123456789abcdeX"
 DENIED = "UNAUTHENTICATED"
@@ -139,7 +140,7 @@ def test_every_rpc_needs_a_token_and_only_readers_take_the_read_only_one(guarded
 
     def allowed(token):
         names = set()
-        for rpc in rpcs:
+        for rpc in set(rpcs) - ({"Stop"} if token == FULL else set()):
             metadata = [("authorization", f"Bearer {token}")] if token else []
             method = channel.stream_stream(f"/ema.v1.EmaService/{rpc}")
             try:
@@ -152,6 +153,7 @@ def test_every_rpc_needs_a_token_and_only_readers_take_the_read_only_one(guarded
 
     assert allowed(None) == allowed(WRONG) == allowed(FULL[:-1]) == set()
     readers = {"Attach", "List", "Reserve", "Snapshot", "Stats", "Synthesize", "Watch"}
+    readers |= {"Describe", "ListStored"}
     assert allowed(READ) == readers
     assert allowed(FULL) >= allowed(READ) | {"Register", "Push", "Finish", "Delete"}
     reflect = channel.stream_stream(
@@ -159,6 +161,15 @@ def test_every_rpc_needs_a_token_and_only_readers_take_the_read_only_one(guarded
     )
     assert reflect(iter([])).code().name == "UNIMPLEMENTED"
     assert guarded.client.health()
+
+
+def test_a_reader_that_may_not_write_gets_no_descriptor_of_a_checkpoint(guarded, track, name):
+    track(WEIGHTS, address=guarded.address, credentials=es.Credentials(token=FULL)).close()
+    for token, maps_the_file in (READ, False), (FULL, True):
+        wait_until(lambda: client(guarded, token=READ).stats(name).shelved)
+        with client(guarded, token=token).snapshot(name) as snapshot:
+            assert snapshot.state_dict()["w"].tolist() == [1, 1]
+            assert (str(guarded.state) in Path("/proc/self/maps").read_text()) == maps_the_file
 
 
 def test_the_fd_socket_is_no_way_around_the_tokens(guarded, new_link):

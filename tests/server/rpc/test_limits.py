@@ -123,7 +123,7 @@ def test_past_the_budget_readers_are_refused_and_never_the_trainer(new_daemon, t
 
 
 def test_casts_and_what_readers_keep_of_a_deleted_model_count(new_daemon, track, name):
-    daemon = new_daemon("--max-memory", "5.5MiB").start()
+    daemon = new_daemon("--max-memory", "5.5MiB", "--no-checkpoints").start()
     track(mebibytes(1), address=daemon.address).close()
     held = [daemon.client.snapshot(name, dtype=torch.float64), daemon.client.snapshot(name)]
     with pytest.raises(es.LimitReached, match="--max-memory"):

@@ -83,7 +83,7 @@ def test_a_clean_stop_keeps_a_running_model_and_a_new_trainer_goes_on(own, track
     client = restart(own, signal.SIGTERM)
     after = client.stats(name)
     assert (after.run_id, after.durable_step) == (before.run_id, 3)
-    assert after.bytes_held == after.tracks["default"].bytes + 200
+    assert (after.shelved, after.bytes_held, after.tracks["default"].bytes) == (True, 0, 4000)
     assert client.snapshot(name).run_state == "running"
     run.tracker = track(run.model, address=own.address, if_exists="resume")
     run.push(2).oracle.check(client.snapshot(name))
@@ -222,7 +222,8 @@ def test_damaged_checkpoints_are_set_aside_and_the_one_before_is_used(new_daemon
     run.save(len(damages))
     for damage, folder in zip(damages, entries(daemon)[1:], strict=True):
         damage(folder)
-    snapshot = restart(daemon).snapshot(name)
+    with pytest.warns(es.AverageWarning, match="back to step 1 .*step-8 is damaged"):
+        snapshot = restart(daemon).snapshot(name)
     assert snapshot.step == 1
     torch.testing.assert_close(snapshot.state_dict(), expected, rtol=0, atol=0)
     assert daemon.log.count("level=warning event=checkpoint_damaged") == len(damages)
@@ -306,29 +307,28 @@ def test_a_second_daemon_cannot_have_the_folder(own):
     assert f"{own.state} is locked by another emad" in second.stderr
 
 
-def test_it_is_not_serving_until_it_has_restored(own, track, name):
+def test_it_is_not_serving_until_it_has_read_its_folder(own, track, name):
     Run(track, own).save().finish()
+    wait_until((own.state / "order").exists)
     own.kill()
     own.address += "x"
     client = es.Client(own.address)
 
     # While this lease lasts, the daemon cannot open the file. SIGURG, its notice, does nothing.
-    with (entries(own)[0] / "track-0.safetensors").open() as file:
+    with (own.state / "order").open() as file:
         fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         command = [BIN / "emad", "--listen", own.address, "--state-dir", own.state]
         own.process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
         wait_until(lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK)
         assert emactl("--address", own.address, "health").stderr.endswith("is not serving\n")
-        with pytest.raises(es.Unavailable, match="restoring its checkpoints"):
+        with pytest.raises(es.Unavailable, match="it is starting"):
             client.models()
     wait_until(client.health)
     assert client.models() == [name]
 
 
-def test_each_address_has_a_folder_of_its_own_and_a_client_is_told_of_it(
-    new_daemon, track, name, monkeypatch
-):
+def test_each_address_has_a_folder_of_its_own(new_daemon, track, name, monkeypatch):
     default, other = new_daemon(), new_daemon()
     monkeypatch.delenv("EMA_SIDECAR_ADDRESS")
     monkeypatch.setenv("TMPDIR", str(default.folder))
@@ -337,9 +337,6 @@ def test_each_address_has_a_folder_of_its_own_and_a_client_is_told_of_it(
     Run(track, default.start()).save().finish()
     assert other.start().client.models() == []
     default.kill()
-    assert f"run emad to serve the models that are checkpointed in {default.folder}/home" in (
-        emactl("list").stderr
-    )
     assert default.start().client.models() == [name]
 
 
@@ -365,6 +362,6 @@ def test_a_state_loads_over_its_model_and_no_restore_is_larger_than_the_budget(n
     run.tracker.load_state_dict(run.tracker.state_dict())
     run.push().finish()
     daemon.flags = ("--max-memory=4kB",)
-    assert restart(daemon).models() == []
-    assert "event=restore_failed" in daemon.log
-    assert "--max-memory" in daemon.log
+    run.oracle.check(restart(daemon).snapshot(run.tracker.name))
+    with pytest.raises(es.LimitReached, match="--max-memory"):
+        track(run.model, address=daemon.address, if_exists="resume")

@@ -61,31 +61,42 @@ def test_a_checkpoint_makes_and_locks_a_folder_that_was_removed(own, track, name
 
 
 @pytest.mark.parametrize("part", ["state", "state/models", "state/models/*/*"])
-def test_a_finished_run_is_written_again_unasked(part, own, track, name):
-    saved(track, own).close()
-    remove(next(own.folder.glob(part)))
-    wait_until(lambda: own.client.stats(name).checkpoints == 2)
+def test_a_run_in_memory_is_written_again_unasked_and_a_shelved_one_goes(
+    part, new_daemon, track, name
+):
+    own = new_daemon("--checkpoint-seconds=0.1").start()
+    saved(track, own, name="over").close()
+    saved(track, own)
+    before = own.client.stats(name).checkpoints
+    for folder in list(own.folder.glob(part)):
+        remove(folder)
+    wait_until(lambda: own.client.stats(name).checkpoints > before)
+    wait_until(lambda: own.client.models() == [name])
     assert "level=warning event=checkpoint_lost" in own.log
     assert (own.client.stats(name).durable_step, own.client.stats(name).checkpoint_error) == (1, "")
     assert restored(own, name) == [1, 1, 1]
 
 
 def test_nothing_is_durable_while_another_daemon_has_the_new_folder(own, new_daemon, track, name):
-    saved(track, own).close()
+    saved(track, own, name="over").close()
+    saved(track, own)
     own.pause()
     remove(own.state)
     other = new_daemon()
     other.state = own.state
     saved(track, other.start()).close()
+    saved(track, other, name="over").close()
     theirs = sorted(own.state.glob("models/**/*"))
     own.resume()
-    wait_until(lambda: "locked by another emad" in own.client.stats(name).checkpoint_error)
-    assert own.client.stats(name).durable_step is None
+    wait_until(lambda: own.client.stats(name).durable_step is None)
     with pytest.raises(es.Error, match="locked by another emad"):
         own.client.checkpoint(name)
+    assert "locked by another emad" in own.client.stats(name).checkpoint_error
+    wait_until(lambda: own.client.models() == [name])
     assert sorted(own.state.glob("models/**/*")) == theirs
     other.kill()
-    assert own.client.checkpoint(name) == 1
+    assert own.client.checkpoint() == {name: 1}
+    assert restored(own, "over") == [1, 1, 1]
 
 
 @pytest.mark.parametrize("mode", [0o400, 0, None])

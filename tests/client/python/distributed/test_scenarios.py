@@ -25,6 +25,8 @@ ON_TWO_RANKS = [
     "fsdp1:lent:flat",
     "drop_in:summoned:orig",
     "drop_in:pipeline",
+    "unnamed:agree:none",
+    "unnamed:agree:hsdp*2",
     "drop_in:zero:2",
     "export:earlier_snapshot",
     "export:adapter:fsdp2",

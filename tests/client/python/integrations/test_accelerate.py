@@ -52,6 +52,17 @@ def test_only_real_steps_are_pushed(fused, name, follower, client):
     assert (stats.applied, stats.capture, stats.state) == (6, "lend", "finished")
 
 
+def test_with_no_name_the_average_outlasts_its_model_in_the_daemon(follower, client):
+    loop = Loop(None)
+    oracle = follower(loop.model, SCHEDULE)
+    with loop.ema:
+        loop.run(3, oracle)
+        name = loop.ema.tracker.name
+        oracle.check(loop.ema.tracker.snapshot())
+    assert name not in client.models()
+    oracle.check_tensors(loop.ema.state_dict()["tracks"]["default"]["tensors"])
+
+
 def test_the_samples_of_micro_batches_add_up(name):
     schedule = es.HalfLife(samples=100)
     loop = Loop(name, accumulate=3, schedule=schedule)

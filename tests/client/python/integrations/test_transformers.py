@@ -315,3 +315,30 @@ def test_evaluating_before_there_is_an_average_warns(ema, trainer):
 def test_two_callbacks_are_refused(ema, trainer):
     with pytest.raises(es.InvalidArgument, match="takes one EMACallback"):
         trainer(gpt2(), ema(), ema(name="second"))
+
+
+def test_a_callback_with_no_name_resumes_from_its_checkpoint_and_leaves_no_model(
+    trainer, followed, client, tmp_path
+):
+    model, oracle, follow = followed
+    before = client.models()
+    trainer(model, EMACallback(schedule=SCHEDULE), follow, max_steps=4, save_steps=4).train()
+    callback = EMACallback(schedule=SCHEDULE)
+    trainer(model, callback, follow).train(resume_from_checkpoint=tmp_path / "checkpoint-4")
+    assert callback.state_dict()["step"] == 8
+    with callback.use_average():
+        oracle.check_tensors(model.state_dict())
+    assert set(client.models()) <= set(before)
+
+
+def test_a_callback_that_trains_again_takes_its_name_from_no_live_run(trainer, ema, script):
+    callback = ema()
+    trainer(gpt2(), callback, max_steps=1).train()
+    code = """
+        es.Tracker({"w": torch.ones(1)}, name=NAME, schedule=es.Uniform(), if_exists="replace")
+        print("running")
+        input()
+    """
+    script(code).expect("running")
+    with pytest.raises(es.AlreadyExists, match="another trainer"):
+        trainer(gpt2(), callback, max_steps=1).train()

@@ -1,17 +1,18 @@
-"""With no address set and nobody listening, a tracker starts a daemon."""
+"""With no address set and nobody listening, a tracker or a reader starts a daemon."""
 
-import contextlib
+import fcntl
 import os
 import re
-import shutil
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import ema_sidecar as es
-from harness import short_folder, wait_until
+from ema_sidecar.compat.torch_ema import ExponentialMovingAverage
+from harness import caught_warnings, emactl, wait_until
 
 TRAINER = """
     print("ready")
@@ -22,22 +23,6 @@ TRAINER = """
     print("pushed")
     input()
 """
-
-
-@pytest.fixture
-def home(monkeypatch):
-    """Moves the default socket and the state folder, and stops the daemons that start there."""
-    folder = short_folder()
-    monkeypatch.delenv("EMA_SIDECAR_ADDRESS")
-    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setenv("EMA_SIDECAR_STATE_DIR", str(folder / "state"))
-    yield folder
-    log = folder / "state" / "emad.log"
-    for pid in re.findall(r"pid=(\d+)", log.read_text() if log.exists() else ""):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGKILL)
-    shutil.rmtree(folder)
 
 
 def test_two_trainers_start_one_private_daemon_that_outlives_their_ctrl_c(home, script):
@@ -78,6 +63,67 @@ def test_a_client_alone_starts_nothing_and_each_slurm_job_has_its_own_socket(hom
     assert es.Client().address == f"unix:{home}/ema-sidecar-{os.geteuid()}/emad.sock"
     monkeypatch.setenv("SLURM_JOB_ID", "42")
     assert es.Client().address == f"unix:{home}/ema-sidecar-{os.geteuid()}-job42/emad.sock"
+
+
+def leave_a_run(track):
+    track({"w": torch.ones(2)}, name="net").close()
+    assert emactl("stop").stdout.startswith("stopped the daemon")
+
+
+def test_a_reader_starts_a_daemon_only_if_there_are_runs_and_health_and_stop_never_do(
+    home, track, tmp_path
+):
+    assert "cannot reach a daemon" in emactl("list").stderr
+    leave_a_run(track)
+    assert (emactl("health").returncode, es.Client().health()) == (1, False)
+    stop = emactl("stop")
+    assert (stop.returncode, stop.stdout.split(" at ")[0]) == (0, "no daemon is running")
+    client = es.Client()
+    readers = [
+        lambda: client.snapshot("net").state_dict()["w"].tolist() == [1, 1],
+        lambda: client.models() == ["net"],
+        lambda: client.stats("net").state == "finished",
+        lambda: [one.step for one in client.watch("net")] == [0],
+        lambda: "net " in emactl("list").stdout,
+        lambda: "net " in emactl("top", "--interval", "1ms").stdout,
+        lambda: "started emad" in emactl("pull", "net", "-o", tmp_path / "file").stderr,
+        lambda: emactl("delete", "net").returncode == 0,
+        lambda: "removed 1 run" in emactl("prune", "--yes").stdout,
+    ]
+    for read in readers:
+        assert not client.health()
+        with caught_warnings():
+            assert read()
+        assert emactl("stop").returncode == 0
+    with pytest.raises(es.Unavailable):
+        client.models()
+
+
+def test_readers_that_come_at_once_share_one_daemon(home, track):
+    leave_a_run(track)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(emactl, ["list"] * 4))
+    assert all("net " in result.stdout for result in results)
+    assert sum("started emad" in result.stderr for result in results) == 1
+
+
+def test_a_trainer_waits_out_a_daemon_that_is_stopping(home, track, name):
+    path = es.Client().address.removeprefix("unix:")
+    lock = open(f"{path}.lock", "w")  # noqa: SIM115
+    fcntl.flock(lock, fcntl.LOCK_EX)  # As one has it that is writing its last checkpoints.
+    log = home / "state" / "emad.log"
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: wait_until(lambda: log.exists() and log.read_text()) and lock.close())
+        track({"w": torch.ones(1)}).close()
+    assert "already listening" in log.read_text()
+    assert es.Client().models() == [name]
+
+
+def test_a_drop_in_finds_its_name_taken_after_the_daemon_has_exited(home, track):
+    leave_a_run(track)
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(es.AlreadyExists, match="replace_ended"):
+        ExponentialMovingAverage(model.parameters(), 0.9, name="net").update()
 
 
 def test_a_default_folder_that_others_can_enter_is_refused(home):

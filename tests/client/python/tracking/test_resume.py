@@ -155,7 +155,7 @@ def _earlier_run(track):
 @pytest.mark.usefixtures("_earlier_run")
 def test_the_average_of_a_trainer_that_is_gone_is_not_overwritten(track, client):
     tracker = track({"w": torch.zeros(1)}, on_error="continue")
-    with pytest.raises(es.AlreadyExists, match=r"at step 5.*resume.*replace.*load_state_dict"):
+    with pytest.raises(es.AlreadyExists, match=r"step 5.*replace_ended.*load_state_dict.*resume"):
         tracker.push()
     tracker.close()
     assert client.snapshot(tracker.name).step == 5
