@@ -205,6 +205,7 @@ def test_an_archive_is_synthesised_with_frozen_tensors_and_goes_on(own, track, n
         snapshot = client().snapshot(name, sigma_rel=0.07)
         walk.check(snapshot, [2, 4, 6, 7])
         assert all(torch.equal(snapshot.state_dict()[key], frozen[key]) for key in frozen)
+        del snapshot
         walk.check(own.client.snapshot(name, sigma_rel=0.06, step=6), [2, 4, 6])
         assert own.client.stats(name).archived_steps == [2, 4, 6]
         wait_until(lambda: not files_of(own))

@@ -1,3 +1,5 @@
+import functools
+
 import peft
 import pytest
 import torch
@@ -321,7 +323,7 @@ def test_a_callback_with_no_name_resumes_from_its_checkpoint_and_leaves_no_model
     trainer, followed, client, tmp_path
 ):
     model, oracle, follow = followed
-    before = client.models()
+    before, trainer = client.models(), functools.partial(trainer, lr_scheduler_type="constant")
     trainer(model, EMACallback(schedule=SCHEDULE), follow, max_steps=4, save_steps=4).train()
     callback = EMACallback(schedule=SCHEDULE)
     trainer(model, callback, follow).train(resume_from_checkpoint=tmp_path / "checkpoint-4")
