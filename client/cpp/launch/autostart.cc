@@ -40,6 +40,8 @@ constexpr double kRestartSeconds = 0.5;
 // The daemon will serve trainers on other GPUs too, so it must see them all. That changes their
 // numbers, so a GPU that this process names for it goes by its UUID.
 std::vector<std::string> DaemonVariables() {
+  // Otherwise this process need not load the driver.
+  const bool is_renumbered = !Variable("CUDA_VISIBLE_DEVICES").empty();
   std::vector<std::string> variables;
   for (char** next = environ; *next != nullptr; ++next) {
     absl::string_view variable = *next;
@@ -49,7 +51,7 @@ std::vector<std::string> DaemonVariables() {
       continue;
     }
     variables.emplace_back(variable);
-    if (!absl::ConsumePrefix(&variable, kDeviceVariable)) continue;
+    if (!is_renumbered || !absl::ConsumePrefix(&variable, kDeviceVariable)) continue;
     // What is wrong with the name is for the daemon to say.
     if (const absl::StatusOr<cuda::GpuId> gpu = cuda::FindGpu(TypedDevice(variable)); gpu.ok()) {
       variables.back() = kDeviceVariable + gpu->uuid;

@@ -143,7 +143,7 @@ absl::Status Checkpointer::ForgetTheGone() {
   return status;
 }
 
-void Checkpointer::Audit() {
+void Checkpointer::AuditCheckpoints() {
   // If it fails, so does the next checkpoint, which says why.
   const absl::Status claim = shared_.state.Claim();
   const auto names = shared_.names.All();
@@ -159,6 +159,10 @@ void Checkpointer::Audit() {
       checkpoints->Save(nullptr).IgnoreError();
     }
   }
+}
+
+void Checkpointer::Audit() {
+  AuditCheckpoints();
   for (const auto& entry : shared_.archiver.archives().All()) entry.second->Audit();
   ForgetTheGone().IgnoreError();  // The next audit tries again.
   SaveOrder();

@@ -66,6 +66,7 @@ class Checkpointer {
   absl::Status ForgetTheGone();
   // Looks for what others have done to the folder.
   void Audit();
+  void AuditCheckpoints();
   void SaveOrder();
   // Writes at most one checkpoint of each model, and returns how long the next round can wait.
   std::chrono::milliseconds SaveRound();

@@ -263,6 +263,9 @@ absl::Status ModelCheckpoints::Delete(bool checkpoints) {
 
 absl::Status ModelCheckpoints::Prune(const std::string& run_id) {
   const MutexLock disk(disk_);
+  shared_.archiver.Flush(name_);
+  // What could not be restored does not come to count as deleted.
+  is_lost_ |= !shared_.registry.Find(name_).ok() && Newest()->checkpoint.path.empty();
   const std::string path = shared_.state.PathOf(name_);
   const auto remove = [&, folder = &folder_]() -> absl::Status {
     EMA_ASSIGN_OR_RETURN(const Holding holding,

@@ -170,7 +170,7 @@ class ModelCheckpoints {
   Mutex disk_;
   ModelFolder folder_ ABSL_GUARDED_BY(disk_);
   std::weak_ptr<Model> opened_ ABSL_GUARDED_BY(disk_);  // What Open gave last.
-  // The model is gone for want of a checkpoint, so whatever is in the folder was not deleted.
+  // The name has no model for want of a usable checkpoint, and not because that was deleted.
   bool is_lost_ ABSL_GUARDED_BY(disk_) = false;
   mutable Mutex mutex_;
   std::shared_ptr<const Last> last_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Last>();

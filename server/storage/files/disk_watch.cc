@@ -2,6 +2,7 @@
 
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "common/base/text.h"
@@ -14,6 +15,18 @@ namespace {
 constexpr double kLongestWaitSeconds = 0.25;
 // The time between two looks, for each second that one takes.
 constexpr double kRestFactor = 1000;
+
+// Without its other folders, since it may be one that holds a data set too.
+int64_t SizeOf(const StateFolder& state) {
+  FileSystem& files = state.files();
+  std::set<uint64_t> counted;
+  int64_t bytes = BytesUnder(files, state.models_path(), counted);
+  for (const std::string& name : files.List(state.path()).value_or(std::vector<std::string>())) {
+    const FileInfo info = files.Stat(absl::StrCat(state.path(), "/", name)).value_or(FileInfo());
+    if (!info.is_folder) bytes += info.bytes;
+  }
+  return bytes;
+}
 
 }  // namespace
 
@@ -35,8 +48,7 @@ void DiskWatch::LookIfDue() {
 
 void DiskWatch::Measure() {
   const Stopwatch time;
-  std::set<uint64_t> counted;
-  const std::string text = Judge(BytesUnder(state_.files(), state_.path(), counted));
+  const std::string text = Judge(SizeOf(state_));
   {
     const MutexLock lock(mutex_);
     since_look_.emplace();

@@ -130,15 +130,19 @@ def test_prune_keeps_the_entries_of_an_archive_that_a_later_run_goes_on_from(own
 
 
 def test_what_is_damaged_can_be_pruned_and_what_is_unreadable_stays(own, finish):
-    for name, step in ("a", 1), ("a", 2), ("b", 3), ("c", 4):
+    for name, step in ("a", 1), ("a", 2), ("b", 3), ("c", 5), ("c", 4):
         finish(name, step)
     own.kill()
     for step, text in (2, "junk"), (3, "junk"), (4, '{"format": 2}'):
         (next(own.state.glob(f"models/*/*-step-{step}")) / "manifest.json").write_text(text)
     own.start()
     kinds = [(name[0], standing) for name, standing, _ in stored()]
-    assert kinds == [("a", "current"), ("a", "damaged"), ("b", "damaged"), ("c", "unreadable")]
+    assert kinds[:3] == [("a", "current"), ("a", "damaged"), ("b", "damaged")]
+    assert kinds[3:] == [("c", "earlier"), ("c", "unreadable")]
     assert pruned("--keep", 1, "--yes") == [0, 0]
+    assert pruned("c", "--yes") == [5]
+    told("stop")
+    own.process.wait(60)
     assert sorted(path.name[-6:] for path in own.state.glob("models/*/*")) == ["step-1", "step-4"]
 
 
@@ -197,6 +201,9 @@ def test_stop_refuses_if_a_checkpoint_fails(own, track, name):
 
 def test_a_folder_over_20_gb_warns_trainers_once_and_people_until_it_shrinks(own, finish, caplog):
     finish("net", 1)
+    (own.state / "data").mkdir()
+    with (own.state / "data" / "not ours").open("w") as sparse:
+        sparse.truncate(30_000_000_000)
     assert (emactl("list").stderr, logged_warnings(caplog)) == ("", [])
     with (next(own.state.glob("models/*/*")) / "large").open("w") as sparse:
         sparse.truncate(20_000_000_000)
