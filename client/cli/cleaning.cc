@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <array>
+#include <iostream>
 #include <map>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "client/cli/commands.h"
 #include "client/cli/display/table.h"
 #include "client/cli/output.h"
 #include "common/base/status.h"
+#include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/tensor/shards.h"
 
@@ -69,13 +72,31 @@ struct Plan {
   std::map<std::string, Runs> staying;  // By the reason.
 };
 
-Plan PlanOf(const Runs& runs, const PruneOptions& options) {
+// A glob that is a model's very name stands for that alone, whatever brackets it has.
+std::set<std::string> NamesFor(const std::string& glob, const Runs& runs) {
+  if (std::ranges::count(runs, glob, &StoredRun::name) > 0) return {glob};
+  std::set<std::string> names;
+  for (const StoredRun& run : runs) {
+    if (MatchesAny({glob}, run.name)) names.insert(run.name);
+  }
+  return names;
+}
+
+Plan PlanOf(const Runs& runs, const std::vector<std::string>& globs, const PruneOptions& options) {
   Plan plan;
+  std::set<std::string> names;
+  for (const std::string& glob : globs) {
+    std::set<std::string> some = NamesFor(glob, runs);
+    if (some.empty()) Warn({"no model matches " + Quoted(glob)});
+    names.merge(some);
+  }
   std::map<std::string, int64_t> newer;
   for (const StoredRun& run : runs) {
-    if (run.name != options.glob && !MatchesAny({options.glob}, run.name)) continue;
+    if (!globs.empty() && !names.contains(run.name)) continue;
     const bool is_among_newest =
-        run.standing <= Standing::kEarlier && newer[run.name]++ < options.keep;
+        run.standing <= Standing::kEarlier && newer[run.name] < options.keep;
+    // One that is not on the disk yet must not stand in for one that is.
+    if (run.bytes > 0) ++newer[run.name];
     const char* reason = run.live                                ? "live"
                          : run.standing == Standing::kUnreadable ? "this emad cannot read it"
                          : run.kept                              ? "marked with a `keep` file"
@@ -88,10 +109,7 @@ Plan PlanOf(const Runs& runs, const PruneOptions& options) {
 }
 
 // Whoever has named one state folder must not lose what is in another.
-absl::Status CheckFolder(const Client& client, const Options& options) {
-  if (!options.client.state_dirs.empty()) {
-    return InvalidError("--state-dir only reads; to remove runs, ask the daemon of that folder");
-  }
+absl::Status CheckFolder(const Client& client) {
   EMA_ASSIGN_OR_RETURN(const auto ignored, client.IgnoredVariables());
   if (!ignored.contains("EMA_SIDECAR_STATE_DIR")) return absl::OkStatus();
   return MismatchError("nothing is removed, since the daemon has another state folder than ",
@@ -102,7 +120,7 @@ absl::Status DeleteOne(const Client& client, const Options& options, const std::
                        Json& rows, std::string& text) {
   const absl::StatusOr<ModelStats> model = client.Stats(name);
   if (absl::IsUnavailable(model.status())) return model.status();
-  if (options.checkpoints) EMA_RETURN_IF_ERROR(CheckFolder(client, options));
+  if (options.checkpoints) EMA_RETURN_IF_ERROR(CheckFolder(client));
   EMA_RETURN_IF_ERROR(client.Delete(name, options.checkpoints));
   if (model.ok() && !model->missing_ranks.empty()) {
     Warn({"not at these addresses, and so not deleted: " + RanksText(model->missing_ranks)});
@@ -121,7 +139,7 @@ absl::Status DeleteOne(const Client& client, const Options& options, const std::
 // Of several failures, the last is the command's, and the others are printed as they are overtaken.
 void NoteFailure(const absl::Status& one, absl::Status& last) {
   if (one.ok()) return;
-  if (!last.ok()) Warn({std::string(last.message())});
+  if (!last.ok()) std::cerr << "emactl: " << Printable(last.message()) << '\n';
   last = one;
 }
 
@@ -149,8 +167,8 @@ absl::Status Delete(const Client& client, const Options& options) {
 absl::Status Prune(const Client& client, const Options& options) {
   const bool removes = options.prune.yes;
   EMA_ASSIGN_OR_RETURN(const Runs runs, client.Stored());
-  if (removes) EMA_RETURN_IF_ERROR(CheckFolder(client, options));
-  const Plan plan = PlanOf(runs, options.prune);
+  const Plan plan = PlanOf(runs, options.names, options.prune);
+  if (removes && !plan.going.empty()) EMA_RETURN_IF_ERROR(CheckFolder(client));
   Runs gone;
   absl::Status status;
   for (const StoredRun& run : plan.going) {
@@ -164,9 +182,7 @@ absl::Status Prune(const Client& client, const Options& options) {
     absl::StrAppend(&text, "staying: ", TotalText(some), ", ", reason, "\n");
   }
   if (plan.going.empty()) {
-    const bool matches = runs.empty() || !plan.staying.empty();
-    absl::StrAppend(&text, "nothing to remove",
-                    matches ? "" : ": no model matches " + Quoted(options.prune.glob), "\n");
+    absl::StrAppend(&text, "nothing to remove\n");
   } else if (removes) {
     absl::StrAppend(&text, "removed ", TotalText(gone), "\n");
   } else {

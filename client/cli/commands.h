@@ -12,7 +12,6 @@
 namespace ema::cli {
 
 struct PruneOptions {
-  std::string glob = "*";
   double older_than = 0;
   int64_t keep = 0;
   bool yes = false;
@@ -28,7 +27,7 @@ struct Options {
   std::string input;
   std::string schedule;
   ImportOptions import;
-  std::vector<std::string> names;
+  std::vector<std::string> names;  // For prune they are globs, and none means all.
   bool checkpoints = false;
   bool all = false;
   PruneOptions prune;

@@ -69,10 +69,11 @@ std::string DoubtAboutSize(absl::string_view text) {
 absl::StatusOr<double> ParseSeconds(absl::string_view text) {
   const std::string word = Keyword(text);
   if (double bare = 0; absl::SimpleAtod(word, &bare) && bare >= 0) return bare;
-  const Units units = {{"ms", 1e-3},    {"s", 1},     {"sec", 1},     {"second", 1},
-                       {"seconds", 1},  {"m", 60},    {"min", 60},    {"minute", 60},
-                       {"minutes", 60}, {"h", 3600},  {"hr", 3600},   {"hour", 3600},
-                       {"hours", 3600}, {"d", 86400}, {"day", 86400}, {"days", 86400}};
+  const Units units = {{"ms", 1e-3},    {"s", 1},         {"sec", 1},       {"second", 1},
+                       {"seconds", 1},  {"m", 60},        {"min", 60},      {"minute", 60},
+                       {"minutes", 60}, {"h", 3600},      {"hr", 3600},     {"hour", 3600},
+                       {"hours", 3600}, {"d", 86400},     {"day", 86400},   {"days", 86400},
+                       {"w", 604800},   {"week", 604800}, {"weeks", 604800}};
   absl::string_view rest = word;
   double seconds = 0;
   do {

@@ -48,6 +48,7 @@ def test_the_same_value_in_another_spelling_is_no_cause(new_daemon, monkeypatch)
         ("CHECKPOINT_KEEP_RUNS", "2", "asks for 2, but the daemon runs with all"),
         ("DEVICE", "cuda:0", "asks for cuda:0, but the daemon runs with cpu"),
         ("THREADS", "many", '"many" is not a number'),
+        ("STATEDIR", "/data", "did you mean $EMA_SIDECAR_STATE_DIR?"),
         ("CONFIG", "/etc/emad.toml", "has no effect: the daemon has read no file"),
     ],
 )

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <iostream>
@@ -14,6 +15,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "client/cli/commands.h"
 #include "client/cli/display/progress_bar.h"
 #include "client/cli/display/top.h"
@@ -64,6 +66,15 @@ std::string AsSeconds(std::string& text) {
   return problem.empty() && text == "0" ? "it must be above 0 seconds" : problem;
 }
 
+// Whoever means days or months must not have all their runs count as old.
+std::string AsAge(std::string& text) {
+  const std::string typed = Trimmed(text);
+  if (double number = 0; (absl::SimpleAtod(typed, &number) && number > 0) || typed.ends_with('M')) {
+    return Quoted(typed) + " could be misread; write the likes of 30m (minutes), 12h, 7d or 4w";
+  }
+  return AsSecondsOrZero(text);
+}
+
 // Has CLI11 pass a value through `clean` before it looks at it.
 CLI::Validator As(std::string (*clean)(absl::string_view)) {
   const auto replace = [clean](std::string& text) {
@@ -71,6 +82,19 @@ CLI::Validator As(std::string (*clean)(absl::string_view)) {
     return std::string();
   };
   return {replace, ""};
+}
+
+// In a list of names, CLI11 would read "[a,b]" as two and "{}" as none. So such a word gets a line
+// end, which Run takes off again.
+std::vector<std::string> Shielded(std::vector<std::string> words) {
+  const bool takes_a_list = std::ranges::any_of(words, [](const std::string& word) {
+    return Keyword(word) == "delete" || Keyword(word) == "prune";
+  });
+  for (std::string& word : words) {
+    if (takes_a_list && (word == "{}" || (word.starts_with('[') && word.ends_with(']'))))
+      word += '\n';
+  }
+  return words;
 }
 
 // It may also stand before the command, where no help lists it, since not every command takes it.
@@ -146,9 +170,11 @@ void AddCommands(CLI::App& app, Options& options, Command& chosen) {
   forget->add_flag("--checkpoints", options.checkpoints,
                    "Also remove their checkpoints, even if they were deleted before");
   CLI::App* prune = add("prune", "List the runs that are over, or with --yes remove them", Prune);
-  prune->add_option("glob", options.prune.glob, "Only models whose names match this");
-  prune->add_option("--older-than", options.prune.older_than, "Only runs that ended before then")
-      ->transform(CLI::Validator(AsSecondsOrZero, ""))
+  prune->add_option("glob", options.names, "Only models whose names match one of these");
+  prune
+      ->add_option("--older-than", options.prune.older_than,
+                   "Only runs that ended this long ago, such as 12h, 7d or 4w")
+      ->transform(CLI::Validator(AsAge, ""))
       ->type_name("TIME");
   prune->add_option("--keep", options.prune.keep, "Leave each model its newest N runs")
       ->transform(decimal)
@@ -206,6 +232,7 @@ void AddExamples(CLI::App& app) {
 
 absl::Status Run(const CLI::App& app, Options& options, Command command) {
   options.client.daemon_program = DaemonProgram();
+  for (std::string& word : options.names) word = std::string(absl::StripSuffix(word, "\n"));
   if (app.got_subcommand("top")) return Top(options.client, options.top, options.json);
   if (app.got_subcommand("doctor")) return Doctor(options.client, options.devices, options.json);
   ProgressBar bar;
@@ -255,7 +282,7 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a parse
   ema::cli::AddInspections(app, options);
   ema::cli::AddExamples(app);
   try {
-    app.parse(ema::ReversedArguments(argc, argv));
+    app.parse(ema::cli::Shielded(ema::ReversedArguments(argc, argv)));
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageExit;
   }
@@ -263,9 +290,10 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a parse
     std::cerr << app.help();
     return kUsageExit;
   }
-  if ((command == nullptr || command == ema::cli::Stop) && !options.client.state_dirs.empty()) {
-    std::cerr
-        << "emactl: top, doctor and stop are about a running daemon, and take no --state-dir\n";
+  if (const std::string& name = app.get_subcommands().front()->get_name();
+      !options.client.state_dirs.empty() &&
+      (command == nullptr || name == "stop" || name == "prune")) {
+    std::cerr << "emactl: top, doctor, prune and stop need a daemon, and take no --state-dir\n";
     return kUsageExit;
   }
 

@@ -26,6 +26,7 @@
 #include "common/base/stopwatch.h"
 #include "common/base/typed.h"
 #include "common/os/process_limits.h"
+#include "common/protocol/fd_socket.h"
 #include "common/protocol/secrets/secrets.h"
 #include "common/protocol/wire/grpc_status.h"
 #include "ema/v1/service.pb.h"
@@ -39,6 +40,12 @@ using Codec = grpc::SerializationTraits<Message>;
 constexpr double kDiagnosisSeconds = 2;
 
 std::atomic<bool> forked = false;
+
+std::string HowOneStarts(const Address& address) {
+  if (!address.is_default || IsListening(address.path)) return "";
+  return absl::StrCat("; a tracker starts one, and so does a reader if there are runs in ",
+                      DefaultStateDir(address));
+}
 
 // Credentials, with their files read.
 struct Secrets {
@@ -311,8 +318,8 @@ class GrpcCall final : public Call {
       return absl::UnauthenticatedError(
           absl::StrCat("the daemon at ", address, " (", cause, "): ", fault));
     }
-    return absl::UnavailableError(
-        absl::StrCat("cannot reach a daemon at ", address, " (", cause, ")"));
+    return absl::UnavailableError(absl::StrCat("cannot reach a daemon at ", address, " (", cause,
+                                               ")", HowOneStarts(owner_.address())));
   }
 
   absl::Status Complete(Message& response) override {

@@ -22,6 +22,7 @@
 #include "absl/strings/strip.h"
 #include "common/base/status.h"
 #include "common/base/stopwatch.h"
+#include "common/base/text.h"
 #include "common/base/typed.h"
 #include "common/cuda/gpu.h"
 #include "common/protocol/fd_socket.h"
@@ -192,20 +193,17 @@ absl::StatusOr<std::map<std::string, std::string>> IgnoredVariables(Channel& cha
         [&] { return channel.Unary("Describe", request, response, patience); });
     return absl::IsUnimplemented(asked) ? absl::OkStatus() : asked;
   };
-  // The daemon first names its variables, so that no other is sent, such as a misspelt token.
-  if (!own.empty()) EMA_RETURN_IF_ERROR(ask());
-  for (const std::string& name : response.variables()) {
-    if (own.contains(name)) (*request.mutable_variables())[name] = own[name];
+  if (own.empty()) return own;
+  // The daemon first names its variables, so that no other's value is sent, such as a token.
+  EMA_RETURN_IF_ERROR(ask());
+  for (const auto& [name, value] : own) {
+    const bool is_setting = std::ranges::count(response.variables(), name) > 0;
+    (*request.mutable_variables())[Printable(name)] = is_setting ? value : "";
   }
   std::error_code ignored;
   request.set_working_folder(std::filesystem::current_path(ignored).string());
-  if (!request.variables().empty()) EMA_RETURN_IF_ERROR(ask());
-  std::map<std::string, std::string> warnings;
-  for (const auto& [variable, text] : response.ignored()) {
-    warnings[variable] = absl::StrCat(text, ". That is the daemon at ", channel.address().text,
-                                      ", which `emactl stop` ends once no trainer needs it");
-  }
-  return warnings;
+  EMA_RETURN_IF_ERROR(ask());
+  return std::map<std::string, std::string>(response.ignored().begin(), response.ignored().end());
 }
 
 }  // namespace ema

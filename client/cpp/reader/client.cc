@@ -68,11 +68,13 @@ absl::StatusOr<Snapshot> TakeSnapshot(Daemons daemons, const std::string& name,
   };
   std::optional<ShardPins> pins;
   if (!options.step) {
-    if (daemons.size() == 1) {
-      absl::StatusOr<Snapshot> whole = pull(*daemons[0]);
-      if (!absl::IsNotFound(whole.status())) return whole;
-    }
-    EMA_ASSIGN_OR_RETURN(const Family family, FindFamily(daemons, name, patience));
+    absl::StatusOr<Snapshot> whole = absl::NotFoundError("");
+    if (daemons.size() == 1) whole = pull(*daemons[0]);
+    if (!absl::IsNotFound(whole.status())) return whole;
+    absl::StatusOr<Family> found = FindFamily(daemons, name, patience);
+    // The daemon's own error may say why it has no such model.
+    if (daemons.size() == 1 && absl::IsNotFound(found.status())) return whole;
+    EMA_ASSIGN_OR_RETURN(const Family family, std::move(found));
     if (family.count == 1) return pull(*family.members[0].daemon);
     if (may_be_earlier) {
       EMA_ASSIGN_OR_RETURN(pins, PinRestoredStep(family, patience));

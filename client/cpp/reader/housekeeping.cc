@@ -128,6 +128,8 @@ absl::StatusOr<std::vector<StoredRun>> Client::Stored(const std::string& name) c
   // By model and run. What is no run goes by its standing.
   std::map<std::tuple<std::string, std::string, Standing>, StoredRun> wholes;
   for (const std::shared_ptr<Channel>& daemon : daemons_) {
+    const Address& address = daemon->address();
+    if (address.is_default && !IsListening(address.path) && !HasStoredRuns(address)) continue;
     v1::ListStoredResponse response;
     EMA_RETURN_IF_ERROR(Ask(*daemon, "ListStored", request, response, options_));
     for (const v1::StoredRun& message : response.runs()) {

@@ -163,12 +163,14 @@ void AddFlag(CLI::App& app, const Setting& setting, std::string& text) {
       ->group(setting.group);
 }
 
+std::vector<std::string> AllVariables(const std::vector<Setting>& settings) {
+  return KnownVariables(settings, {kConfigVariable, "EMA_SIDECAR_LIBCUDA", "EMA_SIDECAR_TLS_CA",
+                                   "EMA_SIDECAR_TLS_CERT", "EMA_SIDECAR_TLS_KEY"});
+}
+
 absl::Status Apply(std::vector<Setting>& settings, const std::map<std::string, std::string>& flags,
                    const std::string& file, Options& options) {
-  EMA_ASSIGN_OR_RETURN(
-      options.unknown_variables,
-      UnknownVariables(settings, {kConfigVariable, "EMA_SIDECAR_LIBCUDA", "EMA_SIDECAR_TLS_CA",
-                                  "EMA_SIDECAR_TLS_CERT", "EMA_SIDECAR_TLS_KEY"}));
+  EMA_ASSIGN_OR_RETURN(options.unknown_variables, UnknownVariables(AllVariables(settings)));
   EMA_RETURN_IF_ERROR(ApplySettings(settings, flags, TypedPath(file)));
   if (!file.empty()) options.config_file = CanonicalPath(TypedPath(file));
   for (const Setting& setting : settings) {
@@ -216,6 +218,11 @@ std::map<std::string, std::string> IgnoredVariables(Options in_force,
     }
   }
   const std::vector<Setting> actual = AllSettings(in_force);
+  const std::vector<std::string> known = AllVariables(actual);
+  for (const auto& [variable, text] : given) {
+    const absl::Status spelt = CheckSpelling(variable, known);
+    if (!spelt.ok()) ignored[variable] = std::string(spelt.message());
+  }
   for (size_t i = 0; i < wanted.size(); ++i) {
     Setting& setting = wanted[i];
     if (!IsComparable(setting)) continue;
@@ -231,7 +238,8 @@ std::map<std::string, std::string> IgnoredVariables(Options in_force,
       const std::string own = actual[i].binding.get();
       ignored[variable] = absl::StrCat(setting.origin, " asks for ", setting.binding.get(),
                                        ", but the daemon runs with ", own.empty() ? "none" : own,
-                                       ", and reads its settings only when it starts");
+                                       ", and reads its settings only when it starts. `emactl "
+                                       "stop` ends it once no trainer needs it");
     }
   }
   return ignored;

@@ -143,14 +143,25 @@ absl::Status ApplySettings(std::vector<Setting>& settings,
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<std::string>> UnknownVariables(const std::vector<Setting>& settings,
-                                                          std::vector<std::string> others) {
+std::vector<std::string> KnownVariables(const std::vector<Setting>& settings,
+                                        std::vector<std::string> others) {
   std::vector<std::string> known = std::move(others);
   for (const Setting& setting : settings) {
     for (const auto& names : {VariablesOf(setting), setting.left_to}) {
       known.insert(known.end(), names.begin(), names.end());
     }
   }
+  return known;
+}
+
+absl::Status CheckSpelling(const std::string& name, const std::vector<std::string>& known) {
+  const std::optional<std::string> meant = Meant(name, known);
+  // One with another spelling of the prefix may be a script's own.
+  if (!meant || *meant == name || !name.starts_with(kPrefix)) return absl::OkStatus();
+  return InvalidError("unknown variable $", name, "; did you mean $", *meant, "?");
+}
+
+absl::StatusOr<std::vector<std::string>> UnknownVariables(const std::vector<std::string>& known) {
   std::vector<std::string> unknown;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const absl::string_view text = *entry;
@@ -159,11 +170,7 @@ absl::StatusOr<std::vector<std::string>> UnknownVariables(const std::vector<Sett
     if (std::ranges::count(known, name) > 0 || Variable(name).empty()) continue;
     // Kubernetes sets such variables for a Service whose name begins with ema-sidecar.
     if (absl::StrContains(name, "_PORT") || absl::StrContains(name, "_SERVICE_")) continue;
-    // One with another spelling of the prefix may be a script's own.
-    const std::optional<std::string> meant = Meant(name, known);
-    if (meant && name.starts_with(kPrefix)) {
-      return InvalidError("unknown variable $", name, "; did you mean $", *meant, "?");
-    }
+    EMA_RETURN_IF_ERROR(CheckSpelling(name, known));
     unknown.push_back(name);
   }
   return unknown;

@@ -60,10 +60,14 @@ absl::Status ApplySettings(std::vector<Setting>& settings,
                            const std::map<std::string, std::string>& flags,
                            const std::string& file);
 
-// The environment's EMA_SIDECAR_ variables that are neither a setting's nor among `others`. One
-// that is a slip of the fingers away from those is an error.
-absl::StatusOr<std::vector<std::string>> UnknownVariables(const std::vector<Setting>& settings,
-                                                          std::vector<std::string> others);
+// Those of the settings, and `others`.
+std::vector<std::string> KnownVariables(const std::vector<Setting>& settings,
+                                        std::vector<std::string> others);
+// An error if `name` is not among `known`, but a slip of the fingers away from one.
+absl::Status CheckSpelling(const std::string& name, const std::vector<std::string>& known);
+
+// The environment's EMA_SIDECAR_ variables that are not among `known`, unless one is misspelt.
+absl::StatusOr<std::vector<std::string>> UnknownVariables(const std::vector<std::string>& known);
 
 // A file that gives the same values, with their origins as comments.
 std::string SettingsText(const std::vector<Setting>& settings);

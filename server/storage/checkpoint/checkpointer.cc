@@ -226,6 +226,7 @@ std::chrono::milliseconds Checkpointer::SaveRound() {
   // A failure is in the log and the stats, and a later round tries again.
   for (const auto& [name, model] : all) {
     if (shared_.interrupted) break;
+    shared_.Of(name)->MarkIfReplaced();
     if (!changed.contains(name) && backlog.HasPins(model.lock())) {
       shared_.Of(name)->SaveFromBacklog();
       wake_within({});

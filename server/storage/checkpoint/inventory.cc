@@ -45,11 +45,16 @@ class Inventory {
     return absl::OkStatus();
   }
 
-  std::vector<Holding> Finish(const std::string& folder_name) && {
+  std::vector<Holding> Finish(const std::string& path) && {
     for (Holding* other : {&damaged_, &unreadable_}) {
       if (!other->folders.empty()) runs_.push_back(std::move(*other));
     }
-    for (Holding& one : runs_) one.run.name = name_.empty() ? Printable(folder_name) : name_;
+    const std::string folder_name = std::filesystem::path(path).filename();
+    const bool keeps_all = !path.empty() && files_.Stat(path + kKeepFile).ok();
+    for (Holding& one : runs_) {
+      one.run.name = name_.empty() ? Printable(folder_name) : name_;
+      one.run.kept |= keeps_all;
+    }
     return std::move(runs_);
   }
 
@@ -124,11 +129,11 @@ StoredRun CurrentRun(const Model& model) {
 absl::StatusOr<std::vector<Holding>> TakeInventory(const StateFolder& state,
                                                    const std::string& path, const Model* model) {
   Inventory inventory(state.files(), model);
-  if (!state.path().empty()) {
+  if (!path.empty()) {
     EMA_RETURN_IF_ERROR(inventory.AddFolder(path, /*is_archive=*/false));
     EMA_RETURN_IF_ERROR(inventory.AddFolder(path + kArchiveFolder, /*is_archive=*/true));
   }
-  return std::move(inventory).Finish(std::filesystem::path(path).filename());
+  return std::move(inventory).Finish(path);
 }
 
 absl::Status IsLive() { return MismatchError("its run is live"); }

@@ -23,7 +23,8 @@ struct Holding {
 StoredRun CurrentRun(const Model& model);
 
 // The runs of the folder at `path`, the newest first, and then what is damaged or unreadable. The
-// first is that of `model`, if that is not null. It changes nothing, and needs no lock.
+// first is that of `model`, if that is not null. With no path, that is the only one. It changes
+// nothing, and needs no lock.
 absl::StatusOr<std::vector<Holding>> TakeInventory(const StateFolder& state,
                                                    const std::string& path, const Model* model);
 

@@ -8,7 +8,6 @@
 #include "common/os/process_limits.h"
 #include "common/tensor/shards.h"
 #include "server/log/log.h"
-#include "server/storage/checkpoint/inventory.h"
 
 namespace ema {
 namespace {
@@ -191,6 +190,7 @@ absl::StatusOr<Durable> ModelCheckpoints::Save(const SavedRun* pinned) {
 absl::StatusOr<Durable> ModelCheckpoints::SaveOne(Model& model, Source source) {
   const Stopwatch time;
   NoteIfLost();
+  MarkReplaced(model.run().Mark().identity.run_id);
   absl::StatusOr<Written> written =
       CatchBadAlloc([&, folder = &folder_] { return Write(*folder, model, source); });
   if (written.ok() && written->event == kNewCheckpoint) {
@@ -259,29 +259,6 @@ absl::Status ModelCheckpoints::Delete(bool checkpoints) {
   if (found.ok()) return *found ? absl::OkStatus() : deleted;
   return absl::InternalError(absl::StrCat("it is not served now, but the next start may restore ",
                                           "it: ", found.status().message()));
-}
-
-absl::Status ModelCheckpoints::Prune(const std::string& run_id) {
-  const MutexLock disk(disk_);
-  shared_.archiver.Flush(name_);
-  // What could not be restored does not come to count as deleted.
-  is_lost_ |= !shared_.registry.Find(name_).ok() && Newest()->checkpoint.path.empty();
-  const std::string path = shared_.state.PathOf(name_);
-  const auto remove = [&, folder = &folder_]() -> absl::Status {
-    EMA_ASSIGN_OR_RETURN(const Holding holding,
-                         FindToPrune(shared_.state, path,
-                                     shared_.registry.Find(name_).value_or(nullptr).get(), run_id));
-    if (holding.run.standing == Standing::kCurrent) {
-      if (!shared_.registry.DeleteIfOver(name_, run_id)) return IsLive();
-      // First, so that no restore takes an earlier run in its place.
-      EMA_RETURN_IF_ERROR(folder->MarkDeleted().status());
-    }
-    folder->ForgetContents();
-    return RemoveHolding(shared_.state, path, holding);
-  };
-  absl::Status removed = shared_.archiver.Of(name_)->Prune(remove);
-  if (!shared_.registry.Find(name_).ok()) StartAfresh();
-  return removed;
 }
 
 absl::Status ModelCheckpoints::MarkIfGone(absl::FunctionRef<void()> forget) {

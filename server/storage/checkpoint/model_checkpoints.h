@@ -39,8 +39,8 @@ struct Durable {
 absl::StatusOr<std::shared_ptr<Model>> FindToSave(const Registry& registry,
                                                   const std::string& name);
 
-// Thread-safe. The const methods and NeedOf never wait for the disk. What reads a checkpoint back
-// is defined in model_shelving.cc.
+// Thread-safe. The const methods and NeedOf never wait for the disk. Parts of it are defined in
+// model_shelving.cc and model_history.cc.
 class ModelCheckpoints {
  public:
   // What all names share. It outlives them.
@@ -81,6 +81,8 @@ class ModelCheckpoints {
 
   // When the run needs its next checkpoint, apart from those in the backlog.
   Need NeedOf(const RunMark& now);
+  // If the newest checkpoint is of an earlier run, records in it that this has been replaced.
+  void MarkIfReplaced();
   // Writes the model's earliest pin in the backlog, if it has one.
   void SaveFromBacklog();
   // The next two are as Checkpointer's, and the rest as Shelf's.
@@ -151,10 +153,16 @@ class ModelCheckpoints {
   // For a model in the registry that was made from `loaded`. `loss` says why that is not the last.
   void NoteRestored(const ModelFolder::Loaded& loaded, const Model& model, const std::string& loss)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  std::string LossText(const Checkpoint& checkpoint, std::string cause)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  void MarkReplaced(const std::string& run_id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  // Fails if the run that is served is shelved, and turns out to be damaged.
+  absl::Status CheckWhole() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
   void ShelveArchive(const Model& model) const;
   absl::Status Rotate() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
   // Tells `shard_steps` what is in the folder.
   void NoteSteps() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
+  bool IsReplacedBy(const std::string& run_id) const;
   bool IsBackingOff() const;
   bool IsLost(const Last& last, const absl::Status& claim) const;
   void NoteIfLost() ABSL_EXCLUSIVE_LOCKS_REQUIRED(disk_);
@@ -170,10 +178,12 @@ class ModelCheckpoints {
   Mutex disk_;
   ModelFolder folder_ ABSL_GUARDED_BY(disk_);
   std::weak_ptr<Model> opened_ ABSL_GUARDED_BY(disk_);  // What Open gave last.
+  std::string checked_ ABSL_GUARDED_BY(disk_);  // The checkpoint that CheckWhole has read last.
   // The name has no model for want of a usable checkpoint, and not because that was deleted.
   bool is_lost_ ABSL_GUARDED_BY(disk_) = false;
   mutable Mutex mutex_;
   std::shared_ptr<const Last> last_ ABSL_GUARDED_BY(mutex_) = std::make_shared<Last>();
+  std::string marked_ ABSL_GUARDED_BY(mutex_);  // The checkpoint that MarkReplaced has tried last.
   Progress progress_ ABSL_GUARDED_BY(mutex_);
   RunMark restored_ ABSL_GUARDED_BY(mutex_);  // The run as the daemon found it on the disk.
   std::string loss_ ABSL_GUARDED_BY(mutex_);  // What came after that, and is lost.

@@ -1,5 +1,6 @@
 #include "server/storage/checkpoint/model_folder.h"
 
+#include <algorithm>
 #include <limits>
 #include <utility>
 
@@ -9,6 +10,13 @@
 #include "server/storage/files/tensor_file.h"
 
 namespace ema {
+namespace {
+
+const char* FileOf(ModelFolder::Sequel sequel) {
+  return sequel == ModelFolder::Sequel::kAnotherRun ? "/replaced" : "/behind";
+}
+
+}  // namespace
 
 ModelFolder::ModelFolder(StateFolder& state, std::string path, Retention retention)
     : state_(state), files_(state.files()), path_(std::move(path)), retention_(retention) {}
@@ -175,6 +183,24 @@ absl::Status ModelFolder::Amend(const Checkpoint& checkpoint) {
   EMA_RETURN_IF_ERROR(state_.Claim());
   EMA_ASSIGN_OR_RETURN(std::string text, ManifestText(checkpoint.manifest));
   return ReplaceText(files_, checkpoint.path, kManifestFile, std::move(text));
+}
+
+// The file is empty, so that a full disk takes it too.
+absl::Status ModelFolder::Mark(const std::string& checkpoint, Sequel sequel) {
+  EMA_RETURN_IF_ERROR(state_.Claim());
+  EMA_RETURN_IF_ERROR(WriteText(files_, checkpoint + FileOf(sequel), ""));
+  return files_.SyncFolder(checkpoint);
+}
+
+bool ModelFolder::IsMarked(const std::string& checkpoint, Sequel sequel) {
+  return files_.Open(checkpoint + FileOf(sequel)).ok();
+}
+
+std::string ModelFolder::NewestDamaged() {
+  const Listing listing = ListVersions(files_, path_).value_or(Listing());
+  if (listing.damaged.empty()) return "";
+  const std::string& newest = *std::ranges::max_element(listing.damaged);
+  return newest > VersionPath(path_, listing.deleted, 0) ? newest : "";
 }
 
 bool ModelFolder::Has(const Checkpoint& checkpoint) {

@@ -52,6 +52,12 @@ class ModelFolder {
     kCopiedWithinBudget,
   };
 
+  // What has come after a checkpoint. It matters if that is ever the newest again.
+  enum class Sequel : uint8_t {
+    kAnotherRun,
+    kLostCheckpoint,
+  };
+
   struct Loaded {
     Checkpoint checkpoint;
     Version version;  // On the host, with no spare buffers.
@@ -81,6 +87,10 @@ class ModelFolder {
                                    const std::atomic<bool>& cancel);
   // Gives a checkpoint a new manifest, for a run that has changed in all but its version.
   absl::Status Amend(const Checkpoint& checkpoint);
+  absl::Status Mark(const std::string& checkpoint, Sequel sequel);
+  bool IsMarked(const std::string& checkpoint, Sequel sequel);
+  // The newest that was set aside as damaged since the last deletion, or empty.
+  std::string NewestDamaged();
   // Whether its files are there. It does not read them.
   bool Has(const Checkpoint& checkpoint);
   // Forgets what it knows of the checkpoints here, after somebody else has changed them.

@@ -65,7 +65,10 @@ absl::Status ModelCheckpoints::Discover(Shared& shared, const std::string& path)
   std::string damage;
   EMA_ASSIGN_OR_RETURN(const std::optional<Loaded> loaded,
                        LoadNewest(shared, folder, Reading::kNone, 0, damage));
-  if (!loaded) return damage.empty() ? absl::OkStatus() : NoneIsWhole(damage);
+  if (!loaded) {
+    if (damage.empty()) damage = folder.NewestDamaged();
+    return damage.empty() ? absl::OkStatus() : NoneIsWhole(damage);
+  }
   const Registration run = RegistrationOf(shared, *loaded);
   const auto self = std::make_shared<ModelCheckpoints>(shared, run.name, std::move(folder));
   const MutexLock disk(self->disk_);
@@ -87,13 +90,12 @@ void ModelCheckpoints::NoteRestored(const Loaded& loaded, const Model& model,
   opened_.reset();
   NoteSteps();
   ShelveArchive(model);
+  std::string text = LossText(loaded.checkpoint, loss);
   const RunMark mark = model.run().Mark();
   const MutexLock lock(mutex_);
   last_ = Last::Of(loaded.checkpoint, mark);
   restored_ = mark;
-  loss_ = loss.empty() ? ""
-                       : absl::StrCat("the daemon has gone back to step ", mark.step, " of run ",
-                                      mark.identity.run_id, ", because ", loss);
+  loss_ = std::move(text);
   ProgressOf(mark);
 }
 

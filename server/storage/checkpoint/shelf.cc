@@ -88,23 +88,26 @@ bool Shelf::ShelveEnded() {
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Shelf::Read(
-    const std::string& name, absl::StatusCode code,
+    const std::string& name,
     absl::FunctionRef<absl::StatusOr<std::shared_ptr<Model>>(ModelCheckpoints&)> read) {
   absl::StatusOr<std::shared_ptr<Model>> model = shared_.registry.Find(name);
-  if (!model.ok() || !(*model)->is_shelved()) return model;
-  model = read(*shared_.Of(name));
-  if (!absl::IsDataLoss(model.status())) return model;
-  NoteUnrestored(shared_.state.PathOf(name), model.status());
-  return absl::Status(code, model.status().message());
+  if (model.ok() && (*model)->is_shelved()) model = read(*shared_.Of(name));
+  if (absl::IsDataLoss(model.status())) {
+    NoteUnrestored(shared_.state.PathOf(name), model.status());
+  } else if (!absl::IsNotFound(model.status())) {
+    return model;
+  }
+  const MutexLock lock(mutex_);
+  const auto why = unrestored_.find(shared_.state.PathOf(name));
+  return why == unrestored_.end() ? model : absl::NotFoundError(why->second.message());
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Shelf::Open(const std::string& name) {
-  // To a reader, DATA_LOSS says that a trainer has crashed.
-  return Read(name, absl::StatusCode::kInternal, [](ModelCheckpoints& one) { return one.Open(); });
+  return Read(name, [](ModelCheckpoints& one) { return one.Open(); });
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Shelf::Wake(const std::string& name, bool within_budget) {
-  return Read(name, absl::StatusCode::kNotFound, [&](ModelCheckpoints& one) {
+  return Read(name, [&](ModelCheckpoints& one) {
     return one.Wake(within_budget ? Reading::kCopiedWithinBudget : Reading::kCopied);
   });
 }
@@ -162,8 +165,9 @@ absl::StatusOr<std::vector<StoredRun>> Shelf::List(const std::string& name) cons
   }
   std::vector<StoredRun> runs;
   for (const auto& [path, model] : folders) {
-    EMA_ASSIGN_OR_RETURN(std::vector<Holding> holdings,
-                         TakeInventory(state, path, model.lock().get()));
+    EMA_ASSIGN_OR_RETURN(
+        std::vector<Holding> holdings,
+        TakeInventory(state, state.path().empty() ? "" : path, model.lock().get()));
     for (Holding& holding : holdings) {
       const std::string& own = holding.run.name;
       if (name.empty() || own == name || ShardName::Parse(own).model == name) {

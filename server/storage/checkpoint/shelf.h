@@ -66,9 +66,9 @@ class Shelf {
  private:
   std::vector<std::string> UnreadOf(const std::string& name) const;
   void NoteUnrestored(const std::string& path, const absl::Status& why);
-  // Takes from `read` the error for a model that has no checkpoint left, and gives it `code`.
+  // Calls `read` if the model is shelved. NOT_FOUND says why, if none could be restored.
   absl::StatusOr<std::shared_ptr<Model>> Read(
-      const std::string& name, absl::StatusCode code,
+      const std::string& name,
       absl::FunctionRef<absl::StatusOr<std::shared_ptr<Model>>(ModelCheckpoints&)> read);
 
   ModelCheckpoints::Shared& shared_;

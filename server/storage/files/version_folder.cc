@@ -61,7 +61,6 @@ absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& paren
   EMA_RETURN_IF_ERROR(names.status());
   Listing listing;
   std::vector<std::pair<int64_t, std::string>> numbered;
-  int64_t deleted = 0;
   for (const std::string& name : *names) {
     constexpr size_t kMostDigits = 18;
     const size_t digits = name.find_first_not_of("0123456789");
@@ -75,7 +74,7 @@ absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& paren
     } else if (name.ends_with(kDamagedSuffix)) {
       listing.damaged.push_back(path);
     } else if (rest == kDeletedSuffix) {
-      deleted = std::max(deleted, number);
+      listing.deleted = std::max(listing.deleted, number);
     } else if (int64_t step = 0;
                absl::ConsumePrefix(&rest, "-step-") && absl::SimpleAtoi(rest, &step)) {
       numbered.emplace_back(number, path);
@@ -84,7 +83,7 @@ absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& paren
   std::sort(numbered.rbegin(), numbered.rend());
   for (auto& [number, path] : numbered) {
     listing.versions.push_back(std::move(path));
-    if (number > deleted) ++listing.live;
+    if (number > listing.deleted) ++listing.live;
   }
   return listing;
 }

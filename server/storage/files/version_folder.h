@@ -31,6 +31,7 @@ struct Listing {
   size_t live = 0;                    // How many of them came after the last mark of deletion.
   std::vector<std::string> partial;
   std::vector<std::string> damaged;  // Those that were set aside.
+  int64_t deleted = 0;               // The number of the last mark of deletion.
   int64_t next = 1;                  // The number to give.
 };
 

@@ -77,12 +77,13 @@ def test_prune_selects_by_name_age_and_count_and_removes_only_with_yes(own, fini
     own.client.delete("d")
     before = bytes_in(own.state / "models")
     assert pruned() == [3, 2, 1, 4, 5, 6]
-    assert pruned("a") == [3, 2, 1]
+    assert pruned("a", "[cx]") == [3, 2, 1, 5]
+    assert pruned("--older-than", "1w") == [1, 4]
     assert pruned("a*", "--older-than", "7D") == [1, 4]
     assert pruned("--keep", 1) == [2, 1, 6]
     assert pruned("--keep", 1, "--older-than", "7d") == [1]
     assert "current average of 3 models; add --yes" in emactl("prune").stdout
-    assert 'no model matches "x*"' in emactl("prune", "x*", "--yes").stdout
+    assert 'no model matches "x*"' in emactl("prune", "x*", "--yes").stderr
     assert bytes_in(own.state / "models") == before
 
     freed = told("prune", "--keep", 1, "--yes")["disk_bytes"]
@@ -110,6 +111,28 @@ def test_prune_leaves_live_and_kept_runs_and_brings_no_earlier_run_back(own, fin
     live.close()
     own.kill()
     assert (own.start().client.models(), mark.exists()) == (["live"], True)
+
+
+def test_a_name_with_brackets_is_no_glob_and_a_whole_model_can_be_kept(own, finish):
+    for name, step in ("lr[0.1]", 1), ("lr0", 2), ("lr0", 3):
+        finish(name, step)
+    assert pruned("lr[0.1]") == [1]
+    assert [pruned(word) for word in ("", "[]", "{}", "[lr0,x]")] == [[]] * 4
+    assert 'model "[lr0,x]": no model' in emactl("delete", "[lr0,x]").stderr
+    (next(own.state.glob("models/lr0-*")) / "keep").touch()
+    assert pruned("--yes") == [1]
+
+
+def test_keep_leaves_a_run_that_is_whole_and_on_the_disk(own, finish, track):
+    for step in 1, 2, 3:
+        finish("net", step)
+    with next(own.state.glob("models/*/*-step-3/track-0.*")).open("r+b") as file:
+        file.write(b"junk")
+    result = emactl("prune", "--keep", 1, "--yes")
+    assert (result.returncode, "step-3 is damaged" in result.stderr) == (1, True)
+    assert stored() == [("net", "current", 2), ("net", "earlier", 1), ("net", "damaged", 0)]
+    track({"w": torch.ones(1)}, name="net", if_exists="replace_ended")
+    assert pruned("--keep", 1) == [1, 0]
 
 
 def test_prune_keeps_the_entries_of_an_archive_that_a_later_run_goes_on_from(own, track, name):

@@ -47,6 +47,7 @@ def test_a_command_of_emactl_succeeds_with_each_flag(command, new_daemon, tmp_pa
         "--names": "w",
         "--sigma-rel": 0.05,
         "--device": "cpu",
+        "--older-than": "2w",
     }
     flags = flags_in(emactl("--help").stdout) | flags_in(emactl(command, "--help").stdout)
     for flag, takes_a_value in flags.items():
@@ -82,7 +83,10 @@ def test_a_state_folder_may_still_stand_before_its_command(archiving, track, nam
         ("--state-dir state doctor", "--state-dir"),
         ("--state-dir state stop", "--state-dir"),
         ("prune --keep -1", "--keep"),
+        ("--state-dir state prune", "--state-dir"),
         ("prune --older-than soon", "--older-than"),
+        ("prune --older-than 7", "could be misread"),
+        ("prune --older-than 1M", "could be misread"),
         ("pull net -o file --step 3 --mixed-steps", "--mixed-steps"),
     ],
 )

@@ -348,8 +348,9 @@ def test_a_sticky_error_serves_nothing_and_ends_the_daemon(double, double_daemon
 def test_a_shadow_is_restored_to_its_gpu_or_else_to_the_host(double, double_daemon, track):
     daemon, weights = double_daemon(), Weights(double)
     tracker, oracle = lend(track, daemon, weights)
+    training = daemon.allocated() - daemon.client.stats(tracker.name).tracks["default"].bytes
     tracker.close()
-    wait_until(lambda: daemon.client.stats(tracker.name).shelved)
+    wait_until(lambda: daemon.allocated() <= training)
     for gpus, device in (("01", "cuda:0"), ("1", "cpu")):
         daemon.kill()
         daemon.environment["EMA_DOUBLE_GPUS"] = gpus

@@ -52,15 +52,16 @@ TEST(Units, ATimeIsShownInTheLargestUnitThatItFillsTwice) {
 
 TEST(Units, ATimeIsSecondsOrASumOfParts) {
   const std::map<std::string, double> times = {
-      {"0", 0},        {"0.5", 0.5},     {"250ms", 0.25}, {"30s", 30},     {"5min", 300},
-      {"1h30m", 5400}, {"1h 30m", 5400}, {"2d", 172800},  {"1H30M", 5400}, {"2 Hours\r\n", 7200}};
+      {"0", 0},       {"0.5", 0.5},    {"250ms", 0.25},      {"30s", 30},
+      {"5min", 300},  {"1h30m", 5400}, {"1h 30m", 5400},     {"2d", 172800},
+      {"1w", 604800}, {"1H30M", 5400}, {"2 Hours\r\n", 7200}};
   for (const auto& [text, seconds] : times) {
     EXPECT_EQ(ParseSeconds(text).value_or(-1), seconds) << text;
   }
 }
 
 TEST(Units, WhatIsNoTimeIsRefusedAndQuoted) {
-  for (const char* text : {"", "-1", "-1s", "nan", "s", "1h30", "5 weeks", "8GiB"}) {
+  for (const char* text : {"", "-1", "-1s", "nan", "s", "1h30", "5 months", "8GiB"}) {
     EXPECT_TRUE(Fails(ParseSeconds(text), kInvalid, Quoted(text) + " is not a time")) << text;
   }
 }

@@ -126,12 +126,37 @@ def test_a_read_finds_damage_and_says_what_it_serves_instead(own, track, name):
             assert own.client.snapshot(name).step == 1
     assert own.client.stats(name).step == 1
     assert "checkpoint lost" in emactl("--address", own.address, "list").stdout
+    with pytest.warns(es.AverageWarning, match=r"back to step 1 .* later checkpoint was damaged"):
+        restart(own).snapshot(name)
     flip(first)
-    with pytest.raises(es.Error, match=f"no checkpoint that is whole: {first} is damaged"):
-        own.client.snapshot(name)
+    for client in (lambda: own.client, lambda: own.client, lambda: restart(own)):
+        with pytest.raises(es.NotFound, match=f"no checkpoint that is whole: {first.parent}"):
+            client().snapshot(name)
     assert own.client.models() == []
     with pytest.warns(es.AverageWarning, match="was not restored"):
         finish(own, track)
+
+
+@pytest.mark.parametrize("cause", ["left no checkpoint", "damaged"])
+def test_a_run_that_was_replaced_is_never_served_again_without_a_warning(cause, own, track, name):
+    weights, oracle = finish(own, track)
+    (earlier,) = own.state.glob("models/*/*")
+    if cause == "damaged":
+        finish(own, track, if_exists="replace_ended")
+        flip(max(own.state.glob("models/*/*")))
+    else:
+        track(weights, address=own.address, if_exists="replace_ended")
+        wait_until((earlier / "replaced").exists)
+    for _ in range(2):
+        own.kill()
+        own.address += "x"  # Where the trainer does not find it.
+        with pytest.warns(es.AverageWarning, match=f"an EARLIER run .*{cause}"):
+            oracle.check(own.start().client.snapshot(name))
+    with pytest.warns(es.AverageWarning, match="an EARLIER run"):
+        tracker = track(weights, address=own.address, if_exists="resume")
+    tracker.push(2)
+    shelved(own, tracker)
+    assert restart(own).snapshot(name).step == 2
 
 
 def test_a_resume_is_warned_if_the_last_checkpoint_was_removed(own, track):

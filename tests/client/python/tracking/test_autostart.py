@@ -73,7 +73,8 @@ def leave_a_run(track):
 def test_a_reader_starts_a_daemon_only_if_there_are_runs_and_health_and_stop_never_do(
     home, track, tmp_path
 ):
-    assert "cannot reach a daemon" in emactl("list").stderr
+    assert f"if there are runs in {home}/state" in emactl("list").stderr
+    assert emactl("prune", "--yes").stdout == "nothing to remove\n"
     leave_a_run(track)
     assert (emactl("health").returncode, es.Client().health()) == (1, False)
     stop = emactl("stop")
