@@ -77,8 +77,10 @@ def restore(
 ) -> float:
     """As for a trainer that resumes."""
     with start_daemon(threads, state) as daemon:
-        options = {"schedule": es.Constant(measure.DECAY), "address": daemon.client.address}
-        with es.Tracker(model, name=NAME, if_exists="resume", **options) as tracker:
+        schedule, address = es.Constant(measure.DECAY), daemon.client.address
+        with es.Tracker(
+            model, name=NAME, schedule=schedule, address=address, if_exists="resume"
+        ) as tracker:
             torch.testing.assert_close(tracker.snapshot().state_dict(), expected, rtol=0, atol=0)
     (seconds,) = re.findall(r"event=restored .* seconds=(\S+)", (state / "emad.log").read_text())
     return float(seconds)

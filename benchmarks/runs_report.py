@@ -26,8 +26,8 @@ SETTLING_SECONDS = 6
 
 
 def train(daemon: Daemon, weights: dict[str, torch.Tensor], run: int) -> None:
-    options = {"schedule": es.Constant(0), "address": daemon.client.address}
-    with es.Tracker(weights, name=f"run-{run}", **options) as tracker:
+    schedule, address = es.Constant(0), daemon.client.address
+    with es.Tracker(weights, name=f"run-{run}", schedule=schedule, address=address) as tracker:
         for tensor in weights.values():
             tensor.fill_(run)
         tracker.push()

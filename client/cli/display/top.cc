@@ -76,8 +76,9 @@ std::string TextOf(const Report& report) {
   // Those that are going on come first, so that a long history does not push them off the screen.
   std::vector<size_t> order(report.models.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_partition(
-      order, [&](size_t i) { return report.models[i].state == RunState::kRunning; });
+  std::ranges::sort(order, {}, [&](size_t i) {
+    return std::pair(report.models[i].state != RunState::kRunning, i);
+  });
   for (const size_t i : order) {
     const ModelStats& model = report.models[i];
     trouble.push_back(TroubleOf(model));

@@ -57,7 +57,7 @@ absl::Status StopDaemon(Channel& daemon, bool force, const ClientOptions& option
   attachment->Read(attached);  // It ends with the daemon's calls.
   const Address& address = daemon.address();
   // A daemon removes that socket last of all, and one that listens now is the next.
-  const absl::Status gone = Await(patience, [&] {
+  absl::Status gone = Await(patience, [&] {
     std::this_thread::sleep_for(kWaitSlice / 5);
     std::error_code ignored;
     return !address.is_local() || !std::filesystem::exists(address.fd_socket_path(), ignored) ||

@@ -70,7 +70,7 @@ absl::Status ModelCheckpoints::Discover(Shared& shared, const std::string& path)
     return damage.empty() ? absl::OkStatus() : NoneIsWhole(damage);
   }
   const Registration run = RegistrationOf(shared, *loaded);
-  const auto self = std::make_shared<ModelCheckpoints>(shared, run.name, std::move(folder));
+  auto self = std::make_shared<ModelCheckpoints>(shared, run.name, std::move(folder));
   const MutexLock disk(self->disk_);
   self->is_lost_ = true;
   shared.names.Get(run.name, [&] { return self; });
