@@ -84,7 +84,7 @@ bool Shelf::ShelveEnded() {
   for (const std::string& name : names) {
     if (shared_.Of(name)->Save(nullptr).ok()) Shelve(name, kRoomSeconds);
   }
-  return !names.empty();
+  return true;  // Also with none, since one may have been shelved a moment ago.
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Shelf::Read(

@@ -29,7 +29,7 @@ class Shelf {
   // Checkpoints the model if its run is over, and lets go of its values. Returns false if somebody
   // was using it all through `seconds`. A disk that fails leaves it as it is.
   bool Shelve(const std::string& name, double seconds);
-  // The same for all, to make room. Returns whether there was a run that is over.
+  // The same for all, to make room. Returns false if this daemon never shelves.
   bool ShelveEnded();
 
   // For a reader. One that is shelved comes as a model of its own, which has the checkpoint's files
