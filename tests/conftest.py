@@ -77,6 +77,21 @@ def _default_address(daemon, monkeypatch):
     monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
 
 
+def _state_of_torch():
+    patched = vars(torch.nn.functional) | vars(torch.nn.init)
+    functions = {name: one for name, one in patched.items() if callable(one)}
+    functions |= {name: getattr(torch, name) for name in ("empty", "zeros", "tensor", "load")}
+    return functions, torch.nn.Module.apply, torch.get_default_dtype(), torch.is_grad_enabled()
+
+
+@pytest.fixture(autouse=True)
+def _torch_is_left_as_it_was():
+    """Or some later test would fail, and only if the same worker happened to take both."""
+    before = _state_of_torch()
+    yield
+    assert _state_of_torch() == before
+
+
 @pytest.fixture
 def home(monkeypatch):
     """Moves the default socket and the state folder, and stops the daemons that start there."""

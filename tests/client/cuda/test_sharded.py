@@ -28,6 +28,10 @@ def job(card, name, tmp_path, sharding):
         if sharding.startswith("zero"):
             deepspeed = pytest.importorskip("deepspeed")
             stack.callback(_forget_the_job, deepspeed)
+            # ZeRO-3 replaces it for good.
+            stack.enter_context(
+                mock.patch("torch.nn.functional.linear", torch.nn.functional.linear)
+            )
         stack.enter_context(one_rank(card.device))
         stack.callback(reset_accelerate)
         if card.device == "cpu":
