@@ -70,6 +70,14 @@ def new_daemon():
         )
 
 
+@pytest.fixture
+def own(new_daemon, _default_address, monkeypatch):
+    """A daemon of the test's own, with a state folder. It is the default one."""
+    daemon = new_daemon().start()
+    monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
+    return daemon
+
+
 @pytest.fixture(autouse=True)
 def _default_address(daemon, monkeypatch):
     monkeypatch.delenv("EMA_SIDECAR_STATE_DIR", raising=False)

@@ -120,7 +120,6 @@ absl::Status DeleteOne(const Client& client, const Options& options, const std::
                        Json& rows, std::string& text) {
   const absl::StatusOr<ModelStats> model = client.Stats(name);
   if (absl::IsUnavailable(model.status())) return model.status();
-  if (options.checkpoints) EMA_RETURN_IF_ERROR(CheckFolder(client));
   EMA_RETURN_IF_ERROR(client.Delete(name, options.checkpoints));
   if (model.ok() && !model->missing_ranks.empty()) {
     Warn({"not at these addresses, and so not deleted: " + RanksText(model->missing_ranks)});
@@ -153,6 +152,8 @@ absl::Status ListAll(const Client& client, const Options& options) {
 }
 
 absl::Status Delete(const Client& client, const Options& options) {
+  EMA_RETURN_IF_ERROR(client.Reach());
+  if (options.checkpoints) EMA_RETURN_IF_ERROR(CheckFolder(client));
   Json rows = Json::array();
   std::string text;
   absl::Status status;

@@ -18,6 +18,9 @@
 namespace ema {
 namespace {
 
+// That of some twenty thousand short runs.
+constexpr uintmax_t kLargeLogBytes = uintmax_t{16} << 20;
+
 // An inherited pipe that stayed open here would keep its reader waiting for ever.
 void CloseInheritedFiles() {
   std::vector<int> fds;
@@ -80,6 +83,14 @@ absl::StatusOr<Fd> Detach(const std::string& log_file) {
 absl::Status LogTo(const std::string& log_file) {
   EMA_ASSIGN_OR_RETURN(const Fd log, OpenLog(log_file));
   return SendOutputTo(log) ? absl::OkStatus() : ErrnoError("cannot write to " + log_file);
+}
+
+absl::Status RotateLog(const std::string& log_file) {
+  std::error_code error;
+  if (std::filesystem::file_size(log_file, error) < kLargeLogBytes || error)
+    return absl::OkStatus();
+  std::filesystem::rename(log_file, log_file + ".1", error);
+  return error ? absl::InternalError(error.message()) : LogTo(log_file);
 }
 
 void ReportReady(Fd parent) {

@@ -17,6 +17,10 @@ absl::StatusOr<Fd> Detach(const std::string& log_file);
 // Sends the output to `log_file` from now on.
 absl::Status LogTo(const std::string& log_file);
 
+// If `log_file` has grown large, adds ".1" to its name and goes on in a new one. Call it only while
+// no other daemon can be using the file.
+absl::Status RotateLog(const std::string& log_file);
+
 void ReportReady(Fd parent);
 
 }  // namespace ema

@@ -195,6 +195,10 @@ absl::StatusOr<int> Serve(const Options& options) {
     EMA_ASSIGN_OR_RETURN(metrics, MetricsEndpoint::Start(options.metrics_listen, text));
   }
   EMA_RETURN_IF_ERROR(checkpointer.Start(options.threads));
+  // A log that cannot be rotated is still of use.
+  if (options.detach && checkpointer.enabled()) {
+    RotateLog(PrepareLogFile(state_dir, address)).IgnoreError();
+  }
   server->BeginServing();
   Log(LogLevel::kInfo, "listening",
       {{"address", server->address()},

@@ -31,6 +31,20 @@ def test_a_trainer_is_told_once_of_another_state_folder(home, track, caplog, mon
     assert len(os.listdir(home / "state" / "models")) == 3
 
 
+def test_a_named_run_is_told_of_an_earlier_jobs_no_checkpoints(home, track, caplog, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("EMA_SIDECAR_NO_CHECKPOINTS", "1")
+        track({"w": torch.ones(1)}, name="first").close()
+    track({"w": torch.ones(1)}, name=None).close()
+    (started,) = logged_warnings(caplog)
+    assert started.startswith("started emad")
+    caplog.clear()
+    for name in "ab":
+        track({"w": torch.ones(1)}, name=name).close()
+    (warning,) = logged_warnings(caplog)
+    assert "--no-checkpoints, so the average is lost when it ends" in warning
+
+
 def test_the_same_value_in_another_spelling_is_no_cause(new_daemon, monkeypatch):
     daemon = new_daemon("--max-memory=1GiB", "--checkpoint-seconds=90").start()
     (daemon.folder / "link").symlink_to(daemon.state)

@@ -122,6 +122,13 @@ class Daemon:
         self.process.kill()
         self.process.wait()
 
+    def restart(self, how=signal.SIGKILL, elsewhere=False):
+        """Returns a client. Elsewhere, all it knows is from the disk and nothing from a trainer."""
+        self.process.send_signal(how)
+        assert self.process.wait(60) == (0 if how == signal.SIGTERM else -how)
+        self.address += "x" * elsewhere
+        return self.start().client
+
     def close(self):
         """One that is still running must stop cleanly, and so with no sanitizer's report."""
         if self.process is not None and self.process.returncode is None:

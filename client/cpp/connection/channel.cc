@@ -417,6 +417,11 @@ absl::Status Channel::Unary(const std::string& rpc, const Message& request, Mess
   return call->Complete(response);
 }
 
+absl::Status Channel::Ask(const std::string& rpc, const Message& request, Message& response,
+                          const Patience& patience) {
+  return Reconnecting([&] { return Unary(rpc, request, response, WhileAtWork(patience)); });
+}
+
 Patience Channel::WhileAtWork(Patience patience) {
   if (patience.call_id == 0) patience.call_id = RandomId();
   const double period = std::min(1.0, patience.timeout / 4);

@@ -68,6 +68,10 @@ class Channel {
   absl::Status Unary(const std::string& rpc, const Message& request, Message& response,
                      const Patience& patience);
 
+  // Unary, for a call that is harmless to repeat and may take long: Reconnecting and WhileAtWork.
+  absl::Status Ask(const std::string& rpc, const Message& request, Message& response,
+                   const Patience& patience);
+
   // `patience`, for a call whose work grows with the model: it makes progress for as long as the
   // daemon says that it is at work.
   Patience WhileAtWork(Patience patience);

@@ -216,10 +216,7 @@ absl::StatusOr<std::vector<std::string>> Client::Models() const {
   std::set<std::string> names;
   for (const std::shared_ptr<Channel>& daemon : daemons_) {
     v1::ListResponse response;
-    EMA_RETURN_IF_ERROR(daemon->Reconnecting([&] {
-      return daemon->Unary("List", v1::ListRequest(), response,
-                           daemon->WhileAtWork(PatienceOf(options_)));
-    }));
+    EMA_RETURN_IF_ERROR(daemon->Ask("List", v1::ListRequest(), response, PatienceOf(options_)));
     for (const std::string& name : response.names()) names.insert(ShardName::Parse(name).model);
   }
   return std::vector<std::string>(names.begin(), names.end());

@@ -9,6 +9,7 @@
 
 #include "client/cpp/connection/warning.h"
 #include "client/cpp/launch/autostart.h"
+#include "client/cpp/shards/family.h"
 #include "common/base/status.h"
 #include "common/protocol/fd_socket.h"
 #include "common/protocol/wire/wire.h"
@@ -22,19 +23,10 @@ namespace {
 // What comes before a call gives a hung daemon no longer than this. The call has its own timeout.
 constexpr double kGlanceSeconds = 1;
 
-absl::Status Ask(Channel& daemon, const std::string& rpc, const Message& request, Message& response,
-                 const ClientOptions& options) {
-  return daemon.Reconnecting([&] {
-    return daemon.Unary(rpc, request, response, daemon.WhileAtWork(PatienceOf(options)));
-  });
-}
-
 void AddPart(const StoredRun& part, StoredRun& whole) {
   if (std::ranges::count(whole.parts, part.name) == 0) whole.parts.push_back(part.name);
   whole.standing = std::min(whole.standing, part.standing);
-  if (part.state != RunState::kFinished && whole.state != RunState::kRunning) {
-    whole.state = part.state;
-  }
+  whole.state = Worse(whole.state, part.state);
   whole.step = std::min(whole.step, part.step);
   whole.bytes += part.bytes;
   whole.age_seconds = std::min(whole.age_seconds, part.age_seconds);
@@ -115,7 +107,7 @@ absl::StatusOr<std::vector<std::string>> Client::DiskWarnings() const {
   std::vector<std::string> warnings;
   for (const std::shared_ptr<Channel>& daemon : daemons_) {
     v1::DescribeResponse response;
-    EMA_RETURN_IF_ERROR(Ask(*daemon, "Describe", request, response, options_));
+    EMA_RETURN_IF_ERROR(daemon->Ask("Describe", request, response, PatienceOf(options_)));
     if (!response.disk_warning().empty()) warnings.push_back(response.disk_warning());
   }
   return warnings;
@@ -131,7 +123,7 @@ absl::StatusOr<std::vector<StoredRun>> Client::Stored(const std::string& name) c
     const Address& address = daemon->address();
     if (address.is_default && !IsListening(address.path) && !HasStoredRuns(address)) continue;
     v1::ListStoredResponse response;
-    EMA_RETURN_IF_ERROR(Ask(*daemon, "ListStored", request, response, options_));
+    EMA_RETURN_IF_ERROR(daemon->Ask("ListStored", request, response, PatienceOf(options_)));
     for (const v1::StoredRun& message : response.runs()) {
       EMA_ASSIGN_OR_RETURN(const StoredRun part, FromWire(message));
       StoredRun first = part;
@@ -161,7 +153,7 @@ absl::Status Client::Prune(const StoredRun& run) const {
       request.set_name(part);
       request.set_run_id(run.run_id);
       v1::PruneResponse response;
-      const absl::Status pruned = Ask(*daemon, "Prune", request, response, options_);
+      const absl::Status pruned = daemon->Ask("Prune", request, response, PatienceOf(options_));
       if (!absl::IsNotFound(pruned)) EMA_RETURN_IF_ERROR(pruned);  // Another daemon has that part.
     }
   }

@@ -8,6 +8,7 @@
 #include "client/cpp/launch/autostart.h"
 #include "client/cpp/session/offers.h"
 #include "common/base/status.h"
+#include "common/base/typed.h"
 #include "common/os/process_limits.h"
 #include "common/protocol/wire/wire.h"
 #include "ema/v1/service.pb.h"
@@ -53,6 +54,16 @@ void WritePatches(Call& call, const std::vector<Patch>& patches, uint64_t checks
   }
   changes.set_checksum(checksum);
   call.Write(request, true);
+}
+
+// At the default address, the daemon has the settings of whichever job came first.
+void WarnIfNotDurable(const Address& address, const Notify& notify) {
+  // If this process has a word on it, IgnoredVariables says whether the daemon agrees.
+  if (!address.is_default || !Variable("EMA_SIDECAR_NO_CHECKPOINTS").empty()) return;
+  const std::string text = absl::StrCat(
+      "the daemon at ", address.text, " was started with --no-checkpoints, so the average is lost ",
+      "when it ends; to get one that writes to the disk, run `emactl stop` between two runs");
+  if (IsFirstTime(text)) notify(Notice::Kind::kHousekeeping, text);
 }
 
 }  // namespace
@@ -115,6 +126,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Open(const Client& client,
                                                                  " (", response.gpu_uuid(), ")")));
   for (const std::string& warning : response.warnings()) notify(Notice::Kind::kWarning, warning);
   session->TellOfDisk(response.disk_warning(), notify);
+  if (response.in_memory_only()) WarnIfNotDurable(session->channel_->address(), notify);
   if (options.transport == Transport::kDelta && initial.tracks.empty() && !response.resumed()) {
     // The daemon has these weights as step 0, so even the first push is only a delta.
     std::vector<StreamedTensor> weights;

@@ -71,11 +71,6 @@ std::vector<Family> Choose(Runs runs) {
   return chosen;
 }
 
-RunState Worse(RunState a, RunState b) {
-  if (a == RunState::kCrashed || b == RunState::kCrashed) return RunState::kCrashed;
-  return std::min(a, b);
-}
-
 void AddTrack(const TrackStats& shard, TrackStats& sum) {
   const auto weigh = [](const TrackStats& track) {
     return track.distance * track.distance * static_cast<double>(track.bytes);
@@ -130,6 +125,11 @@ void AddShard(const ModelStats& shard, ModelStats& sum) {
 }
 
 }  // namespace
+
+RunState Worse(RunState a, RunState b) {
+  if (a == RunState::kCrashed || b == RunState::kCrashed) return RunState::kCrashed;
+  return std::min(a, b);
+}
 
 absl::Status Family::CheckComplete() const {
   if (std::ssize(members) == count) return absl::OkStatus();
@@ -186,8 +186,7 @@ absl::StatusOr<std::vector<ModelStats>> FetchStats(Channel& daemon, const std::s
   request.set_with_shards(true);
   v1::StatsResponse response;
   // A daemon reads a run's manifests when it is first asked about it.
-  EMA_RETURN_IF_ERROR(daemon.Reconnecting(
-      [&] { return daemon.Unary("Stats", request, response, daemon.WhileAtWork(patience)); }));
+  EMA_RETURN_IF_ERROR(daemon.Ask("Stats", request, response, patience));
   std::vector<ModelStats> models;
   for (const v1::ModelStats& message : response.models()) {
     EMA_ASSIGN_OR_RETURN(models.emplace_back(), FromWire(message));

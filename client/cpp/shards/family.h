@@ -15,6 +15,9 @@ namespace ema {
 
 using Daemons = std::span<const std::shared_ptr<Channel>>;
 
+// The state of a run whose shards have these two.
+RunState Worse(RunState a, RunState b);
+
 // The shards of one run. A model that is not sharded has one.
 struct Family {
   struct Member {

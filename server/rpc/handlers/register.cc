@@ -221,6 +221,7 @@ absl::Status HandleRegister(CallContext& call, Reader<v1::RegisterRequest> read,
   if (!lost.empty()) response.add_warnings(Printable(lost));
   if (!registration.transient) {
     response.set_disk_warning(call.checkpointer.DiskWarning(/*afresh=*/false));
+    response.set_in_memory_only(!call.checkpointer.enabled());
   }
   return absl::OkStatus();
 }

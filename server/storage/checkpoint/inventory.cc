@@ -12,6 +12,17 @@
 namespace ema {
 namespace {
 
+// The run that `model` has, as if nothing of it were on the disk.
+StoredRun CurrentRun(const Model& model) {
+  const SavedRun now = model.run().Save();
+  return {.name = now.registration.name,
+          .run_id = now.mark.identity.run_id,
+          .state = now.mark.state,
+          .step = now.mark.step,
+          .live = now.mark.state == RunState::kRunning || now.mark.transient,
+          .since = now.mark.identity.since};
+}
+
 class Inventory {
  public:
   Inventory(FileSystem& files, const Model* model) : files_(files) {
@@ -115,16 +126,6 @@ bool HoldsNothing(FileSystem& files, const std::string& folder) {
 }
 
 }  // namespace
-
-StoredRun CurrentRun(const Model& model) {
-  const SavedRun now = model.run().Save();
-  return {.name = now.registration.name,
-          .run_id = now.mark.identity.run_id,
-          .state = now.mark.state,
-          .step = now.mark.step,
-          .live = now.mark.state == RunState::kRunning || now.mark.transient,
-          .since = now.mark.identity.since};
-}
 
 absl::StatusOr<std::vector<Holding>> TakeInventory(const StateFolder& state,
                                                    const std::string& path, const Model* model) {

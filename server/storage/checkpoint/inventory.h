@@ -19,9 +19,6 @@ struct Holding {
   std::vector<std::string> folders;
 };
 
-// The run that `model` has, as if nothing of it were on the disk.
-StoredRun CurrentRun(const Model& model);
-
 // The runs of the folder at `path`, the newest first, and then what is damaged or unreadable. The
 // first is that of `model`, if that is not null. With no path, that is the only one. It changes
 // nothing, and needs no lock.

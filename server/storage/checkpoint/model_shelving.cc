@@ -112,6 +112,9 @@ bool ModelCheckpoints::Shelve() {
   if (!model || model->is_shelved() || model->run().is_training()) return true;
   // It writes the checkpoint again if somebody has removed a part of it.
   if (IsBackingOff() || !SaveOne(*model, {}).ok()) return true;
+  // Any other owner than the registry and this call could still resume it, or finish a push.
+  const auto is_in_use = [&] { return model.use_count() > 2; };
+  if (is_in_use()) return false;
   const std::shared_ptr<const Last> last = Newest();
   Registration run = model->pins().Describe().registration;
   run.device = model->shadow().placement().device().name();
@@ -121,8 +124,7 @@ bool ModelCheckpoints::Shelve() {
                      HollowVersion(registry.devices().host(), *model->shadow().version()->layout,
                                    run.saved->tracks));
   const auto is_at_rest = [&] {
-    // Any other owner than the registry and this call could still resume it, or finish a push.
-    if (model.use_count() > 2) return false;
+    if (is_in_use()) return false;
     const RunMark now = model->run().Mark();
     if (model->run().is_training() || now.transient || !now.IsSameAs(last->mark)) return false;
     hollow->run().Succeed(model->run());

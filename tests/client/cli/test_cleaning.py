@@ -17,13 +17,6 @@ DAY = 86400
 
 
 @pytest.fixture
-def own(new_daemon, monkeypatch):
-    daemon = new_daemon().start()
-    monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
-    return daemon
-
-
-@pytest.fixture
 def finish(own, track):
     """Leaves a run, whose step tells it from the others."""
 

@@ -30,12 +30,6 @@ CALLS = {
 }
 
 
-def restart(daemon, stop=signal.SIGKILL):
-    daemon.process.send_signal(stop)
-    daemon.process.wait()
-    daemon.start()
-
-
 @pytest.mark.parametrize("address", [None, "127.0.0.1:0"], ids=["unix", "tcp"])
 def test_every_call_works_at_once(new_daemon, track, name, address):
     daemon = new_daemon(address=address).start()
@@ -47,7 +41,7 @@ def test_every_call_works_at_once(new_daemon, track, name, address):
     client = daemon.client
     for label, (call, expected) in CALLS.items():
         assert client.health()
-        restart(daemon)
+        daemon.restart()
         assert call(client, name) == expected, label
 
 
@@ -55,7 +49,7 @@ def test_it_works_after_a_clean_stop_and_with_no_daemon_says_so(new_daemon):
     daemon = new_daemon().start()
     client = daemon.client
     assert client.models() == []
-    restart(daemon, signal.SIGTERM)
+    daemon.restart(signal.SIGTERM)
     assert client.models() == []
     daemon.kill()
     with pytest.raises(es.Unavailable, match=r"cannot reach a daemon .*Connection refused"):
@@ -71,5 +65,5 @@ def test_it_works_with_shards_on_several_daemons(new_daemon, name):
     client = es.Client(addresses)
     assert client.health()
     for daemon in daemons:
-        restart(daemon)
+        daemon.restart()
     assert check(client.snapshot(name)) == 2

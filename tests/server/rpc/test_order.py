@@ -34,9 +34,8 @@ def is_refused(raw, run):
 
 
 def restart(daemon, connect):
-    daemon.kill()
-    daemon.address += "x"
-    return connect(daemon.start())
+    daemon.restart(elsewhere=True)
+    return connect(daemon)
 
 
 @pytest.mark.parametrize("how", ["IF_EXISTS_RESUME", "IF_EXISTS_REPLACE"])

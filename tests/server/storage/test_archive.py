@@ -19,13 +19,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*too sparse")
 EXACT = es.PostHoc(archive_every=10, archive_dtype=torch.float32)
 
 
-@pytest.fixture
-def own(new_daemon, monkeypatch):
-    daemon = new_daemon().start()
-    monkeypatch.setenv("EMA_SIDECAR_ADDRESS", daemon.address)
-    return daemon
-
-
 def entries(daemon):
     return sorted(daemon.state.glob("models/*/archive/*"))
 

@@ -55,19 +55,6 @@ class Transient(es.Tracker):
         self._core = TrackerCore(Weights(source), name, schedule, settings, Ranks())
 
 
-@pytest.fixture
-def own(new_daemon):
-    return new_daemon().start()
-
-
-def restart(daemon, how=signal.SIGKILL):
-    """At another address, so that all it knows comes from the disk and nothing from a trainer."""
-    daemon.process.send_signal(how)
-    assert daemon.process.wait(60) == (0 if how == signal.SIGTERM else -how)
-    daemon.address += "x"
-    return daemon.start().client
-
-
 def entries(daemon):
     return sorted(daemon.state.glob("models/*/*"))
 
@@ -80,7 +67,7 @@ def test_a_clean_stop_keeps_a_running_model_and_a_new_trainer_goes_on(own, track
     run = Run(track, own).push(3)
     before = own.client.stats(name)
     assert (before.durable_step, before.checkpoints) == (None, 0)
-    client = restart(own, signal.SIGTERM)
+    client = own.restart(signal.SIGTERM, elsewhere=True)
     after = client.stats(name)
     assert (after.run_id, after.durable_step) == (before.run_id, 3)
     assert (after.shelved, after.bytes_held, after.tracks["default"].bytes) == (True, 0, 4000)
@@ -106,7 +93,7 @@ def test_every_schedule_comes_back(own, track, name):
         for _ in range(3):
             tracker.push(samples=4)
     before = own.client.stats(name)
-    after = restart(own, signal.SIGTERM).stats(name)
+    after = own.restart(signal.SIGTERM, elsewhere=True).stats(name)
     assert [(t.schedule, t.step) for t in after.tracks.values()] == [
         (t.schedule, 2) for t in before.tracks.values()
     ]
@@ -121,7 +108,7 @@ def test_it_checkpoints_by_steps_and_by_time(new_daemon, track, name, flag):
     for step in (4, 8):
         run.push(4)
         wait_until(lambda step=step: daemon.client.stats(name).durable_step == step)
-    run.oracle.check(restart(daemon).snapshot(name))
+    run.oracle.check(daemon.restart(elsewhere=True).snapshot(name))
 
 
 def test_the_end_of_a_run_is_saved_without_writing_a_durable_version_again(own, track, name):
@@ -132,7 +119,7 @@ def test_the_end_of_a_run_is_saved_without_writing_a_durable_version_again(own, 
     wait_until(lambda: "event=checkpoint_amended" in own.log and "state=crashed" in own.log)
     assert own.client.checkpoint() == {"crashed": 2, name: 1}
     for _ in range(2):
-        stats = restart(own, signal.SIGTERM).stats()
+        stats = own.restart(signal.SIGTERM, elsewhere=True).stats()
         assert [(s.state, s.step) for s in stats] == [("crashed", 2), ("finished", 1)]
     assert names(own) == ["00000001-step-2", "00000001-step-1"]
 
@@ -144,18 +131,18 @@ def test_rotation_keeps_the_last_of_a_replaced_run_and_the_newest_run_is_restore
     assert inodes[0] == inodes[2] != inodes[1]
     later = Run(track, own, if_exists="replace").save(4)
     assert [path.split("-")[-1] for path in names(own)] == ["5", "2", "3", "4"]
-    later.oracle.check(restart(own).snapshot(name))
+    later.oracle.check(own.restart(elsewhere=True).snapshot(name))
 
 
 def test_a_deleted_model_stays_on_the_disk_and_does_not_come_back(own, track, name):
     run = Run(track, own).save().finish()
     own.client.delete(name)
-    assert restart(own).models() == []
+    assert own.restart(elsewhere=True).models() == []
     with pytest.raises(es.NotFound):
         own.client.delete(name)
     checkpoint, mark = entries(own)
     mark.unlink()
-    run.oracle.check(restart(own).snapshot(name))
+    run.oracle.check(own.restart(elsewhere=True).snapshot(name))
 
     own.client.delete(name)
     assert checkpoint.exists()
@@ -173,7 +160,7 @@ def test_a_transient_model_is_not_saved_nor_does_the_one_it_replaced_return(own,
         with pytest.raises(es.InvalidArgument, match="transient"):
             own.client.checkpoint(name)
     wait_until(lambda: len(names(own)) == 2)
-    assert restart(own).models() == []
+    assert own.restart(elsewhere=True).models() == []
     assert names(own) == ["00000001-step-1", "00000002-deleted"]
 
 
@@ -183,7 +170,7 @@ def test_an_import_comes_back_as_an_import(own, track, name, tmp_path):
     words = "import", name, tmp_path / "file", "--schedule", "Constant(0.9)"
     assert emactl("--address", own.address, *words).returncode == 0
     wait_until(lambda: own.client.stats(name).durable_step == 2)
-    assert restart(own).stats(name).state == "finished"
+    assert own.restart(elsewhere=True).stats(name).state == "finished"
     run.tracker = track(run.model, address=own.address, if_exists="resume")
     run.push().oracle.check(own.client.snapshot(name))
 
@@ -192,7 +179,7 @@ def test_no_name_leaves_the_folder_or_meets_another_and_all_is_private(own, trac
     models = ["..", ".", "../../out", "/a/b", "net", "Net", "é" * 127, "x" * 255, "x" * 254 + "y"]
     for value, model in enumerate(models):
         track({"__metadata__": torch.tensor(value)}, name=model, address=own.address).close()
-    client = restart(own, signal.SIGTERM)
+    client = own.restart(signal.SIGTERM, elsewhere=True)
     assert [client.snapshot(m).state_dict()["__metadata__"] for m in models] == list(range(9))
     assert len({path.name.lower() for path in (own.state / "models").iterdir()}) == len(models)
     assert {path.parents[2] for path in own.folder.rglob("manifest.json")} == {own.state / "models"}
@@ -223,7 +210,7 @@ def test_damaged_checkpoints_are_set_aside_and_the_one_before_is_used(new_daemon
     for damage, folder in zip(damages, entries(daemon)[1:], strict=True):
         damage(folder)
     with pytest.warns(es.AverageWarning, match="back to step 1 .*step-8 is damaged"):
-        snapshot = restart(daemon).snapshot(name)
+        snapshot = daemon.restart(elsewhere=True).snapshot(name)
     assert snapshot.step == 1
     torch.testing.assert_close(snapshot.state_dict(), expected, rtol=0, atol=0)
     assert daemon.log.count("level=warning event=checkpoint_damaged") == len(damages)
@@ -237,12 +224,12 @@ def test_a_newer_format_is_refused_by_name_and_its_files_stay(new_daemon, track,
     before = entries(daemon)
     manifest = before[-1] / "manifest.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
-    assert restart(daemon).models() == []
+    assert daemon.restart(elsewhere=True).models() == []
     words = "it has format 2, and this emad reads format 1"
     assert f"{before[-1]}: {words}" in daemon.log
     with pytest.warns(es.AverageWarning, match=words):
         Run(track, daemon).save(3).finish()
-    restart(daemon)
+    daemon.restart(elsewhere=True)
     Run(track, daemon, if_exists="replace").save(3)
     assert entries(daemon)[:2] == before
 
@@ -297,7 +284,7 @@ def test_a_checkpoint_that_was_removed_by_hand_is_written_again(own, track, name
     result = emactl("--address", own.address, "checkpoint", name, "--json")
     size = sum(path.stat().st_size for path in own.state.rglob("*.safetensors"))
     assert json.loads(result.stdout) == {"name": name, "step": 1, "bytes": size}
-    run.oracle.check(restart(own).snapshot(name))
+    run.oracle.check(own.restart(elsewhere=True).snapshot(name))
 
 
 def test_a_second_daemon_cannot_have_the_folder(own):
@@ -344,7 +331,7 @@ def test_a_run_is_durable_when_close_returns_however_soon_it_is_replaced(own, tr
     for steps in range(1, 6):
         run = Run(track, own, if_exists="replace").push(steps)
         run.tracker.close()
-    run.oracle.check(restart(own).snapshot(name))
+    run.oracle.check(own.restart(elsewhere=True).snapshot(name))
     assert [path.split("-")[-1] for path in names(own)] == list("12345")
 
 
@@ -362,6 +349,6 @@ def test_a_state_loads_over_its_model_and_no_restore_is_larger_than_the_budget(n
     run.tracker.load_state_dict(run.tracker.state_dict())
     run.push().finish()
     daemon.flags = ("--max-memory=4kB",)
-    run.oracle.check(restart(daemon).snapshot(run.tracker.name))
+    run.oracle.check(daemon.restart(elsewhere=True).snapshot(run.tracker.name))
     with pytest.raises(es.LimitReached, match="--max-memory"):
         track(run.model, address=daemon.address, if_exists="resume")

@@ -19,11 +19,6 @@ from training import assert_same_bits
 MIB = 1 << 20
 
 
-@pytest.fixture
-def own(new_daemon):
-    return new_daemon().start()
-
-
 def shelved(daemon, tracker):
     tracker.close()
     wait_until(lambda: daemon.client.stats(tracker.name).shelved)
@@ -41,12 +36,6 @@ def finish(daemon, track, steps=1, size=1000, **options):
         daemon.client.checkpoint(tracker.name)
     shelved(daemon, tracker)
     return weights, oracle
-
-
-def restart(daemon):
-    daemon.process.send_signal(signal.SIGTERM)
-    assert daemon.process.wait(60) == 0
-    return daemon.start().client
 
 
 def files_of(daemon):
@@ -127,9 +116,9 @@ def test_a_read_finds_damage_and_says_what_it_serves_instead(own, track, name):
     assert own.client.stats(name).step == 1
     assert "checkpoint lost" in emactl("--address", own.address, "list").stdout
     with pytest.warns(es.AverageWarning, match=r"back to step 1 .* later checkpoint was damaged"):
-        restart(own).snapshot(name)
+        own.restart(signal.SIGTERM).snapshot(name)
     flip(first)
-    for client in (lambda: own.client, lambda: own.client, lambda: restart(own)):
+    for client in (lambda: own.client, lambda: own.client, lambda: own.restart(signal.SIGTERM)):
         with pytest.raises(es.NotFound, match=f"no checkpoint that is whole: {first.parent}"):
             client().snapshot(name)
     assert own.client.models() == []
@@ -156,7 +145,7 @@ def test_a_run_that_was_replaced_is_never_served_again_without_a_warning(cause, 
         tracker = track(weights, address=own.address, if_exists="resume")
     tracker.push(2)
     shelved(own, tracker)
-    assert restart(own).snapshot(name).step == 2
+    assert own.restart(signal.SIGTERM).snapshot(name).step == 2
 
 
 def test_a_resume_is_warned_if_the_last_checkpoint_was_removed(own, track):
@@ -177,7 +166,7 @@ def test_a_resume_goes_on_with_the_average_and_the_counts(own, track, name):
     oracle.check(tracker.snapshot())
     shelved(own, tracker)
     assert own.client.stats(name).applied == 3
-    oracle.check(restart(own).snapshot(name))
+    oracle.check(own.restart(signal.SIGTERM).snapshot(name))
 
 
 def test_runs_that_are_over_count_towards_no_limit(new_daemon, track):
@@ -213,7 +202,7 @@ def test_a_new_daemon_reads_no_folder_that_nobody_asks_about(own, track, name):
     finish(own, track, name="old")
     (manifest,) = own.state.glob("models/old-*/*/manifest.json")
     manifest.write_text("damaged")
-    client = restart(own)
+    client = own.restart(signal.SIGTERM)
     finish(own, track)
     assert (manifest.exists(), "damaged" in own.log) == (True, False)
     assert client.models() == [name]
@@ -226,7 +215,7 @@ def test_an_archive_is_synthesised_with_frozen_tensors_and_goes_on(own, track, n
     tracker = track(walk.tensors | frozen, schedule, address=own.address)
     walk.run(tracker, 7)
     shelved(own, tracker)
-    for client in (lambda: own.client, lambda: restart(own)):
+    for client in (lambda: own.client, lambda: own.restart(signal.SIGTERM)):
         snapshot = client().snapshot(name, sigma_rel=0.07)
         walk.check(snapshot, [2, 4, 6, 7])
         assert all(torch.equal(snapshot.state_dict()[key], frozen[key]) for key in frozen)

@@ -17,11 +17,6 @@ from harness import BIN, emad, process_state, wait_until
 UNPRIVILEGED = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.getuid() == 0 else []
 
 
-@pytest.fixture
-def own(new_daemon):
-    return new_daemon().start()
-
-
 def saved(track, daemon, **options):
     weights = {"w": torch.zeros(3)}
     tracker = track(weights, es.Constant(0.5), address=daemon.address, **options)
@@ -147,3 +142,14 @@ def test_the_new_folder_has_the_group_and_the_log(new_daemon, track):
     finally:
         os.kill(pid, signal.SIGKILL)
         wait_until(lambda: process_state(pid) in (None, "Z"))
+
+
+@pytest.mark.parametrize("mebibytes", [15, 16])
+def test_a_large_log_makes_way_at_the_next_start(mebibytes, home, track):
+    (state := home / "state").mkdir()
+    (state / "emad.log").write_bytes(b"\n" * (mebibytes << 20))
+    (state / "emad.log.1").write_text("older")
+    track({"w": torch.ones(1)}).close()
+    sizes = [(state / name).stat().st_size >> 20 for name in ("emad.log", "emad.log.1")]
+    assert sizes == ([0, 16] if mebibytes == 16 else [15, 0])
+    assert "event=registered" in (state / "emad.log").read_text()

@@ -22,11 +22,6 @@ from training import Training, assert_same_bits, is_lent, tracks_of
 SCHEDULES = {"fast": es.Ramp(0.9), "slow": es.Constant(0.99, every=2)}
 
 
-def restart(daemon):
-    daemon.kill()
-    daemon.start()
-
-
 def is_read():
     """Whether a commit word of this process says that the daemon has read its loan."""
     slots = [
@@ -83,7 +78,7 @@ def test_no_step_is_lost_whenever_the_daemon_dies(start, moment, name, caplog):
         daemon.process.wait()
         daemon.start()
     else:
-        restart(daemon)
+        daemon.restart()
     if moment == "after the read":
         tracker.push()
     training.run(4 if moment == "after the read" else 5, tracker)
@@ -124,9 +119,9 @@ def test_an_idle_trainer_hands_its_run_back_and_a_watcher_goes_on(start, name):
     watch = daemon.client.watch(name)
     held = next(watch)
     before = {key: tensor.clone() for key, tensor in held.state_dict().items()}
-    restart(daemon)
+    daemon.restart()
     assert_same_bits(daemon.client.snapshot(name, min_step=6).state_dict(), before)
-    restart(daemon)
+    daemon.restart()
     steps = []
     watcher = threading.Thread(target=lambda: steps.extend(snapshot.step for snapshot in watch))
     watcher.start()
@@ -143,9 +138,9 @@ def test_a_checkpoint_that_is_behind_never_stands_for_the_run(start, name):
     daemon.client.checkpoint(name)
     training.run(2, tracker)
     tracker.wait()
-    restart(daemon)
+    daemon.restart()
     assert_same_bits(tracks_of(tracker), unbroken(2))
-    restart(daemon)
+    daemon.restart()
     tracker.close()
     stats = daemon.client.stats(name)
     assert (stats.step, stats.state) == (8, "finished")
@@ -163,7 +158,7 @@ def test_rules_that_have_changed_go_to_the_new_daemon(track, new_daemon):
     for _ in range(3):
         tracker.push()
         tracker.wait()
-        restart(daemon)
+        daemon.restart()
     state = tracker.state_dict()
     assert state["rules"] == {"thaws": "average", "mask": "mask", "count": "copy"}
     assert state["tracks"]["default"]["tensors"]["thaws"].tolist() == [0.875] * 3
@@ -211,7 +206,7 @@ def test_a_trainer_that_was_taken_over_is_refused_by_the_next_daemon(
     new = track({"w": torch.ones(1)}, es.Constant(0.5), address=daemon.address, if_exists="resume")
     new.push(1)
     new.wait()
-    restart(daemon)
+    daemon.restart()
     new.push()
     assert new.snapshot().state_dict()["w"] == 0.75
     old.proceed()
@@ -231,7 +226,7 @@ def test_a_streaming_trainer_goes_on_from_the_checkpoint_and_the_gap_is_made_up_
     daemon.client.checkpoint(name)
     training.run(4, tracker)
     tracker.wait()
-    restart(daemon)
+    daemon.restart()
     with pytest.warns(
         es.AverageWarning, match="checkpoint of step 3, so the steps from there to 7"
     ):
@@ -250,7 +245,7 @@ def test_a_gpu_shadow_goes_on_from_the_checkpoint(double_daemon, double, track, 
             tracker.wait()
             daemon.client.checkpoint(name)
     tracker.wait()
-    restart(daemon)
+    daemon.restart()
     with pytest.warns(es.AverageWarning, match="checkpoint of step 6"):
         assert tracker.push() or tracker.snapshot().step == 9
     stats = daemon.client.stats(name)
@@ -262,7 +257,7 @@ def test_with_no_checkpoint_a_streaming_trainer_is_told_what_to_do(track, new_da
     daemon = new_daemon().start()
     tracker = track({"w": torch.ones(1)}, address=daemon.address, transport="stream")
     state = tracker.state_dict()
-    restart(daemon)
+    daemon.restart()
     with pytest.raises(es.NotFound, match="no checkpoint of this run; load_state_dict starts"):
         tracker.snapshot()
     tracker.load_state_dict(state)
@@ -292,7 +287,7 @@ def test_a_drop_in_with_no_name_goes_on_too(new_daemon):
     theirs = kind.make(run.model, original=True)
     for _ in range(2):
         run.run(5, kind, ours, theirs)
-        restart(daemon)
+        daemon.restart()
     assert_within_rounding(ours.state_dict(), theirs.state_dict())
     del ours
     assert daemon.client.models() == []
