@@ -5,6 +5,7 @@ import queue
 import re
 import stat
 import subprocess
+import time
 from pathlib import Path
 
 import grpc
@@ -43,6 +44,7 @@ def files(tmp_path_factory):
     certify("stranger", "other-ca")
     certify("ending", "ca", days=5)
     certify("ending-ca", days=5)
+    made = int(time.time())
     # Only `openssl ca` takes dates in the past.
     (folder / "issued").touch()
     settings = "[own]\ndatabase=issued\nserial=serial\npolicy=any\n[any]\nCN=supplied\n"
@@ -51,6 +53,8 @@ def files(tmp_path_factory):
         -rand_serial -outdir . -ss_cert other-ca.pem -notext -out expired.pem
         -startdate 20200101000000Z -enddate 20200102030400Z"""
     subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    # Only from the next second on do those two have 4 whole days left, and not 5.
+    wait_until(lambda: time.time() > made + 1.1)
     return folder
 
 
