@@ -25,7 +25,9 @@ StoredRun CurrentRun(const Model& model) {
 
 class Inventory {
  public:
-  Inventory(FileSystem& files, const Model* model) : files_(files) {
+  Inventory(FileSystem& files, const Model* model, KnownManifests* known)
+      : files_(files), known_(known) {
+    if (known_ != nullptr) earlier_.swap(*known_);
     if (model == nullptr) return;
     runs_.push_back({CurrentRun(*model), model->run().lineage()});
     name_ = runs_.front().run.name;
@@ -36,7 +38,7 @@ class Inventory {
     EMA_ASSIGN_OR_RETURN(const Listing listing, ListVersions(files_, parent));
     for (size_t i = 0; i < listing.versions.size(); ++i) {
       const std::string& path = listing.versions[i];
-      const absl::StatusOr<CheckpointManifest> manifest = ReadManifest(files_, path);
+      const absl::StatusOr<CheckpointManifest> manifest = Read(path);
       if (manifest.ok() && is_archive) {
         AddEntry(path, *manifest);
       } else if (manifest.ok()) {
@@ -48,7 +50,7 @@ class Inventory {
       }
     }
     for (const std::string& path : listing.damaged) {
-      if (const auto manifest = ReadManifest(files_, path); manifest.ok() && name_.empty()) {
+      if (const auto manifest = Read(path); manifest.ok() && name_.empty()) {
         name_ = manifest->run.name;
       }
       Add(path, damaged_);
@@ -70,6 +72,18 @@ class Inventory {
   }
 
  private:
+  absl::StatusOr<CheckpointManifest> Read(const std::string& path) {
+    EMA_ASSIGN_OR_RETURN(const std::string text, ReadManifestText(files_, path));
+    const size_t hash = std::hash<std::string>()(text);
+    const auto found = earlier_.find(hash);
+    EMA_ASSIGN_OR_RETURN(CheckpointManifest whole,
+                         found != earlier_.end() ? found->second : ParseManifest(text));
+    whole.run.manifest = Manifest();
+    CheckpointManifest brief{std::move(whole.run), whole.state};
+    if (known_ != nullptr) known_->emplace(hash, brief);
+    return brief;
+  }
+
   Holding& RunOf(const CheckpointManifest& manifest, Standing standing) {
     const Registration& run = manifest.run;
     if (name_.empty()) name_ = run.name;
@@ -109,6 +123,8 @@ class Inventory {
   }
 
   FileSystem& files_;
+  KnownManifests* known_;
+  KnownManifests earlier_;
   std::string name_;
   std::set<uint64_t> counted_;
   std::vector<Holding> runs_;
@@ -128,8 +144,9 @@ bool HoldsNothing(FileSystem& files, const std::string& folder) {
 }  // namespace
 
 absl::StatusOr<std::vector<Holding>> TakeInventory(const StateFolder& state,
-                                                   const std::string& path, const Model* model) {
-  Inventory inventory(state.files(), model);
+                                                   const std::string& path, const Model* model,
+                                                   KnownManifests* known) {
+  Inventory inventory(state.files(), model, known);
   if (!path.empty()) {
     EMA_RETURN_IF_ERROR(inventory.AddFolder(path, /*is_archive=*/false));
     EMA_RETURN_IF_ERROR(inventory.AddFolder(path + kArchiveFolder, /*is_archive=*/true));
@@ -140,8 +157,9 @@ absl::StatusOr<std::vector<Holding>> TakeInventory(const StateFolder& state,
 absl::Status IsLive() { return MismatchError("its run is live"); }
 
 absl::StatusOr<Holding> FindToPrune(const StateFolder& state, const std::string& path,
-                                    const Model* model, const std::string& run_id) {
-  EMA_ASSIGN_OR_RETURN(std::vector<Holding> holdings, TakeInventory(state, path, model));
+                                    const Model* model, const std::string& run_id,
+                                    KnownManifests* known) {
+  EMA_ASSIGN_OR_RETURN(std::vector<Holding> holdings, TakeInventory(state, path, model, known));
   for (Holding& holding : holdings) {
     if (holding.run.run_id != run_id) continue;
     if (holding.run.live) return IsLive();

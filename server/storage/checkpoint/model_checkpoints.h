@@ -12,6 +12,7 @@
 
 #include "server/storage/archive/archiver.h"
 #include "server/storage/checkpoint/backlog.h"
+#include "server/storage/checkpoint/inventory.h"
 #include "server/storage/checkpoint/model_folder.h"
 #include "server/storage/checkpoint/shard_steps.h"
 #include "server/storage/files/disk_watch.h"
@@ -178,7 +179,8 @@ class ModelCheckpoints {
   Mutex disk_;
   ModelFolder folder_ ABSL_GUARDED_BY(disk_);
   std::weak_ptr<Model> opened_ ABSL_GUARDED_BY(disk_);  // What Open gave last.
-  std::string checked_ ABSL_GUARDED_BY(disk_);  // The checkpoint that CheckWhole has read last.
+  std::string checked_ ABSL_GUARDED_BY(disk_);   // The checkpoint that CheckWhole has read last.
+  KnownManifests known_ ABSL_GUARDED_BY(disk_);  // From the last Prune.
   // The name has no model for want of a usable checkpoint, and not because that was deleted.
   bool is_lost_ ABSL_GUARDED_BY(disk_) = false;
   mutable Mutex mutex_;

@@ -73,10 +73,11 @@ absl::Status ModelCheckpoints::Prune(const std::string& run_id) {
   // What could not be restored does not come to count as deleted.
   is_lost_ |= !shared_.registry.Find(name_).ok() && Newest()->checkpoint.path.empty();
   const std::string path = shared_.state.PathOf(name_);
-  const auto remove = [&, folder = &folder_]() -> absl::Status {
-    EMA_ASSIGN_OR_RETURN(const Holding holding,
-                         FindToPrune(shared_.state, path,
-                                     shared_.registry.Find(name_).value_or(nullptr).get(), run_id));
+  const auto remove = [&, folder = &folder_, known = &known_]() -> absl::Status {
+    EMA_ASSIGN_OR_RETURN(
+        const Holding holding,
+        FindToPrune(shared_.state, path, shared_.registry.Find(name_).value_or(nullptr).get(),
+                    run_id, known));
     if (holding.run.standing == Standing::kCurrent) {
       if (!shared_.registry.DeleteIfOver(name_, run_id)) return IsLive();
       // First, so that no restore takes an earlier run in its place.

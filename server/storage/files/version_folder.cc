@@ -92,13 +92,18 @@ bool IsRemoved(FileSystem& files, const std::string& folder) {
   return absl::IsNotFound(files.Open(folder + kManifestFile).status());
 }
 
-absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::string& folder) {
+absl::StatusOr<std::string> ReadManifestText(FileSystem& files, const std::string& folder) {
   const absl::StatusOr<std::unique_ptr<StoredFile>> file = files.Open(folder + kManifestFile);
   if (absl::IsNotFound(file.status())) return absl::DataLossError("its manifest is missing");
   EMA_RETURN_IF_ERROR(file.status());
   EMA_RETURN_IF_ERROR(CheckMemoryAvailable((*file)->size()));
   std::string text((*file)->size(), '\0');
   EMA_RETURN_IF_ERROR((*file)->Read(0, std::array{BytesOf(text)}));
+  return text;
+}
+
+absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::string& folder) {
+  EMA_ASSIGN_OR_RETURN(const std::string text, ReadManifestText(files, folder));
   EMA_ASSIGN_OR_RETURN(CheckpointManifest manifest, ParseManifest(text));
   manifest.text_bytes = std::ssize(text);
   return manifest;

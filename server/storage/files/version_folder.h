@@ -43,6 +43,7 @@ absl::StatusOr<Listing> ListVersions(FileSystem& files, const std::string& paren
 // Whether a checkpoint or an entry is known to be there no more. One that cannot be read is not.
 bool IsRemoved(FileSystem& files, const std::string& folder);
 
+absl::StatusOr<std::string> ReadManifestText(FileSystem& files, const std::string& folder);
 absl::StatusOr<CheckpointManifest> ReadManifest(FileSystem& files, const std::string& folder);
 
 // Writes and syncs the file of a track, or else of the constants, with this metadata.
