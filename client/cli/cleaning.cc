@@ -172,11 +172,17 @@ absl::Status Prune(const Client& client, const Options& options) {
   if (removes && !plan.going.empty()) EMA_RETURN_IF_ERROR(CheckFolder(client));
   Runs gone;
   absl::Status status;
+  std::set<std::string> damaged;
   for (const StoredRun& run : plan.going) {
+    if (damaged.contains(run.name)) continue;
     const absl::Status one = removes ? client.Prune(run) : absl::OkStatus();
     if (one.ok()) gone.push_back(run);
     NoteFailure(one, status);
-    if (!one.ok() && !absl::IsFailedPrecondition(one)) break;
+    if (absl::IsDataLoss(one)) {
+      damaged.insert(run.name);
+    } else if (!one.ok() && !absl::IsFailedPrecondition(one)) {
+      break;
+    }
   }
   std::string text = gone.empty() ? "" : RunsText(gone);
   for (const auto& [reason, some] : plan.staying) {
@@ -196,6 +202,7 @@ absl::Status Prune(const Client& client, const Options& options) {
   }
   Print(options, {{"removed", removes}, {"runs", ToJson(gone)}, {"disk_bytes", BytesOf(gone)}},
         text);
+  if (plan.going.empty()) WarnOfDisks(client);
   return status;
 }
 

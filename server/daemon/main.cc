@@ -166,7 +166,7 @@ absl::StatusOr<int> Serve(const Options& options) {
   std::unique_ptr<SocketClaim> claim;
   Registry registry(devices, options.limits);
   CheckpointOptions checkpoints = options.checkpoints;
-  if (!options.no_checkpoints) checkpoints.folder = state_dir;
+  (options.no_checkpoints ? checkpoints.unused_folder : checkpoints.folder) = state_dir;
   checkpoints.prepare_folder = [&] {
     EMA_RETURN_IF_ERROR(entrance.group.ShareFolder(state_dir));
     // A detached daemon's log has gone with the folder.

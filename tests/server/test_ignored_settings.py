@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+import ema_sidecar as es
 from harness import emactl, logged_warnings
 
 
@@ -42,7 +43,26 @@ def test_a_named_run_is_told_of_an_earlier_jobs_no_checkpoints(home, track, capl
     for name in "ab":
         track({"w": torch.ones(1)}, name=name).close()
     (warning,) = logged_warnings(caplog)
-    assert "--no-checkpoints, so the average is lost when it ends" in warning
+    assert "so the average is lost when it ends" in warning
+    assert "`emactl pull`; after `emactl stop --force`" in warning
+    assert emactl("pull", "a", "-o", home / "a.safetensors").returncode == 0
+    assert emactl("stop", "--force").returncode == 0
+    track({"w": torch.ones(1)}, name="c").close()
+    assert es.Client().stats("c").durable_step == 0
+
+
+def test_a_daemon_with_no_checkpoints_says_that_it_leaves_the_disk_alone(own, track):
+    track({"w": torch.ones(1)}, name="old").close()
+    own.flags = ["--no-checkpoints"]
+    own.restart()
+    for name in "old", "new":
+        track({"w": torch.ones(1)}, name=name).close()
+    words = f"neither serves nor removes the runs in {own.state}"
+    for command in ["list"], ["list", "--all"], ["prune", "other"]:
+        assert words in emactl(*command).stderr
+    result = emactl("delete", "old", "new", "--checkpoints")
+    assert (result.returncode, result.stderr.count(words)) == (1, 1)
+    assert own.client.models() == ["old"]
 
 
 def test_the_same_value_in_another_spelling_is_no_cause(new_daemon, monkeypatch):

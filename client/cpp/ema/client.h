@@ -171,7 +171,8 @@ class Client {
   absl::StatusOr<std::vector<StoredRun>> Stored(const std::string& name = "") const;
   // Removes one of those, unless it is live or kept.
   absl::Status Prune(const StoredRun& run) const;
-  // For each daemon whose state folder is large or whose disk is nearly full.
+  // For each daemon whose state folder is large, is on a nearly full disk, or has runs that the
+  // daemon passes over.
   absl::StatusOr<std::vector<std::string>> DiskWarnings() const;
   // By variable, a warning about each one of this process's that a daemon does not honour.
   absl::StatusOr<std::map<std::string, std::string>> IgnoredVariables() const;

@@ -61,8 +61,10 @@ void WarnIfNotDurable(const Address& address, const Notify& notify) {
   // If this process has a word on it, IgnoredVariables says whether the daemon agrees.
   if (!address.is_default || !Variable("EMA_SIDECAR_NO_CHECKPOINTS").empty()) return;
   const std::string text = absl::StrCat(
-      "the daemon at ", address.text, " was started with --no-checkpoints, so the average is lost ",
-      "when it ends; to get one that writes to the disk, run `emactl stop` between two runs");
+      "the daemon at ", address.text,
+      " runs with --no-checkpoints or $EMA_SIDECAR_NO_CHECKPOINTS, ",
+      "so the average is lost when it ends, and any earlier run of that name comes back. Save it ",
+      "with `emactl pull`; after `emactl stop --force`, the next run starts a daemon of its own");
   if (IsFirstTime(text)) notify(Notice::Kind::kHousekeeping, text);
 }
 

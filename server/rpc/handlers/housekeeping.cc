@@ -63,6 +63,9 @@ absl::Status HandleDescribe(CallContext& call, const DaemonHooks& daemon,
     (*response.mutable_ignored())[variable] = Printable(warning);
   }
   response.set_disk_warning(call.checkpointer.DiskWarning(request.look_at_disk()));
+  if (request.look_at_disk() && response.disk_warning().empty()) {
+    response.set_disk_warning(Printable(call.checkpointer.CheckNothingUnused().message()));
+  }
   return absl::OkStatus();
 }
 

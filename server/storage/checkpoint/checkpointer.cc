@@ -105,6 +105,7 @@ absl::StatusOr<std::vector<Durable>> Checkpointer::SaveAll(Models models) {
 }
 
 absl::Status Checkpointer::Delete(const std::string& name, bool checkpoints) {
+  if (checkpoints) EMA_RETURN_IF_ERROR(CheckNothingUnused(name));
   if (!enabled()) return registry_.Delete(name);
   EMA_RETURN_IF_ERROR(ValidateName("model", name));
   absl::Status deleted = shared_.Of(name)->Delete(checkpoints);
@@ -130,6 +131,17 @@ std::optional<int64_t> Checkpointer::DurableStep(const std::string& name,
 std::string Checkpointer::DiskWarning(bool afresh) {
   if (afresh && enabled()) shared_.disk_watch.Look();
   return shared_.disk_watch.warning();
+}
+
+absl::Status Checkpointer::CheckNothingUnused(const std::string& name) const {
+  if (shared_.options.unused_folder.empty()) return absl::OkStatus();
+  const StateFolder unused(shared_.state.files(), shared_.options.unused_folder);
+  const auto paths = unused.ListModels().value_or(std::vector<std::string>());
+  if (name.empty() ? paths.empty() : std::ranges::count(paths, unused.PathOf(name)) == 0) {
+    return absl::OkStatus();
+  }
+  return MismatchError("the daemon runs with --no-checkpoints, so it neither serves nor removes ",
+                       "the runs in ", unused.path(), "; start one without that");
 }
 
 absl::Status Checkpointer::ForgetTheGone() {

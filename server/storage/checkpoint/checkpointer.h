@@ -55,6 +55,8 @@ class Checkpointer {
   std::optional<int64_t> DurableStep(const std::string& name, const Model& model) const;
   // As in ema.v1.DescribeResponse. With `afresh` it first looks, and so may wait for the disk.
   std::string DiskWarning(bool afresh);
+  // An error if the folder that it does not use has files of this model, or with no name of any.
+  absl::Status CheckNothingUnused(const std::string& name = "") const;
 
   // The two halves of a stop. Call the first while clients are still connected: it freezes the
   // runs' states and ends the writes under way. Call the second once no push can come.

@@ -20,9 +20,10 @@
 namespace ema {
 
 struct CheckpointOptions {
-  std::string folder;    // Absolute. Empty means that nothing is restored or written.
-  double seconds = 300;  // 0 means never by time.
-  int64_t steps = 0;     // 0 means never by steps.
+  std::string folder;         // Absolute. Empty means that nothing is restored or written.
+  std::string unused_folder;  // With no `folder`, the one that an earlier daemon may have had.
+  double seconds = 300;       // 0 means never by time.
+  int64_t steps = 0;          // 0 means never by steps.
   Retention retention;
   DiskLimits disk;
   bool read_only = false;  // Restores the folder, even one that is in use, and changes nothing.

@@ -82,7 +82,7 @@ absl::StatusOr<std::optional<ModelFolder::Loaded>> ModelFolder::Load(
     const absl::Status moved = state_.SetAside(path);
     if (!moved.ok()) to_keep_.push_back(path);
     damage.push_back(absl::StrCat(path, " is damaged: ", loaded.status().message(), "; ",
-                                  moved.ok() ? absl::StrCat("it is set aside as ", kDamagedSuffix)
+                                  moved.ok() ? absl::StrCat("it was set aside as ", kDamagedSuffix)
                                              : absl::StrCat("it stays: ", moved.message())));
   }
   return std::nullopt;

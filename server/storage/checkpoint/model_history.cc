@@ -58,8 +58,9 @@ absl::Status ModelCheckpoints::CheckWhole() {
   if (!model || !model->is_shelved() || path == checked_) return absl::OkStatus();
   EMA_RETURN_IF_ERROR(Read(model, ModelFolder::Reading::kMapped).status());
   if (Newest()->checkpoint.path != path) {
-    return absl::DataLossError(absl::StrCat("nothing more is removed, since its newest checkpoint ",
-                                            path, " is damaged or gone; look at the list again"));
+    return absl::DataLossError(
+        absl::StrCat("nothing more of it is removed, since its newest checkpoint ", path,
+                     " is damaged or gone; look at the list again"));
   }
   checked_ = path;
   return absl::OkStatus();

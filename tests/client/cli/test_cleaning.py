@@ -121,8 +121,11 @@ def test_keep_leaves_a_run_that_is_whole_and_on_the_disk(own, finish, track):
         finish("net", step)
     with next(own.state.glob("models/*/*-step-3/track-0.*")).open("r+b") as file:
         file.write(b"junk")
+    for step in 4, 5:
+        finish("other", step)
     result = emactl("prune", "--keep", 1, "--yes")
     assert (result.returncode, "step-3 is damaged" in result.stderr) == (1, True)
+    assert pruned("other", "--yes") == [5]
     assert stored() == [("net", "current", 2), ("net", "earlier", 1), ("net", "damaged", 0)]
     track({"w": torch.ones(1)}, name="net", if_exists="replace_ended")
     assert pruned("--keep", 1) == [1, 0]
