@@ -243,7 +243,10 @@ absl::StatusOr<Durable> ModelCheckpoints::SaveOne(Model& model, Source source) {
 
 void ModelCheckpoints::StartAfresh() {
   shared_.shard_steps.Forget(name_);
+  // In a folder that has been erased, the same paths come again.
+  checked_.clear();
   const MutexLock lock(mutex_);
+  marked_.clear();
   last_ = std::make_shared<Last>();
   progress_ = {};
   restored_ = {};

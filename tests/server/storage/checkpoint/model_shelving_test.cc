@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "server/storage/checkpoint/model_checkpoints.h"
+#include "server/storage/files/version_folder.h"
 #include "tests/support/cpp/expect_status.h"
 #include "tests/support/cpp/faulty_disk.h"
 
@@ -11,13 +12,17 @@ namespace {
 
 class Shelving : public testing::Test {
  protected:
-  // A run that is over and durable.
-  void SetUp() override {
-    const Placement placement = std::get<Placement>(registry_.Admit(run_).value());
-    Upload upload = Upload::Begin(placement, run_).value();
+  void SetUp() override { LeaveRun(); }
+
+  // One that is over and durable.
+  void LeaveRun() {
+    Registration run = run_;
+    run.if_exists = IfExists::kReplace;
+    const Placement placement = std::get<Placement>(registry_.Admit(run).value());
+    Upload upload = Upload::Begin(placement, run).value();
     ASSERT_TRUE(IsOk(upload.Read(std::string(sizeof(float), '\0'))));
     const Registered registered =
-        registry_.Install(run_, placement, std::move(upload).Finish().value()).value();
+        registry_.Install(run, placement, std::move(upload).Finish().value()).value();
     ASSERT_TRUE(IsOk(Find()->run().Finish(registered.tracker_id, false, {})));
     ASSERT_TRUE(IsOk(checkpoints_->Save(nullptr).status()));
   }
@@ -53,6 +58,17 @@ TEST_F(Shelving, LeavesARunThatIsResumedMeanwhile) {
   checkpoints_->Shelve();
   EXPECT_TRUE(Find()->run().is_training());
   EXPECT_FALSE(Find()->is_shelved());
+}
+
+TEST_F(Shelving, MarksAReplacedRunThatHasThePathOfOneThatWasErased) {
+  const std::string mark = VersionPath(shared_.state.PathOf(run_.name), 1, 0) + "/replaced";
+  LeaveRun();
+  ASSERT_TRUE(IsOk(disk_.Open(mark).status()));
+  ASSERT_TRUE(IsOk(checkpoints_->Delete(/*checkpoints=*/true)));
+  LeaveRun();
+  ASSERT_FALSE(disk_.Open(mark).ok());
+  LeaveRun();
+  EXPECT_TRUE(IsOk(disk_.Open(mark).status()));
 }
 
 }  // namespace
