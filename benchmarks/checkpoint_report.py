@@ -14,7 +14,7 @@ import torch
 import ema_sidecar as es
 import measure
 from daemon import Daemon, start_daemon
-from files import evict, read
+from files import SOURCES, in_turns, plain_read
 from tables import Row, conditions, judged, parse, row, table, times
 from workloads import WORKLOADS, Workload
 
@@ -106,14 +106,11 @@ def rows(workload: Workload, steps: int, threads: int, state: Path) -> Iterator[
 
     files = list(max(state.glob("models/*/*-step-*")).glob("*.safetensors"))
     size = sum(path.stat().st_size for path in files)
-    # From the cache, a read that keeps nothing would measure no more than the CPU's own cache.
-    for source, cached in (("the disk", False), ("the page cache", True)):
-        restores, reads = [], []
-        for _ in range(RESTORES):
-            evict([] if cached else files)
-            reads.append(measure.timed(partial(read, files, into_new_memory=cached)))
-            evict([] if cached else files)
-            restores.append(restore(state, threads, training.model, expected))
+    restoring = files, partial(restore, state, threads, training.model, expected)
+    for source, cached in SOURCES:
+        # From the cache, a read that keeps nothing would measure no more than the CPU's own cache.
+        reading = plain_read(files, into_new_memory=cached)
+        reads, restores = in_turns(RESTORES, cached, reading, restoring)
         ratio = median(reads) / median(restores)
         yield (
             f"restore from {source}",

@@ -1,7 +1,17 @@
-"""Plain reads of files, as a baseline."""
+"""Times work on files, from the disk and from the cache, with a plain read as the baseline."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+from measure import timed
+
+# Where the files come from, and whether they stay cached for that.
+SOURCES = ("the disk", False), ("the page cache", True)
+
+# The files that some work reads, and a call that does it and returns its seconds.
+Trial = tuple[list[Path], Callable[[], float]]
 
 
 def evict(files: list[Path]) -> None:
@@ -18,3 +28,17 @@ def read(files: list[Path], into_new_memory: bool) -> None:
                 file.readall()
             while file.readinto(block):
                 pass
+
+
+def plain_read(files: list[Path], into_new_memory: bool = False) -> Trial:
+    return files, partial(timed, partial(read, files, into_new_memory))
+
+
+def in_turns(rounds: int, cached: bool, *trials: Trial) -> list[list[float]]:
+    """Returns the times of each trial."""
+    seconds: list[list[float]] = [[] for _ in trials]
+    for _ in range(rounds):
+        for (files, run), own in zip(trials, seconds, strict=True):
+            evict([] if cached else files)
+            own.append(run())
+    return seconds

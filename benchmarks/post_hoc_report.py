@@ -15,7 +15,7 @@ from torch import nn
 import ema_sidecar as es
 import measure
 from daemon import start_daemon
-from files import evict, read
+from files import SOURCES, in_turns, plain_read
 from memory import peak_of
 from tables import MIB, Row, conditions, judged, parse, table, times
 from workloads import WORKLOADS
@@ -91,15 +91,13 @@ def synthesis_rows(
         torch.testing.assert_close(made.double(), direct, rtol=2e-3, atol=2e-4)
         del made
         size = sum(path.stat().st_size for path in files)
-        for source, cached in ("the disk", False), ("the page cache", True):
-            reads, own, other = [], [], []
-            for _ in range(steps):
-                evict([] if cached else files)
-                reads.append(measure.timed(partial(read, files, into_new_memory=False)))
-                evict([] if cached else files)
-                own.append(measure.timed(ours))
-                evict([] if cached else list(peer.checkpoint_folder.iterdir()))
-                other.append(measure.timed(theirs))
+        trials = (
+            plain_read(files),
+            (files, partial(measure.timed, ours)),
+            (list(peer.checkpoint_folder.iterdir()), partial(measure.timed, theirs)),
+        )
+        for source, cached in SOURCES:
+            reads, own, other = in_turns(steps, cached, *trials)
             share, gain = median(reads) / median(own), median(other) / median(own)
             yield (
                 f"synthesis from {source}",

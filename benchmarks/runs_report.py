@@ -15,7 +15,7 @@ import torch
 import ema_sidecar as es
 import measure
 from daemon import Daemon, start_daemon
-from files import evict, read
+from files import SOURCES, in_turns, plain_read
 from memory import held_by
 from tables import MIB, Row, judged, parse, processor, row, table, times
 
@@ -61,13 +61,9 @@ def start_seconds(threads: int, state: Path) -> float:
 
 def reading_rows(daemon: Daemon, state: Path) -> Iterator[Row]:
     files = list(state.glob("models/run_0-*/*/*.safetensors"))
-    for source, cached in (("the disk", False), ("the page cache", True)):
-        ours, plain = [], []
-        for _ in range(STARTS):
-            evict([] if cached else files)
-            plain.append(measure.timed(partial(read, files, into_new_memory=False)))
-            evict([] if cached else files)
-            ours.append(measure.timed(partial(daemon.client.snapshot, "run-0")))
+    snapshot = files, partial(measure.timed, partial(daemon.client.snapshot, "run-0"))
+    for source, cached in SOURCES:
+        plain, ours = in_turns(STARTS, cached, plain_read(files), snapshot)
         ratio = f"{median(ours) / median(plain):.2f}"
         yield f"a snapshot from {source}", times(ours), f"reading the file, {times(plain)}", ratio
 

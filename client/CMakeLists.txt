@@ -31,7 +31,7 @@ ema_library(ema_cli_display FOLDERS cli/display
 ema_library(ema_cli FOLDERS cli cli/doctor PUBLIC ema_cli_display PRIVATE nlohmann_json::nlohmann_json)
 
 add_executable(emactl cli/main/emactl.cc)
-target_link_libraries(emactl PRIVATE ema_cli CLI11::CLI11)
+target_link_libraries(emactl PRIVATE ema_cli CLI11::CLI11 nlohmann_json::nlohmann_json)
 
 if(EMA_BUILD_PYTHON)
   add_subdirectory(python)

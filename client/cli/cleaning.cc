@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <iostream>
 #include <map>
 #include <set>
 
@@ -11,7 +10,6 @@
 #include "client/cli/display/table.h"
 #include "client/cli/output.h"
 #include "common/base/status.h"
-#include "common/base/text.h"
 #include "common/base/units.h"
 #include "common/tensor/shards.h"
 
@@ -138,7 +136,7 @@ absl::Status DeleteOne(const Client& client, const Options& options, const std::
 // Of several failures, the last is the command's, and the others are printed as they are overtaken.
 void NoteFailure(const absl::Status& one, absl::Status& last) {
   if (one.ok()) return;
-  if (!last.ok()) std::cerr << "emactl: " << Printable(last.message()) << '\n';
+  if (!last.ok()) PrintError(last);
   last = one;
 }
 

@@ -19,6 +19,10 @@ void Print(const Options& options, const Json& json, const std::string& text) {
   }
 }
 
+void PrintError(const absl::Status& error) {
+  std::cerr << "emactl: " << Printable(error.message()) << '\n';
+}
+
 void Warn(const std::vector<std::string>& warnings) {
   for (const std::string& warning : warnings) {
     std::cerr << "emactl: warning: " << Printable(warning) << '\n';

@@ -16,6 +16,7 @@ using Json = nlohmann::ordered_json;
 // The one or the other, as --json says.
 void Print(const Options& options, const Json& json, const std::string& text);
 
+void PrintError(const absl::Status& error);
 void Warn(const std::vector<std::string>& warnings);
 // A daemon that cannot say is passed over.
 void WarnOfDisks(const Client& client);

@@ -20,6 +20,7 @@
 #include "client/cli/display/progress_bar.h"
 #include "client/cli/display/top.h"
 #include "client/cli/doctor/doctor.h"
+#include "client/cli/output.h"
 #include "common/base/help_formatter.h"
 #include "common/base/release.h"
 #include "common/base/status.h"
@@ -300,6 +301,6 @@ int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): a parse
   std::signal(SIGXFSZ, SIG_IGN);  // A file that grows too large is then an error like any other.
   const absl::Status status = ema::cli::Run(app, options, command);
   if (status.ok()) return 0;
-  std::cerr << "emactl: " << ema::Printable(status.message()) << '\n';
+  ema::cli::PrintError(status);
   return 1;
 }

@@ -102,8 +102,7 @@ def test_prune_leaves_live_and_kept_runs_and_brings_no_earlier_run_back(own, fin
     unnamed.close()
     assert stored() == [("kept", "deleted", 1), ("live", "current", 4)]
     live.close()
-    own.kill()
-    assert (own.start().client.models(), mark.exists()) == (["live"], True)
+    assert (own.restart().models(), mark.exists()) == (["live"], True)
 
 
 def test_a_name_with_brackets_is_no_glob_and_a_whole_model_can_be_kept(own, finish):

@@ -137,10 +137,9 @@ def test_a_run_that_was_replaced_is_never_served_again_without_a_warning(cause, 
         track(weights, address=own.address, if_exists="replace_ended")
         wait_until((earlier / "replaced").exists)
     for _ in range(2):
-        own.kill()
-        own.address += "x"  # Where the trainer does not find it.
+        client = own.restart(elsewhere=True)
         with pytest.warns(es.AverageWarning, match=f"an EARLIER run .*{cause}"):
-            oracle.check(own.start().client.snapshot(name))
+            oracle.check(client.snapshot(name))
     with pytest.warns(es.AverageWarning, match="an EARLIER run"):
         tracker = track(weights, address=own.address, if_exists="resume")
     tracker.push(2)

@@ -157,8 +157,7 @@ def test_a_model_with_no_name_is_its_own_outlives_a_daemon_and_leaves_nothing(ne
             tracker.push()
             tracker.wait()
         if turn == 1:
-            daemon.kill()
-            daemon.start()
+            daemon.restart()
     for _, oracle, tracker in runs:
         tracker.load_state_dict(tracker.state_dict())
         oracle.check(daemon.client.snapshot(tracker.name))
