@@ -20,6 +20,8 @@ pytest.register_assert_rewrite(
     "post_hoc",
     "shards",
     "sharded_runs",
+    "taught_runs",
+    "teachers",
     "training",
 )
 

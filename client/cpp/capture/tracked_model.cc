@@ -75,6 +75,7 @@ absl::StatusOr<TrackedModel> TrackedModel::Create(std::shared_ptr<WeightSource> 
 }
 
 Rule TrackedModel::RuleFor(const Weight& weight) const {
+  if (weight.role == Role::kTeacher) return Rule::kIgnore;
   if (MatchesAny(options_.ignore_names, weight.spec.name)) return Rule::kIgnore;
   if (MatchesAny(options_.copy_names, weight.spec.name)) return Rule::kCopy;
   if (weight.role == Role::kQuantized) {
@@ -141,6 +142,7 @@ absl::Status TrackedModel::MatchManifest() {
         wanted_[i] = rule;
       }
       if (tensor.rule == Rule::kIgnore) continue;
+      if (found.role == Role::kTeacher) return MismatchError(TensorText(name), " is a teacher's");
       EMA_RETURN_IF_ERROR(CheckSameType(found.spec, tensor));
       EMA_RETURN_IF_ERROR(CheckReadable(found));
       if (name == tensor.name) sources_[i] = entry.mapped();
@@ -221,7 +223,10 @@ absl::StatusOr<TrackedModel> TrackedModel::Rebuilt() const {
   model.weights_ = weights_;
   EMA_RETURN_IF_ERROR(model.BuildManifest());
   // A tensor that was frozen in the course of training keeps its average, whatever `frozen` says.
-  const std::map<std::string, TensorSpec> tracked = TrackedByName(manifest_);
+  std::map<std::string, TensorSpec> tracked = TrackedByName(manifest_);
+  for (const Weight& weight : weights_) {
+    if (weight.role == Role::kTeacher) tracked.erase(weight.spec.name);
+  }
   for (TensorSpec& tensor : model.manifest_) {
     if (tensor.rule == Rule::kIgnore && tracked.contains(tensor.name)) tensor.rule = Rule::kCopy;
   }

@@ -157,12 +157,17 @@ absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const S
   v1::SnapshotRequest request = RequestFor(name, selection);
   request.set_tracker_id(tracker_id);
   request.set_reservation_id(reservation_id);
+  return Pull(channel, std::move(request), patience);
+}
+
+absl::StatusOr<Snapshot> Pull(Channel& channel, v1::SnapshotRequest request,
+                              const Patience& patience) {
   request.set_takes_files(true);
   const absl::StatusOr<std::unique_ptr<LocalLink>> link = LocalLink::Connect(channel, patience);
   if (link.ok()) {
     absl::StatusOr<Snapshot> snapshot = PullThrough(channel, link->get(), request, patience);
     // Past a limit, the daemon still streams to the trainer.
-    const bool may_stream = tracker_id != 0 && absl::IsResourceExhausted(snapshot.status());
+    const bool may_stream = request.tracker_id() != 0 && absl::IsResourceExhausted(snapshot.status());
     if (!absl::IsUnimplemented(snapshot.status()) && !may_stream) return snapshot;
   } else if (!absl::IsNotFound(link.status())) {
     return link.status();

@@ -42,6 +42,10 @@ absl::StatusOr<Snapshot> Pull(Channel& channel, const std::string& name, const S
                               const Patience& patience, uint64_t tracker_id = 0,
                               uint64_t reservation_id = 0);
 
+// The same for any request that needs no connection.
+absl::StatusOr<Snapshot> Pull(Channel& channel, v1::SnapshotRequest request,
+                              const Patience& patience);
+
 }  // namespace ema
 
 #endif  // EMA_CLIENT_CPP_CONNECTION_PULL_H_

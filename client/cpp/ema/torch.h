@@ -122,6 +122,19 @@ class ModuleSource final : public WeightSource {
     });
   }
 
+  absl::Status NoteWritten(const std::vector<size_t>& indices) override {
+    return Catching([&] {
+      const c10::InferenceMode any_tensor;
+      for (const size_t index : indices) {
+        const torch::Tensor& tensor = state_[index].tensor;
+        const auto mirror = mirrors_.find(tensor.unsafeGetTensorImpl());
+        if (mirror != mirrors_.end()) tensor.copy_(mirror->second);
+        if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+      }
+      return absl::OkStatus();
+    });
+  }
+
   // The storage object stays and only its memory changes, so every alias follows.
   absl::Status MoveToShared(const std::vector<size_t>& indices, Allocate allocate) override {
     std::vector<c10::Storage> storages;
@@ -272,6 +285,17 @@ inline absl::StatusOr<std::unique_ptr<Tracker>> Track(
     std::vector<const torch::optim::Optimizer*> optimizers = {}) {
   return Tracker::Create(
       std::make_shared<torch_internal::ModuleSource>(module, std::move(optimizers)), options);
+}
+
+// As Tracker::Teach, for a module that outlives the tracker. The result is for StopTeaching, and for
+// giving it other options.
+inline absl::StatusOr<std::shared_ptr<WeightSource>> Teach(Tracker& tracker,
+                                                           torch::nn::Module& teacher,
+                                                           const TeachOptions& options = {}) {
+  const std::shared_ptr<WeightSource> source = std::make_shared<torch_internal::ModuleSource>(
+      teacher, std::vector<const torch::optim::Optimizer*>());
+  EMA_RETURN_IF_ERROR(tracker.Teach(source, options));
+  return source;
 }
 
 // Copies the average into `module`. On a mismatch or an overflow nothing is written. If the module

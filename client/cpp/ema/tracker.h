@@ -101,6 +101,16 @@ struct PushOptions {
   std::optional<int64_t> samples;  // Since the last push.
 };
 
+// When the push of step n returns, the teacher holds the average of step
+// every * floor((n - lag) / every), or if that step had no update, of the last one before it.
+struct TeachOptions {
+  std::string track;  // Empty means the first.
+  int64_t every = 1;
+  int64_t lag = 1;      // With 0 the push waits for its update, and with 1 that overlaps a step.
+  bool buffers = true;  // Whether the teacher's buffers are written too.
+  bool fill = true;     // Whether it gets the present average at once, or keeps what it has.
+};
+
 // What a step has added to one tensor, in row-major host memory that need last only for the call.
 struct TensorDelta {
   std::string name;
@@ -209,6 +219,17 @@ class Tracker {
   // is any. Its first 64 bytes must be left alone. A push that comes while the caller still has it
   // takes new memory.
   virtual absl::StatusOr<std::shared_ptr<const Mapping>> BorrowSlot() { return nullptr; }
+
+  // From now on, each push at which the step of `options` changes writes to the teacher's weights,
+  // and no other call does. They have the names of the model's tensors, any float dtype, and no
+  // holes or overlaps in memory. Those that the tracker ignores are left alone, and those that it
+  // stores once are written only here. On a GPU the write is queued on the teacher's current stream.
+  // In an outage the teacher stays as it was. To give it a teacher again replaces the options.
+  virtual absl::Status Teach(const std::shared_ptr<WeightSource>& /*teacher*/,
+                             const TeachOptions& /*options*/) {
+    return absl::UnimplementedError("this tracker cannot teach");
+  }
+  virtual absl::Status StopTeaching(const WeightSource& /*teacher*/) { return absl::OkStatus(); }
 };
 
 }  // namespace ema

@@ -26,6 +26,7 @@ enum class Role : uint8_t {
   kBuffer,
   kExactBuffer,  // A buffer whose average would be wrong, such as a unit vector.
   kQuantized,    // A frozen weight's packed bytes, or a table to read them with. It has no average.
+  kTeacher,    // It is given the average, and so is left out of it.
 };
 
 inline constexpr int kOnHost = -1;
@@ -90,6 +91,12 @@ class WeightSource {
   // drop. If it is null, the daemon gets copies of them instead of reading them where they are.
   virtual absl::StatusOr<std::shared_ptr<const void>> Hold(const std::vector<size_t>& /*indices*/) {
     return nullptr;
+  }
+
+  // For a teacher, after the tracker has written to these weights or queued that on their GPU. What
+  // is mirrored has yet to be copied from its mirror.
+  virtual absl::Status NoteWritten(const std::vector<size_t>& /*indices*/) {
+    return absl::OkStatus();
   }
 };
 

@@ -15,6 +15,7 @@
 #include "client/cpp/capture/side_stream.h"
 #include "client/cpp/capture/wait_meter.h"
 #include "client/cpp/lending/loan.h"
+#include "client/cpp/session/cast.h"
 #include "common/base/mutex.h"
 
 namespace ema {
@@ -39,12 +40,15 @@ struct PushedWeights {
   Loan loan;
 };
 
+using Casts = std::vector<std::shared_ptr<Cast>>;
+
 struct PushJob : PushedWeights {
   PushHeader header;
   std::vector<SideStream::Issued> side_copies;  // Into the loan's slot.
   std::shared_ptr<SideStream::Permit> permit;   // For those.
   bool as_delta = false;
   bool is_finite = false;  // As far as the plan checks that.
+  Casts casts;             // To be filled with what it leads to.
 };
 
 // A push that would have had to wait. The next one carries its decay.

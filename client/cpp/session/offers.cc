@@ -32,6 +32,20 @@ absl::Status OfferWeights(const Transports& transports, const PushedWeights& wei
   return absl::OkStatus();
 }
 
+absl::Status OfferCast(const Transports& transports, const Cast& cast, v1::Cast& message,
+                       const Patience& patience) {
+  message.set_track(cast.track());
+  message.set_region_id(cast.slot().region->id);
+  for (size_t i = 0; i < cast.tensors().size(); ++i) {
+    const CastTensor& wanted = cast.tensors()[i];
+    v1::Cast::Tensor& tensor = *message.add_tensors();
+    tensor.set_tensor(wanted.position);
+    if (CanAverage(wanted.dtype)) tensor.set_dtype(ToWire(wanted.dtype));
+    tensor.set_offset(cast.offset(i));
+  }
+  return transports.link()->Offer({cast.slot().region}, "", patience);
+}
+
 }  // namespace
 
 absl::Status OfferPush(const Transports& transports, const PushJob& job, v1::SharedWeights& shared,
@@ -39,6 +53,10 @@ absl::Status OfferPush(const Transports& transports, const PushJob& job, v1::Sha
   shared.mutable_commit()->set_region_id(job.loan.slot()->region->id);
   shared.mutable_commit()->set_ticket(job.loan.ticket());
   shared.set_confirmed(job.loan.is_confirmed());
+  for (const std::shared_ptr<Cast>& cast : job.casts) {
+    if (cast->is_spoilt()) continue;
+    EMA_RETURN_IF_ERROR(OfferCast(transports, *cast, *shared.add_casts(), patience));
+  }
   return OfferWeights(transports, job, job.is_finite, shared, patience);
 }
 

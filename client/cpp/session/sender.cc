@@ -59,6 +59,31 @@ class Sender {
       queue_.Fail(
           Reworded(answer.status(), absl::StatusCode::kUnavailable, answer.status().message()));
     }
+    if (answer.ok()) CompleteCasts(job, answer->made_casts);
+  }
+
+  // One that stays empty is taken by the trainer, which then meets the error.
+  void CompleteCasts(const PushJob& job, bool were_made) {
+    for (const std::shared_ptr<Cast>& cast : job.casts) {
+      if (cast->is_spoilt() || queue_.state() != ConnectionState::kUp) continue;
+      if (were_made) {
+        cast->NoteMade(job.header.step);
+        continue;
+      }
+      const absl::Status taken =
+          cast->Take(job.header.step, std::bind_front(&Sender::PullOwn, this, cast->track()));
+      if (IsTimeout(taken)) queue_.Fail(taken);
+    }
+  }
+
+  absl::StatusOr<Snapshot> PullOwn(const std::string& track, std::optional<Dtype> dtype,
+                                   const std::vector<uint32_t>& positions) const {
+    EMA_ASSIGN_OR_RETURN(Snapshot snapshot, session_.PullSome(track, dtype, positions, patience_));
+    // A daemon that has just restored the run serves an older step, and counts it as crashed.
+    if (snapshot.run_id != session_.welcome().run_id || snapshot.state != RunState::kRunning) {
+      return absl::AbortedError("the daemon no longer has the run as it was");
+    }
+    return snapshot;
   }
 
   void Do(const SkipJob& job) {
@@ -83,6 +108,14 @@ class Sender {
 
   static void Do(FreeJob& job) { job.slots.clear(); }
 
+  absl::Status AwaitGpus(const Slot& slot) const {
+    while (true) {
+      EMA_ASSIGN_OR_RETURN(const bool filled, slot.IsFilled());
+      if (filled) return absl::OkStatus();
+      EMA_RETURN_IF_ERROR(patience_.Pause(kGpuPoll));
+    }
+  }
+
   // Waits, for as long as it takes, until the trainer's side of the push is complete.
   absl::Status AwaitWeights(const PushJob& job) {
     if (job.permit) job.permit->Give();  // The daemon has finished with every push before it.
@@ -92,10 +125,10 @@ class Sender {
       }
       EMA_RETURN_IF_ERROR(issued.get());
     }
-    while (true) {
-      EMA_ASSIGN_OR_RETURN(const bool filled, job.loan.slot()->IsFilled());
-      if (filled) break;
-      EMA_RETURN_IF_ERROR(patience_.Pause(kGpuPoll));
+    EMA_RETURN_IF_ERROR(AwaitGpus(*job.loan.slot()));
+    for (const std::shared_ptr<Cast>& cast : job.casts) {
+      cast->Forget();
+      EMA_RETURN_IF_ERROR(AwaitGpus(cast->slot()));
     }
     if (job.as_delta) session_.Encode(job);
     const Transports& transports = session_.transports();
@@ -118,6 +151,7 @@ class Sender {
     for (std::optional<Stopwatch> failing;;) {
       absl::StatusOr<Session::Answer> answer = session_.Push(job, patience_);
       if (answer.ok()) return answer;
+      for (const std::shared_ptr<Cast>& cast : job.casts) cast->Spoil();
       EMA_ASSIGN_OR_RETURN(const bool is_cut, recovery_.IsCut(answer.status()));
       if (!is_cut) return answer;
       // A push that ends every daemon is not tried for ever.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/cpp/connection/pull.h"
 #include "client/cpp/connection/warning.h"
 #include "client/cpp/connection/write_manifest.h"
 #include "client/cpp/launch/autostart.h"
@@ -274,6 +275,16 @@ absl::StatusOr<bool> Session::IsRunning(const Patience& patience) const {
   return response.models_size() == 1 && response.models(0).state() == v1::RUN_STATE_RUNNING;
 }
 
+absl::StatusOr<Snapshot> Session::PullSome(const std::string& track, std::optional<Dtype> dtype,
+                                           const std::vector<uint32_t>& positions,
+                                           const Patience& patience) const {
+  v1::SnapshotRequest request = RequestFor(options_.name, {track, dtype});
+  request.set_tracker_id(welcome_.tracker_id);
+  // All of a track can be mapped, where a part would be copied.
+  if (dtype || !KeepsVersions()) request.mutable_positions()->Add(positions.begin(), positions.end());
+  return Pull(*channel_, std::move(request), patience);
+}
+
 std::optional<KeptVersion> Session::TakeVersion(uint32_t ticket) {
   const MutexLock lock(link_mutex_);
   return KeepsVersions() ? transports_->link()->TakeVersion(ticket) : std::nullopt;
@@ -402,7 +413,7 @@ absl::StatusOr<Session::Answer> Session::Hear(const absl::StatusOr<v1::PushRespo
   return Answer{response->outcome() == v1::PUSH_OUTCOME_APPLIED,
                 response->outcome() == v1::PUSH_OUTCOME_REJECTED,
                 {response->warnings().begin(), response->warnings().end()},
-                response->disk_warning()};
+                response->disk_warning(), response->made_casts()};
 }
 
 absl::Status Session::Finish(bool failed, const TrainerTimes& times, const Patience& patience,

@@ -46,6 +46,7 @@ class Session {
     bool rejected = false;
     std::vector<std::string> warnings;
     std::string disk_warning;
+    bool made_casts = false;
   };
 
   // Finds or starts the daemon, settles the transport and registers. `replaced` is the tracker id
@@ -78,6 +79,10 @@ class Session {
   absl::Status CheckHealth(const Patience& patience) const {
     return channel_->CheckHealth(patience);
   }
+  // As TakeSome, of the daemon's newest version.
+  absl::StatusOr<Snapshot> PullSome(const std::string& track, std::optional<Dtype> dtype,
+                                    const std::vector<uint32_t>& positions,
+                                    const Patience& patience) const;
 
   // For the trainer's thread, while no push is pending.
 

@@ -26,7 +26,7 @@ absl::Status Capturer::LookAtModel() {
   return InvalidError("a push cannot be part of a CUDA graph; push after each replay");
 }
 
-absl::Status Capturer::Capture(const PushHeader& header, TrainerRun& run) {
+absl::Status Capturer::Capture(const PushHeader& header, TrainerRun& run, const Casts& casts) {
   JobQueue& queue = run.queue();
   run.NoteDue();
   EMA_RETURN_IF_ERROR(run.ProbeGpus(model_.gpus()));
@@ -44,7 +44,7 @@ absl::Status Capturer::Capture(const PushHeader& header, TrainerRun& run) {
   const absl::StatusOr<std::shared_ptr<const Slot>> slot = slots_.Take(plan->slot_size, queue);
   if (absl::IsResourceExhausted(slot.status()) && plan->slot_size.all_gpu_bytes() > 0) {
     lending_->StopStagingOnGpus(std::string(slot.status().message()));
-    return Capture(header, run);
+    return Capture(header, run, casts);
   }
   const bool is_idle = !plan->side_stream_gpus.empty() && !slots_.IsBusy(plan->slot_size, queue);
   if (!slot.ok() || queue.state() != ConnectionState::kUp) return slot.status();
@@ -75,14 +75,16 @@ absl::Status Capturer::Capture(const PushHeader& header, TrainerRun& run) {
              std::move(allocations)};
   }
   sum_->Restart(job);
+  job.casts = casts;
   queue.Submit(std::move(job));
   return absl::OkStatus();
 }
 
-void Capturer::SubmitSum(const PushHeader& header, TrainerRun& run) {
+void Capturer::SubmitSum(const PushHeader& header, TrainerRun& run, const Casts& casts) {
   PushJob job{{sum_->plan(), Loan(sum_->slot(), ++last_ticket_, Loan::Reader::kNobody)}, header};
   job.as_delta =
       !run.session().transports().shares_memory() && options_.transport != Transport::kStream;
+  job.casts = casts;
   run.queue().Submit(std::move(job));
 }
 

@@ -21,15 +21,16 @@ class Capturer {
   // What it is given by reference outlives it.
   Capturer(TrackedModel& model, const TrackerOptions& options, Notify notify, LongWait& long_wait);
 
+  ThreadPool& pool() { return pool_; }
   SummedWeights& sum() { return *sum_; }
   absl::StatusOr<std::shared_ptr<const Mapping>> BorrowSlot() { return slots_.Borrow(); }
 
   // Settles the last loan and refreshes the model. Call it before either of the next two.
   absl::Status LookAtModel();
   // Submits a job, unless the run drops them.
-  absl::Status Capture(const PushHeader& header, TrainerRun& run);
+  absl::Status Capture(const PushHeader& header, TrainerRun& run, const Casts& casts);
   // Submits the sum as it is.
-  void SubmitSum(const PushHeader& header, TrainerRun& run);
+  void SubmitSum(const PushHeader& header, TrainerRun& run, const Casts& casts);
 
   // As Tracker's.
   absl::Status Fence();

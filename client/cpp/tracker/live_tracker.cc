@@ -115,14 +115,30 @@ absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<Tensor
     EMA_RETURN_IF_ERROR(capturer_.LookAtModel());
     EMA_RETURN_IF_ERROR(constants_.CheckSome());
   }
-  if (deltas != nullptr) {
-    EMA_RETURN_IF_ERROR(capturer_.sum().Add(*deltas));
-    if (due) capturer_.SubmitSum(header, *run_);
+  EMA_RETURN_IF_ERROR(teaching_.Look(header));
+  if (deltas != nullptr) EMA_RETURN_IF_ERROR(capturer_.sum().Add(*deltas));
+  // A teacher that cannot be written does not cost the step. Deltas cannot be taken back.
+  absl::Status status = teaching_.WriteBefore(header, *run_);
+  if (absl::IsCancelled(status) && deltas == nullptr) return status;
+  if (due && deltas != nullptr) {
+    capturer_.SubmitSum(header, *run_, teaching_.CastsFor(header, *run_));
   } else if (due) {
-    EMA_RETURN_IF_ERROR(capturer_.Capture(header, *run_));
+    EMA_RETURN_IF_ERROR(capturer_.Capture(header, *run_, teaching_.CastsFor(header, *run_)));
   }
+  if (due) run_->set_last_due(header.step);
   run_->Accept(header);
-  return run_->Collect();
+  if (absl::IsCancelled(status)) return status;
+  absl::Status after = teaching_.WriteAfter(header, *run_);
+  if (absl::IsCancelled(after)) return after;
+  status.Update(after);
+  return status.ok() ? run_->Collect() : status;
+}
+
+absl::Status LiveTracker::Teach(const std::shared_ptr<WeightSource>& teacher,
+                                const TeachOptions& options) {
+  if (run_) EMA_RETURN_IF_ERROR(run_->AwaitDaemonThatIsBack());
+  EMA_RETURN_IF_ERROR(Wait());
+  return teaching_.Add(teacher, options, *run_);
 }
 
 absl::Status LiveTracker::Drain() {
@@ -141,7 +157,10 @@ absl::Status LiveTracker::Wait() {
 absl::StatusOr<Snapshot> LiveTracker::GetSnapshot(const std::string& track) {
   if (run_) EMA_RETURN_IF_ERROR(run_->AwaitDaemonThatIsBack());
   EMA_RETURN_IF_ERROR(Wait());
-  return run_->GetSnapshot(client_, track);
+  return run_->GetSnapshot([&] {
+    return client_.GetSnapshot(
+        options_.name, {.selection = {track}, .tracker_id = run_->session().welcome().tracker_id});
+  });
 }
 
 absl::Status LiveTracker::CheckFrozen() {
@@ -286,6 +305,7 @@ absl::Status LiveTracker::TakeRun(std::unique_ptr<Session> session,
   model_.AdoptRules(run_->session().welcome().rules);
   // A job may load its weights after their average.
   constants_.Restart();
+  teaching_.Restart();
   capturer_.sum().Restart();
   return status;
 }

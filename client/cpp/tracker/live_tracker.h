@@ -10,6 +10,7 @@
 #include "client/cpp/capture/wait_meter.h"
 #include "client/cpp/tracker/capturer.h"
 #include "client/cpp/tracker/constants.h"
+#include "client/cpp/tracker/teaching.h"
 #include "client/cpp/tracker/trainer_run.h"
 #include "ema/tracker.h"
 
@@ -41,6 +42,8 @@ class LiveTracker {
   absl::StatusOr<std::shared_ptr<const Mapping>> BorrowSlot();
   absl::Status LoadState(const TrackerState& state);
   absl::StatusOr<std::vector<std::string>> Refresh();
+  absl::Status Teach(const std::shared_ptr<WeightSource>& teacher, const TeachOptions& options);
+  void StopTeaching(const WeightSource& teacher) { teaching_.Remove(teacher); }
 
   // As Wait, but a failure that the trainer has been told of is not raised again.
   absl::Status WaitAtEnd();
@@ -78,6 +81,7 @@ class LiveTracker {
   Constants constants_{model_, notify_};
   LongWait long_wait_{model_, options_, notify_};
   Capturer capturer_{model_, options_, notify_, long_wait_};
+  Teaching teaching_{model_, options_, capturer_, long_wait_, notify_};
   std::unique_ptr<TrainerRun> run_;  // Null while `unregistered_` holds an error.
   absl::Status unregistered_;        // Why a LoadState has to come first, if one has.
   std::optional<Load> doubt_;        // One that was cut short.

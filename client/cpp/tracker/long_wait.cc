@@ -53,7 +53,7 @@ std::string LongWait::Explain(For what, double this_wait) {
   const absl::StatusOr<Client> client = Client::Create(quick);
   const absl::StatusOr<ModelStats> stats =
       client.ok() ? client->Stats(options_.name) : client.status();
-  const char* or_skip = options_.shard.count > 1
+  const char* or_skip = options_.shard.count > 1 || teaches_
                             ? ""
                             : ", or pass when_busy=\"skip\" to leave such steps out of the average";
   if (!stats.ok()) {
@@ -78,6 +78,12 @@ std::string LongWait::Explain(For what, double this_wait) {
   const double stall = stats->trainer_stall_seconds;
   const double stalled = stall - std::exchange(last_stall_seconds_, stall).value_or(stall);
   if (!model_.gpus().empty() && stalled < kLongSeconds / 8) return "";
+  if (what == For::kTeacher) {
+    return absl::StrFormat(
+        "whose update of %.2g s and cast for the teacher take longer than a step; raise `every` of "
+        "the schedule and of teach(), or give the daemon more cores",
+        stats->last_update_seconds);
+  }
   return absl::StrFormat(
       "whose update takes %.2g s%s, which is longer than %s; raise the schedule's `every`, give "
       "the daemon more cores%s",

@@ -20,11 +20,14 @@ namespace ema {
 // share of the trainer's time. For one thread.
 class LongWait {
  public:
-  enum class For : uint8_t { kSlot, kLoan };
+  enum class For : uint8_t { kSlot, kLoan, kTeacher };
 
   // `model` and `options` outlive it.
   LongWait(const TrackedModel& model, const TrackerOptions& options, Notify notify)
       : model_(model), options_(options), notify_(std::move(notify)) {}
+
+  // A tracker that teaches is not advised to skip steps.
+  void set_teaches(bool teaches) { teaches_ = teaches; }
 
   // Gives `wait` a patience that has no timeout, since the sender has one.
   absl::Status Time(For what, absl::FunctionRef<absl::Status(const Patience&)> wait);
@@ -41,6 +44,7 @@ class LongWait {
   Stopwatch since_first_;
   std::optional<double> last_stall_seconds_;
   bool has_told_ = false;
+  bool teaches_ = false;
 };
 
 }  // namespace ema

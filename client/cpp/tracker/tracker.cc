@@ -79,6 +79,19 @@ class GuardedTracker final : public Tracker {
     return Guarded([&] { return live_->BorrowSlot(); });
   }
 
+  absl::Status Teach(const std::shared_ptr<WeightSource>& teacher,
+                     const TeachOptions& options) override {
+    return Guarded([&] { return live_->Teach(teacher, options); });
+  }
+
+  absl::Status StopTeaching(const WeightSource& teacher) override {
+    if (!live_) return absl::OkStatus();
+    return Guarded([&] {
+      live_->StopTeaching(teacher);
+      return absl::OkStatus();
+    });
+  }
+
   void SetAverageInUse(bool in_use) override { averages_in_use_ += in_use ? 1 : -1; }
 
   absl::Status Close(bool failed) override {

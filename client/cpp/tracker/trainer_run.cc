@@ -110,14 +110,13 @@ absl::StatusOr<bool> TrainerRun::HasReconnected(const absl::Status& outcome,
   return queue_.reconnections() != reconnections;
 }
 
-absl::StatusOr<Snapshot> TrainerRun::GetSnapshot(const Client& client, const std::string& track) {
+absl::StatusOr<Snapshot> TrainerRun::GetSnapshot(absl::FunctionRef<absl::StatusOr<Snapshot>()> take) {
   absl::StatusOr<Snapshot> snapshot;
   // A daemon that has just restored the run serves an older step, until the run is claimed again.
   for (int tries = 0;; ++tries) {
     EMA_RETURN_IF_ERROR(told_failure_);
     const uint64_t reconnections = queue_.reconnections();
-    snapshot = client.GetSnapshot(
-        options_.name, {.selection = {track}, .tracker_id = session_->welcome().tracker_id});
+    snapshot = take();
     EMA_ASSIGN_OR_RETURN(const bool again, HasReconnected(snapshot.status(), reconnections));
     if (IsTimeout(snapshot.status())) return snapshot;
     EMA_RETURN_IF_ERROR(Collect());

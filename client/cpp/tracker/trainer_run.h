@@ -30,6 +30,9 @@ class TrainerRun {
     pushed_ = position;
     needs_step_ = false;
   }
+  // The step of the last push that was due, or else that at which the run began.
+  int64_t last_due() const { return last_due_; }
+  void set_last_due(int64_t step) { last_due_ = step; }
   // The last push that was due.
   const std::optional<PushHeader>& last_if_skipped() const { return last_if_skipped_; }
   // Each push that is due calls this first, and then perhaps Skip.
@@ -58,8 +61,8 @@ class TrainerRun {
   absl::Status Drain() const { return queue_.AwaitDone(nullptr, forever_); }
   // Of those that weights have moved to since the registration. It may begin an outage.
   absl::Status ProbeGpus(const std::set<int>& gpus);
-  // Call it after Drain and Collect.
-  absl::StatusOr<Snapshot> GetSnapshot(const Client& client, const std::string& track);
+  // Call it after Drain and Collect. `take` asks the daemon, and may be called again.
+  absl::StatusOr<Snapshot> GetSnapshot(absl::FunctionRef<absl::StatusOr<Snapshot>()> take);
   absl::Status End(bool failed, const TrainerTimes& times);
 
   // Whether any step would go with the daemon.
@@ -82,6 +85,7 @@ class TrainerRun {
   const Patience forever_{kForever, options_.client.check_interrupt};
   const std::unique_ptr<Session> session_;
   Position pushed_ = session_->answered();
+  int64_t last_due_ = pushed_.step;
   bool needs_step_ = session_->welcome().resumed;
   std::optional<PushHeader> last_if_skipped_;
   int64_t busy_ = 0;

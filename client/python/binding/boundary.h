@@ -51,6 +51,7 @@ void NoteMainThread();
 ClientOptions InterruptibleOptions(std::string address, double timeout);
 
 void BindCompletion(nb::module_& module);
+void BindHashing(nb::module_& module);
 void BindSchedules(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindFiles(nb::module_& module);

@@ -29,6 +29,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("version") = ema::Release();
   ema::python::BindMemory(module);
   ema::python::BindCompletion(module);
+  ema::python::BindHashing(module);
   ema::python::BindSchedules(module);
   ema::python::BindClient(module);
   ema::python::BindFiles(module);

@@ -103,6 +103,10 @@ class PythonSource final : public WeightSource {
     });
   }
 
+  absl::Status NoteWritten(const std::vector<size_t>& indices) override {
+    return InPython([&] { weights_.attr("note_written")(indices); });
+  }
+
  private:
   nb::object weights_;
   std::optional<Census> census_;
@@ -113,6 +117,24 @@ struct BoundTracker {
   std::shared_ptr<Tracker> tracker;
   std::shared_ptr<PythonSource> source;
 };
+
+// Names a teacher to its tracker, which alone keeps it alive.
+struct TeacherHandle {
+  std::weak_ptr<PythonSource> source;
+};
+
+TeacherHandle Teach(BoundTracker& self, nb::object weights, const std::string& track, int64_t every,
+                    int64_t lag, bool fill) {
+  const auto source = std::make_shared<PythonSource>(std::move(weights));
+  WithoutGil([&] { return self.tracker->Teach(source, {track, every, lag, /*buffers=*/true, fill}); });
+  return {source};
+}
+
+void StopTeaching(BoundTracker& self, const TeacherHandle& teacher) {
+  if (const std::shared_ptr<PythonSource> source = teacher.source.lock()) {
+    WithoutGil([&] { return self.tracker->StopTeaching(*source); });
+  }
+}
 
 // Set once Python is gone, and so takes nothing out of an inbox any more.
 std::atomic<bool> exiting = false;
@@ -207,7 +229,8 @@ void BindOptions(nb::module_& module) {
       .value("frozen", Role::kFrozen)
       .value("buffer", Role::kBuffer)
       .value("exact_buffer", Role::kExactBuffer)
-      .value("quantized", Role::kQuantized);
+      .value("quantized", Role::kQuantized)
+      .value("teacher", Role::kTeacher);
   nb::enum_<Transport>(module, "Transport")
       .value("auto", Transport::kAuto)
       .value("shm", Transport::kShm)
@@ -286,6 +309,7 @@ void BindTracker(nb::module_& module) {
   BindOptions(module);
   module.def("caller", Caller);
   module.def("reads_tensor_fields", [] { return FieldFinder::Create().has_value(); });
+  const nb::class_<TeacherHandle> handle(module, "TeacherHandle");
   nb::class_<BoundTracker>(module, "Tracker")
       .def("__init__",
            [](BoundTracker* self, nb::object weights, const TrackerOptions& options) {
@@ -319,6 +343,8 @@ void BindTracker(nb::module_& module) {
              auto mapping = WithoutGil([&] { return self.tracker->BorrowSlot(); });
              return mapping ? nb::cast(Memory{std::move(mapping)}) : nb::none();
            })
+      .def("teach", Teach)
+      .def("stop_teaching", StopTeaching)
       .def("rules", RulesOf)
       .def("save_state", SaveState)
       .def("load_state", LoadState, nb::arg(), nb::arg(), nb::arg(), nb::arg() = "")

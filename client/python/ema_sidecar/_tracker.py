@@ -13,11 +13,13 @@ from ema_sidecar._errors import Error, InvalidArgument, Mismatch, logger
 from ema_sidecar._schedules import Schedule, by_track, has_blocks
 from ema_sidecar._snapshot import Snapshot, moving_values
 from ema_sidecar._torch import _entries, _optimizers
+from ema_sidecar._torch._pairing import Names
 from ema_sidecar._torch._swap import KeptWeights, Swap
 from ema_sidecar._torch._weights import Weights
 from ema_sidecar._tracking import _deltas
 from ema_sidecar._tracking._settings import Settings
 from ema_sidecar._tracking._swap_in import swap_in
+from ema_sidecar._tracking._teachers import Request
 from ema_sidecar._tracking._tracker_core import TrackerCore
 
 
@@ -68,7 +70,7 @@ class Tracker:
         credentials: A token and TLS files. By default they come from the environment.
         when_busy: With ``"skip"``, a push that would have to wait for the daemon becomes a gap at
             once, and the next one carries its ``decay`` and ``samples``. Weights on the CPU are
-            then copied and not lent. A sharded model and `push_delta` refuse it.
+            then copied and not lent. A sharded model, `push_delta` and `teach` refuse it.
     """
 
     def __init__(
@@ -204,6 +206,50 @@ class Tracker:
             InvalidArgument: A row is out of range, or the tensor is stored once.
         """
         self._core.push_delta(deltas, step, decay, samples)
+
+    def teach(
+        self,
+        teacher: _entries.Source,
+        track: str | None = None,
+        every: int = 1,
+        lag: int = 1,
+        buffers: bool = True,
+        *,
+        names: Names | None = None,
+    ) -> None:
+        """Fills `teacher` with the average, and has each later push keep it up to date.
+
+        When the push of step n returns, the teacher holds the average of step
+        ``every * ((n - lag) // every)``, in its own dtype and on its own device, whatever the
+        timing. If that step had no update, it has the last one before it. It is written only here,
+        and in a push at which that step changes. An outage leaves it as it was.
+
+        To resume exactly, load the tracker's state, call this, and then load the teacher's own
+        saved weights. With several ranks, each that has a tracker calls it. A second call for the
+        same teacher changes its settings.
+
+        Args:
+            teacher: A module, or a mapping of name to tensor. It may lack some of the model's
+                tensors. Those that the tracker ignores, or that it shares with the model, are left
+                alone. If it is a part of the model, it is left out of the average from now on. A
+                sharded teacher is laid out as the model is.
+            track: By default the first.
+            every: The teacher moves once in this many steps.
+            lag: With 1, the update overlaps a training step. With 0 the push waits for it, and the
+                teacher is that of an EMA in the trainer.
+            buffers: With False the teacher keeps its own buffers, such as batch norm's statistics.
+            names: Turns the teacher's names into the model's. A mapping replaces whole parts of a
+                name, as ``{"teacher": "default"}`` does for a second adapter, and its key ``""``
+                adds a prefix. A function returns the model's name, or None to leave the tensor
+                alone. A copy of one of the model's modules needs neither, if only that one fits.
+
+        Raises:
+            Mismatch: A tensor of the teacher is not in the model, or has another shape or layout.
+            InvalidArgument: ``when_busy`` is ``"skip"``, or a value is too large for the teacher's
+                dtype. A later push raises the latter too, and its step still counts.
+            Unavailable: The daemon is gone or hung, whatever ``on_error`` is.
+        """
+        self._core.teach(Request(teacher, track, every, lag, buffers, names))
 
     def attach(self, optimizer: _optimizers.Optimizers) -> None:
         """Turns lending on for the parameters of one more optimizer, or of several.

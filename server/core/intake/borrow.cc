@@ -28,8 +28,9 @@ void Borrow::NoteProgress() const {
   if (word_) word_->NoteProgress();
 }
 
-void Borrow::Return(bool await_verdict) const {
+void Borrow::Return(bool await_verdict, const std::function<void()>& meanwhile) const {
   if (committed_ || !word_->Advance(PushState::kLent, PushState::kRead)) return;
+  if (meanwhile) meanwhile();
   while (await_verdict && word_->state() == PushState::kRead && !is_abandoned_()) {
     word_->WaitWhile(PushState::kRead, kVerdictPoll);
   }

@@ -34,7 +34,8 @@ class Borrow {
   // Shows the trainer that the daemon is at work.
   void NoteProgress() const;
   // Tells the trainer that its weights have been read, and waits for its verdict if that is of use.
-  void Return(bool await_verdict) const;
+  // `meanwhile`, if it is set, is called in between.
+  void Return(bool await_verdict, const std::function<void()>& meanwhile = nullptr) const;
   // Makes the step count, if its trainer has confirmed it. Returns whether it counts.
   bool Commit();
   // Whether the trainer has taken the step back. One that has gone without a verdict has not.

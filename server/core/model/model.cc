@@ -64,7 +64,7 @@ absl::StatusOr<PushResult> Model::FinishPush(const PushSpec& push, Update& updat
   const bool is_void = borrow.arrived_revoked() || update.non_finite();
   if (update.can_be_dropped() || is_void) {
     if (!is_void && call.announce) call.announce();
-    borrow.Return(/*await_verdict=*/!update.non_finite());
+    borrow.Return(/*await_verdict=*/!update.non_finite(), is_void ? nullptr : call.before_verdict);
     return run_.Commit(push, update, [&] { return borrow.Commit(); });
   }
   const auto begin = [&]() -> absl::StatusOr<bool> {

@@ -23,6 +23,8 @@ struct PushCall {
   std::function<void()> announce;
   std::function<bool()> is_cancelled;
   std::function<uint64_t()> count_disk_operations;
+  // Called if the new version is whole, and waits for the verdict on its loan.
+  std::function<void()> before_verdict;
 };
 
 // Thread-safe.

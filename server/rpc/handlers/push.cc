@@ -81,28 +81,51 @@ absl::StatusOr<PushResult> PushDelta(CallContext& call, Model& model, PushSpec& 
   return model.FinishPush(push, update, delta_base.get()->Parts(), {}, PushCallOf(call));
 }
 
+// Of the newest version, unless another trainer has the model by now.
+bool CastNewest(Model& model, const PushSpec& push, std::span<const CastTarget> casts) {
+  Shadow& shadow = model.shadow();
+  const ShadowGate::Turn turn = shadow.TrainersTurn();
+  return model.run().Mark().identity.tracker_id == push.tracker_id &&
+         MakeCasts(shadow.placement(), *shadow.version(), casts).ok();
+}
+
 absl::StatusOr<PushResult> PushShared(CallContext& call, Model& model, PushSpec& push,
-                                      Update& update, const v1::SharedWeights& shared) {
+                                      Update& update, const v1::SharedWeights& shared,
+                                      v1::PushResponse& response) {
   EMA_ASSIGN_OR_RETURN(const std::shared_ptr<Connection> connection,
                        call.connections.FindLocal(shared.connection_id()));
   EMA_ASSIGN_OR_RETURN(
-      const SharedWeights weights,
+      SharedWeights weights,
       ResolveSharedWeights(shared, update.layout(), update.placement().gpu, *connection));
   push.delivery.transport = weights.any_on_gpu ? "cuda-ipc" : "shm";
   PushCall push_call = PushCallOf(call);
-  if (weights.commit_word == nullptr) {
-    return model.FinishPush(push, update, weights.parts, {}, push_call);
-  }
-
-  Borrow borrow(weights.commit_word, shared.commit().ticket(),
-                [&] { return call.cancelled() || !call.connections.IsOpen(connection->id()); });
+  Borrow borrow =
+      weights.commit_word == nullptr
+          ? Borrow()
+          : Borrow(weights.commit_word, shared.commit().ticket(),
+                   [&] { return call.cancelled() || !call.connections.IsOpen(connection->id()); });
   push.delivery.lent |= borrow.arrived_lent();
-  if (shared.send_version()) {
+  if (weights.commit_word != nullptr && shared.send_version()) {
     push_call.announce = [&] {
       SendVersion(*connection, shared.commit().ticket(), update.next(), &update);
     };
   }
-  return model.FinishPush(push, update, weights.parts, std::move(borrow), push_call);
+  if (shared.casts().empty()) {
+    return model.FinishPush(push, update, weights.parts, std::move(borrow), push_call);
+  }
+
+  const std::vector<TrackSpec> tracks = model.run().Save().registration.tracks;
+  EMA_RETURN_IF_ERROR(
+      WithContext(ResolveCasts(shared, update.layout(), tracks, *connection, weights), "a cast"));
+  bool is_cast = false;
+  push_call.before_verdict = [&] {
+    is_cast = MakeCasts(update.placement(), update.next(), weights.casts).ok();
+  };
+  EMA_ASSIGN_OR_RETURN(PushResult result,
+                       model.FinishPush(push, update, weights.parts, std::move(borrow), push_call));
+  response.set_made_casts((is_cast && result.outcome == PushOutcome::kApplied) ||
+                          CastNewest(model, push, weights.casts));
+  return result;
 }
 
 // `before` is the step that was answered last.
@@ -157,7 +180,7 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
 
   auto& update = std::get<Update>(begun);
   EMA_ASSIGN_OR_RETURN(const PushResult result,
-                       header.has_shared() ? PushShared(call, *model, push, update, header.shared())
+                       header.has_shared() ? PushShared(call, *model, push, update, header.shared(), response)
                        : header.has_delta() ? PushDelta(call, *model, push, update, header, read)
                                             : PushStreamed(call, *model, push, update, read));
   Answer(call, model, before, result.outcome, response);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/base/status.h"
+#include "common/protocol/wire/wire.h"
 #include "server/core/intake/borrow.h"
 
 namespace ema {
@@ -52,6 +53,25 @@ absl::StatusOr<StridedView> Locate(const v1::TensorLocation& location, const Ten
   return view;
 }
 
+absl::StatusOr<CastTarget> Locate(const v1::Cast::Tensor& wanted, size_t track,
+                                  const Layout& layout, const Region& region) {
+  const int64_t index = wanted.tensor();
+  if (index < 0 || index >= std::ssize(layout.manifest) || !IsPushed(layout.manifest[index].rule)) {
+    return InvalidError("tensor ", index, " is none that a push carries");
+  }
+  TensorSpec cast = layout.manifest[index];
+  if (CanAverage(cast.dtype)) {
+    EMA_ASSIGN_OR_RETURN(const Dtype dtype, FromWire(wanted.dtype()));
+    if (!CanAverage(dtype) || IsComplex(dtype) != IsComplex(cast.dtype)) {
+      return InvalidError(TensorText(cast.name), " cannot become ", DtypeName(dtype));
+    }
+    cast.dtype = dtype;
+  }
+  EMA_ASSIGN_OR_RETURN(std::byte* const to,
+                       CheckedAddress(region, wanted.offset(), cast.bytes(), kTensorAlignment));
+  return CastTarget{track, static_cast<size_t>(index), cast.dtype, to};
+}
+
 }  // namespace
 
 absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& message,
@@ -85,6 +105,20 @@ absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& mess
     weights.commit_word = *address;
   }
   return weights;
+}
+
+absl::Status ResolveCasts(const v1::SharedWeights& message, const Layout& layout,
+                          const std::vector<TrackSpec>& tracks, const Connection& connection,
+                          SharedWeights& weights) {
+  for (const v1::Cast& cast : message.casts()) {
+    EMA_ASSIGN_OR_RETURN(const size_t track, FindTrack(tracks, cast.track()));
+    EMA_ASSIGN_OR_RETURN(const Region* region, KeepMapped(weights, connection, cast.region_id()));
+    if (!region->writable) return InvalidError("its region is not writable");
+    for (const v1::Cast::Tensor& tensor : cast.tensors()) {
+      EMA_ASSIGN_OR_RETURN(weights.casts.emplace_back(), Locate(tensor, track, layout, *region));
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace ema

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "ema/v1/service.pb.h"
+#include "server/core/shadow/cast.h"
 #include "server/core/shadow/update.h"
 #include "server/rpc/connections/connections.h"
 
@@ -18,6 +19,7 @@ struct SharedWeights {
   std::vector<WeightsPart> parts;
   std::byte* commit_word = nullptr;  // If the push has one.
   bool any_on_gpu = false;
+  std::vector<CastTarget> casts;
   std::map<uint64_t, std::shared_ptr<const Region>> regions;  // Keeps all of the above mapped.
 };
 
@@ -26,6 +28,11 @@ struct SharedWeights {
 absl::StatusOr<SharedWeights> ResolveSharedWeights(const v1::SharedWeights& message,
                                                    const Layout& layout, const GpuDevice* gpu,
                                                    const Connection& connection);
+
+// Adds the message's casts to `weights`, and checks them likewise.
+absl::Status ResolveCasts(const v1::SharedWeights& message, const Layout& layout,
+                          const std::vector<TrackSpec>& tracks, const Connection& connection,
+                          SharedWeights& weights);
 
 }  // namespace ema
 

@@ -193,19 +193,24 @@ def write(source: Source, values: list[tuple[Entry, torch.Tensor]]) -> None:
 
     def write_all() -> None:
         write_each(left, overwrite)
-        for entry, _ in values:
-            _drop_caches(entry)
-        # Of all, or the ranks, which have written to different ones, would gather different ones.
-        _fsdp1.drop_gathered(_fsdp1_wrappers(source))
-        if isinstance(source, nn.Module):
-            _fsdp2.reshard(source)
-        else:
-            _fsdp2.drop_gathered(source.values())
+        drop_stale(source, [entry for entry, _ in values])
         if computed and isinstance(source, nn.Module):
             source.load_state_dict(computed, strict=False)
 
     left = list(placed.values())
     _native.complete(write_all)
+
+
+def drop_stale(source: Source, written: list[Entry]) -> None:
+    """Drops what frameworks have made from the tensors' earlier values."""
+    for entry in written:
+        _drop_caches(entry)
+    # Of all, or the ranks, which have written to different ones, would gather different ones.
+    _fsdp1.drop_gathered(_fsdp1_wrappers(source))
+    if isinstance(source, nn.Module):
+        _fsdp2.reshard(source)
+    else:
+        _fsdp2.drop_gathered(source.values())
 
 
 def write_each(

@@ -57,3 +57,10 @@ def sample(tensor: torch.Tensor, size: int = SAMPLE_SIZE) -> torch.Tensor:
     if tensor.is_contiguous():
         return tensor.view(-1)[positions]
     return tensor[torch.unravel_index(positions, tensor.shape)]
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A view that is contiguous, unless the tensor has holes or overlaps."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))

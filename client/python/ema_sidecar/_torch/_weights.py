@@ -61,6 +61,7 @@ class Weights:
         self.fences: list[_optimizers.Stepper | str] = []
         # Whether a frozen tensor of this name is stored.
         self.stores_frozen: Callable[[str], bool] = lambda _: False
+        self.left_out: frozenset[str] = frozenset()  # The names of a teacher's tensors.
         self._tables_are_buffers = False
         self._descriptions: dict[str, Entry] = {}
         self.scanned: list[Entry] = []
@@ -108,6 +109,9 @@ class Weights:
         if self._tables_are_buffers:
             buffer = _native.Role.buffer
             entries = [replace(e, role=buffer) if _quantized.is_table(e) else e for e in entries]
+        if self.left_out:
+            teacher = _native.Role.teacher
+            entries = [replace(e, role=teacher) if e.name in self.left_out else e for e in entries]
         return _quantized.taken_apart(entries, self.stores_frozen)
 
     def containers(self) -> list[Mapping[str, Any]]:
@@ -147,7 +151,7 @@ class Weights:
             fenced = entry.role not in _NEVER_LENT and (manual or is_optimized)
             gpu = _cuda.gpu_of(tensor)
             in_reach = tensor.is_cpu or gpu != _cuda.ON_HOST
-            mirrored = not in_reach or tensor.is_conj() or tensor.is_neg()
+            mirrored = not in_reach or self._needs_mirror(tensor)
             if mirrored:
                 tensor = self._host_copy_at[index] = self._host_copy(tensor, old_copies)
                 gpu = _cuda.ON_HOST
@@ -156,6 +160,9 @@ class Weights:
             place = (tensor.data_ptr(), tensor.stride())
             scan.rows.append((entry.spec, entry.role, *place, fenced, mirrored, "", gpu))
         return scan
+
+    def _needs_mirror(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_conj() or tensor.is_neg()
 
     def _host_copy(self, tensor: torch.Tensor, old: dict[object, torch.Tensor]) -> torch.Tensor:
         """Host memory for a tensor that cannot be read in place. Tied tensors get the same."""

@@ -94,6 +94,14 @@ def checked(state: Mapping[str, Any]) -> Mapping[str, Any]:
     return state
 
 
+def left_out(state: object, entries: Callable[[], Sequence[Entry]]) -> set[str]:
+    """The model's tensors that were a teacher's when the state was saved."""
+    names = state.get("left_out") if isinstance(state, Mapping) else None
+    if not isinstance(names, list):
+        return set()
+    return {entry.name for entry in entries()}.intersection(map(str, names))
+
+
 def load(
     tracker: AnyTracker,
     state: Mapping[str, Any],

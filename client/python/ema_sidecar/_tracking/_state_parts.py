@@ -24,6 +24,10 @@ from ema_sidecar._torch._entries import Entry
 # Of a state that names the files of its parts, in the place of its tensors.
 INDEX_FORMAT = "parts 1"
 FOLDER_NAME = "ema_sidecar"
+# Where an integration's state has its teachers' weights.
+TEACHERS = "teachers"
+# No track's name has a control character.
+_TEACHER = "\tteacher "
 
 
 def is_index(state: object) -> bool:
@@ -44,9 +48,17 @@ def save_whole(content: object, path: Path) -> None:
     partial.replace(path)
 
 
+def _groups(state: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """The tensors of each track, and of each teacher as if it were one."""
+    teachers = {_TEACHER + name: one for name, one in state.get(TEACHERS, {}).items()}
+    return {name: one["tensors"] for name, one in {**state["tracks"], **teachers}.items()}
+
+
 def _with_tensors(state: Mapping[str, Any], tensors: Mapping[str, object]) -> dict[str, Any]:
+    """The reverse of `_groups`."""
     tracks = {name: {**track, "tensors": tensors[name]} for name, track in state["tracks"].items()}
-    return {**state, "tracks": tracks}
+    teachers = {name: {"tensors": tensors[_TEACHER + name]} for name in state.get(TEACHERS, {})}
+    return {**state, "tracks": tracks} | ({TEACHERS: teachers} if teachers else {})
 
 
 def _with_all_masks(state: Mapping[str, Any], ranks: Ranks) -> dict[str, Any]:
@@ -59,7 +71,7 @@ def gathered(state: Mapping[str, Any], entries: Sequence[Entry], ranks: Ranks) -
     """Every rank calls it. The first gets the state with whole tensors, and the others nothing."""
     assert ranks.timeout is not None
     state = _with_all_masks(state, ranks)
-    tracks = {name: boxes_by_name(one["tensors"], entries) for name, one in state["tracks"].items()}
+    tracks = {name: boxes_by_name(one, entries) for name, one in _groups(state).items()}
     tied = {entry.name: entry.identity for entry in entries}
 
     def fetch_all(receiver: Receiver) -> dict[str, Any]:
@@ -67,7 +79,8 @@ def gathered(state: Mapping[str, Any], entries: Sequence[Entry], ranks: Ranks) -
 
         def whole(track: str, name: str) -> torch.Tensor:
             # The file then has a tied tensor once, and likewise one that all tracks share.
-            key = tied.get(name, name), state["rules"][name] == "once" or track
+            is_shared = track in state["tracks"] and state["rules"][name] == "once"
+            key = tied.get(name, name), is_shared or track
             if key not in wholes:
                 wholes[key] = receiver.fetch(repr((track, name)))
             return wholes[key]
@@ -105,8 +118,8 @@ def write(
         Path(place).mkdir(parents=True, exist_ok=True)
         if ranks.rank in writers:
             tracks = {
-                track: {k: _own_record(v, by_name.get(k)) for k, v in one["tensors"].items()}
-                for track, one in state["tracks"].items()
+                track: {k: _own_record(v, by_name.get(k)) for k, v in one.items()}
+                for track, one in _groups(state).items()
             }
             save_whole({"id": mark, "tracks": tracks}, Path(place, f"rank-{ranks.rank}.pt"))
 
@@ -121,7 +134,7 @@ def write(
                 "of the average there; to resume on other machines, copy them all together"
             )
             warnings.warn(message, AverageWarning, stacklevel=2)
-    index = _with_tensors(state, {track: {} for track in state["tracks"]})
+    index = _with_tensors(state, {track: {} for track in _groups(state)})
     return index | {"format": INDEX_FORMAT, "parts": {"folder": place, "id": mark, "files": files}}
 
 
@@ -150,7 +163,7 @@ def read(index: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None = N
                 name: Boxes.joined([Boxes.from_record(one[track][name]) for one in parts], lack)
                 for name in parts[0][track]
             }
-            for track in index["tracks"]
+            for track in _groups(index)
         }
     except (KeyError, TypeError) as error:
         raise InvalidArgument(f"the state is damaged: {error!r}") from error

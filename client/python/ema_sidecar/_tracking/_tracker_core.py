@@ -27,6 +27,7 @@ from ema_sidecar._torch._swap import Kept
 from ema_sidecar._torch._weights import Weights
 from ema_sidecar._tracking import _deltas, _fence, _state
 from ema_sidecar._tracking._settings import Settings, track_specs, unique_name
+from ema_sidecar._tracking._teachers import Request, Taught, Teachers, left_out_of_run
 
 _Decay = float | Mapping[str, float] | None
 _IDLE_LOAN_POLL_SECONDS = 0.2
@@ -65,6 +66,8 @@ class TrackerCore:
         self.weights = weights
         weights.stores_frozen = settings.stores_frozen
         self.swaps: list[Kept] = []
+        # What a resumed run has left out. No push is taken until a teacher has claimed it.
+        self._untaught: frozenset[str] = frozenset()
         self._everys = {track: one.every for track, one in schedules.items()}
         self._is_archived = any(one._archiving() for one in schedules.values())
         self._with_blocks = [track for track, one in schedules.items() if has_blocks(one)]
@@ -86,6 +89,7 @@ class TrackerCore:
         options.name = self.name = name = seat.name if seat else name
         self.leads = seat is None or seat.leads
         self._open(client, options)
+        self.teachers = Teachers(self._native, weights, settings.ignore_names, self._call)
         if isinstance(self._native, Following) and not is_named:
             self._native.hold()
         # Of the shards, until the next push or load. A rank's death can leave them apart.
@@ -106,21 +110,33 @@ class TrackerCore:
             return max([self._native.step, *self._resumed_at])
 
     def push(self, step: int | None, decay: _Decay, samples: int | None = None) -> None:
-        if self.swaps:
+        if self.swaps or self._untaught:
             self._refuse_push()
-        if step is None and decay is None and samples is None:
+        if self.teachers.relays:
+            self.teachers.pushing(self._native.push, *_push_arguments(step, decay, samples))
+        elif step is None and decay is None and samples is None:
             self._call(self._native.push_next)  # On cold caches, arguments are slow to convert.
         else:
             self._call(self._native.push, *_push_arguments(step, decay, samples))
         self._resumed_at = []
 
     def push_delta(self, deltas: Mapping[str, _deltas.Delta], *as_in_push: Any) -> None:
-        if self.swaps:
+        if self.swaps or self._untaught:
             self._refuse_push()
         alive: list[torch.Tensor] = []
         native = _deltas.to_native(deltas, alive)
-        self._call(self._native.push_delta, native, *_push_arguments(*as_in_push))
+        self.teachers.pushing(self._native.push_delta, native, *_push_arguments(*as_in_push))
         self._resumed_at = []
+
+    def teach(self, request: Request, *, fill: bool = True, alone: bool = False) -> Taught:
+        """`alone`: No other rank has a tracker of these weights, so none is waited for."""
+        if self.swaps:
+            raise Error(f'model "{self.name}": call teach() outside use_average()')
+        with self._lock:
+            ranks = Ranks() if alone else self._ranks
+            taught = self.teachers.add(request, self._seat, ranks, fill=fill)
+            self._untaught -= taught.pairing.inside
+            return taught
 
     def attach(self, optimizer: _optimizers.Optimizers, fence: Callable[[], None]) -> None:
         """Each optimizer then calls `fence`, which must come to this object's, before it steps."""
@@ -211,10 +227,13 @@ class TrackerCore:
             del state["lineage"]
         for track in state["tracks"].keys() - self._with_blocks:
             del state["tracks"][track]["window_steps"]
+        if self.weights.left_out:
+            state["left_out"] = sorted(self.weights.left_out)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         with self._announcing():
+            self.teachers.leave_out(_state.left_out(state, self.weights.entries))
             self._call(_state.load, self._native, state, self._shadow_dtype, self.weights.entries)
         self._resumed_at = []
 
@@ -275,6 +294,7 @@ class TrackerCore:
     def disown(self) -> None:
         """In a forked child, where the thread that held a lock may not exist."""
         self._make_lock()
+        self.teachers = Teachers(self._native, self.weights, [], self._call)
         self._closed = threading.Event()
         self._detach()
 
@@ -290,10 +310,14 @@ class TrackerCore:
         with self._announcing(options.await_state):
             try:
                 self._native = self._call(_native.Tracker, self.weights, options)
-            except Mismatch:
+            except Mismatch as error:
                 # A run that an earlier release began has the tables of a base that it ignores.
-                if not self.weights.count_tables_as_buffers():
+                has_tables = self.weights.count_tables_as_buffers()
+                names = left_out_of_run(client, seat.shard_name if seat else self.name, self.weights, self._settings)
+                if not (has_tables or names):
                     raise
+                self.weights.left_out = self._untaught = names
+                self._mismatch = str(error)
                 self._native = self._call(_native.Tracker, self.weights, options)
 
     def _announcing(self, awaits_state: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -318,6 +342,8 @@ class TrackerCore:
             warnings.warn(message, AverageWarning, stacklevel=4)
 
     def _refuse_push(self) -> NoReturn:
+        if self._untaught:
+            raise Mismatch(f"{self._mismatch}, or if it is a teacher's, call teach() first")
         raise Error(f'model "{self.name}": the model holds its average, which must not be pushed')
 
     def _sharded(self) -> list[Entry]:

@@ -52,6 +52,7 @@ class Callback(Integration):
         """Another model, as in a cross-validation or a search, gets an average of its own."""
         if self._model is not None and not self._is_bound_to(model):
             self._forget()
+            self._teaching.drop_those_begun()
         self._model, self._ranks = model, replace(ranks, timeout=self._ranks.timeout)
         self._watch_ranks()
 
@@ -63,6 +64,7 @@ class Callback(Integration):
         self._watch_ranks(optimizers)
         try:
             self._ranks.agree(lambda: self._open(optimizers, global_step, defaults))
+            self._begin_teaching()
         except BaseException as error:  # It may be another rank's.
             self._close(error)
             raise
@@ -88,12 +90,15 @@ class Callback(Integration):
             raise
         self._owns_name = True
 
-    def _push_step(self) -> bool:
-        return self._tracker is not None and self._push(self._tracker.step + 1)
+    def _numbered(self, step: int | None) -> int | None:
+        """The first push after a resume must name its step."""
+        assert self._tracker is not None
+        return self._tracker.step + 1
 
     def _end_batch(self) -> None:
-        if not self._push_step():
+        if not self._push():
             self._idle_batches += 1
+        self._teaching.relay()
 
     def _end(self, global_step: int) -> None:
         first_global_step, first_step = self._started_at

@@ -30,14 +30,17 @@ from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import moving_values
 from ema_sidecar._torch import _entries, _modes, _optimizers, _saved_shards, _shards
 from ema_sidecar._torch._differences import difference, names_text
+from ema_sidecar._torch._pairing import Names
 from ema_sidecar._torch._swap import Kept, KeptWeights, Swap, own_weights
 from ema_sidecar._tracker import Tracker, core_of
 from ema_sidecar._tracking import _state, _state_parts
 from ema_sidecar._tracking._settings import DEFAULT_TIMEOUT
 from ema_sidecar._tracking._swap_in import swap_in
+from ema_sidecar._tracking._teachers import Request
 from ema_sidecar.integrations import _saved
 from ema_sidecar.integrations._look import Look
 from ema_sidecar.integrations._steps import Steps
+from ema_sidecar.integrations._teaching import Teaching
 
 _Result = TypeVar("_Result")
 
@@ -54,6 +57,7 @@ class Integration:
     _look: Look | None = None
     _step_at_look = _idle_batches = 0
     _is_training = False  # Alike on every rank.
+    _guards: _optimizers.Optimizers = ()  # The optimizers, meanwhile.
     # Of the run that the state is the end of, if that was sharded.
     _siblings: Siblings | None = None
 
@@ -75,10 +79,11 @@ class Integration:
         # Whether what the daemon has under the name is an earlier run of this very object.
         self._owns_name = False
         self._swaps: list[Kept] = []
+        self._teaching = Teaching()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """No swap is under way in a copy. What an earlier release's pickle lacks, the class has."""
-        vars(self).update(state, _swaps=[])
+        vars(self).update({"_teaching": Teaching()} | state, _swaps=[])
 
     @property
     def tracker(self) -> Tracker | None:
@@ -108,6 +113,38 @@ class Integration:
 
         return self._swap(begin)
 
+    def teach(
+        self,
+        teacher: _entries.Source,
+        track: str | None = None,
+        every: int = 1,
+        lag: int = 1,
+        buffers: bool = True,
+        *,
+        names: Names | None = None,
+    ) -> None:
+        """As `Tracker.teach`, on every process. Before training, it takes effect when that begins.
+
+        A run that is resumed keeps its teacher. That is in the framework's checkpoint if it is a
+        part of the model, and otherwise in this object's `state_dict`.
+
+        Args:
+            teacher: As in `Tracker.teach`, like all the others.
+            track: By default the first.
+            every: The teacher moves once in this many steps.
+            lag: 1 overlaps the update with a step, and 0 waits for it.
+            buffers: Whether the teacher's buffers are written too.
+            names: Turns the teacher's names into the model's.
+        """
+        position = self._teaching.add(Request(teacher, track, every, lag, buffers, names))
+        if not self._is_training:
+            return
+        try:
+            self._begin_teaching(position)
+        except BaseException:
+            self._teaching.remove(position)
+            raise
+
     def state_dict(self) -> dict[str, Any]:
         """Returns what `Tracker.state_dict` does, also after training has ended.
 
@@ -118,7 +155,7 @@ class Integration:
         if self._tracker is None:
             return dict(self._state) if self._has_share else {}
         try:
-            return self._tracker.state_dict()
+            return self._tracker.state_dict() | self._teaching.state(core_of(self._tracker))
         except Error as error:
             self._tolerate(error, "the average is not saved")
             return {}
@@ -131,6 +168,7 @@ class Integration:
         """
         if self._tracker is not None:
             self._adopting(self._tracker.load_state_dict, state_dict)
+            self._teaching.expect(_state.checked(state_dict))
             self._idle_batches = 0
         # The model may yet be sharded, and then every process needs it.
         elif self._has_share or (state_dict and not self._is_training):
@@ -191,6 +229,8 @@ class Integration:
         assert self._model is not None
         _modes.watch(_optimizers.guards(optimizers))
         self._siblings, self._is_training = None, True
+        self._guards = _optimizers.guards(optimizers)
+        self._teaching.expect(self._state)
         if not self._has_share:
             self._state = {}
             return
@@ -210,6 +250,19 @@ class Integration:
             raise
         self._state, self._idle_batches = {}, 0
         self._warn_if_stale()
+
+    def _begin_teaching(self, only: int | None = None) -> None:
+        """Every rank calls it, once the run has begun or a state has been loaded."""
+        assert self._model is not None
+        if self._teaching and self._tracker is None:
+            self._steps.watch(self._guards)
+            self._steps.watch_model(self._model)
+        core = None if self._tracker is None else core_of(self._tracker)
+        self._teaching.begin(core, self._model, self._ranks, self._saves_itself, only)
+
+    def _saves_itself(self, teacher: _entries.Source) -> bool:
+        """Whether the framework's checkpoints have a teacher that is no part of the model."""
+        return False
 
     def _go_on_from_state(self, tracker: Tracker) -> None:
         """The model may have changed since then, as between two calls of a trainer."""
@@ -243,15 +296,22 @@ class Integration:
 
     def _push(self, step: int | None = None, **options: Any) -> bool:
         """Pushes if an optimizer has really stepped since the last call, and says whether."""
-        if self._tracker is None or not self._steps.take():
+        if not self._steps.take():
+            return False
+        self._teaching.count_step(step)
+        if self._tracker is None:
             return False
         if own_weights(self._swaps):
             raise Error(f'model "{self._name}": an optimizer stepped inside use_average()')
         try:
-            self._adopting(self._tracker.push, step, **options)
+            self._adopting(self._tracker.push, self._numbered(step), **options)
         except (Unavailable, LimitReached) as error:  # A refresh raises these under any on_error.
             self._tolerate(error, "training goes on, and the average does not move")
         return True
+
+    def _numbered(self, step: int | None) -> int | None:
+        """What the tracker is told of a push that was given this step."""
+        return step
 
     def _warn_if_stale(self) -> None:
         """Of changes to the weights since the last look that the average has not followed."""
@@ -315,6 +375,8 @@ class Integration:
     def _close(self, error: BaseException | None) -> None:
         self._is_training = False
         self._steps.close()
+        self._teaching.end()
+        self._guards = ()
         tracker, self._tracker = self._tracker, None
         if tracker is not None:
             tracker.__exit__(None, error, None)

@@ -29,6 +29,8 @@ class Steps:
 
     def watch_model(self, model: nn.Module) -> None:
         self._parameters = set(model.parameters())
+        if None in self._hooks:
+            return
         self._hooks[None] = register_optimizer_step_post_hook(
             torch.compiler.disable(self._after_any_step)
         )

@@ -15,6 +15,8 @@ from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._errors import Error
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._torch import _optimizers
+from ema_sidecar._torch._entries import Source
+from ema_sidecar._torch._wrappers import unwrapped
 from ema_sidecar.integrations._integration import Integration
 
 if TYPE_CHECKING:
@@ -58,6 +60,7 @@ class AcceleratedTracker(Integration):
         self._ranks = Ranks(
             accelerator.is_main_process, accelerator.num_processes, accelerator.device
         )
+        self._prepared: list[nn.Module] = accelerator._models  # Later ones join this list.
         self._samples = 0
         self._closed = False
         self._watch_ranks(self._optimizers)
@@ -87,6 +90,7 @@ class AcceleratedTracker(Integration):
             self._samples = 0
         else:
             self._idle_batches += 1
+        self._teaching.relay()
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what `Tracker.state_dict` does, also after `close`.
@@ -109,12 +113,14 @@ class AcceleratedTracker(Integration):
         if state_dict:
             folder, self._loaded_from = self._loaded_from, None
             super().load_state_dict(self._unpacked(state_dict, folder))
-            return
-        self._forget()
+        else:
+            self._forget()
+            if not self._closed:
+                self._owns_name = True
+                self._start(self._optimizers)
+            self._warn("the checkpoint has no average, so one starts from its weights")
         if not self._closed:
-            self._owns_name = True
-            self._start(self._optimizers)
-        self._warn("the checkpoint has no average, so one starts from its weights")
+            self._begin_teaching()
 
     def close(self) -> None:
         """Ends the run. `use_average`, `state_dict` and exports go on working."""
@@ -127,6 +133,10 @@ class AcceleratedTracker(Integration):
         """Closes it. After an exception, watchers see the run as crashed."""
         self._closed = True
         self._finish(error)
+
+    def _saves_itself(self, teacher: Source) -> bool:
+        prepared = map(unwrapped, self._prepared)
+        return isinstance(teacher, nn.Module) and unwrapped(teacher) in prepared
 
     def _join(self, accelerator: Accelerator) -> None:
         """The hooks last as long as this object, since it can be saved after it is closed."""

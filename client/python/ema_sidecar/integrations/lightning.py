@@ -98,9 +98,9 @@ class EMACallback(Callback, _LightningCallback):
         """Begins the run. Not earlier, since hooks up to here load and freeze weights."""
         if not self._is_training:
             self._begin(trainer.optimizers, trainer.global_step)
-        elif self._tracker is not None:
+        elif self._tracker is not None or self._teaching:
             self._steps.take()  # A tuner's trial steps are none of the run's.
-            if replacements := self._steps.watch(trainer.optimizers):
+            if (replacements := self._steps.watch(trainer.optimizers)) and self._tracker:
                 self._tracker.attach(replacements)
 
     def on_train_batch_end(self, *_: Any) -> None:
@@ -120,7 +120,7 @@ class EMACallback(Callback, _LightningCallback):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what `Tracker.state_dict` does, or nothing if this process has no average."""
-        self._push_step()  # A callback ahead of this one may save at the end of a batch.
+        self._push()  # A callback ahead of this one may save at the end of a batch.
         return super().state_dict()
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -166,6 +166,8 @@ class EMACallback(Callback, _LightningCallback):
 
     def _with_own_weights(self, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """Puts the training weights into a checkpoint that is saved during an evaluation."""
+        if self._teaching:
+            self._push()  # As `state_dict` would next, and that writes to the teacher.
         if self._is_sharded:
             return self._on_own_weights(original)
         state = original()

@@ -144,7 +144,7 @@ class EMACallback(Callback, TrainerCallback):
         return result
 
     def _save(self, checkpoint: Path, args: TrainingArguments) -> None:
-        self._push_step()  # A callback ahead of this one may save at the end of a step.
+        self._push()  # A callback ahead of this one may save at the end of a step.
         path = checkpoint / FILE_NAME
         if args.should_save:
             path.unlink(missing_ok=True)  # An earlier run's must not pass for this one's.

@@ -366,3 +366,18 @@ def test_a_callback_that_trains_again_takes_its_name_from_no_live_run(trainer, e
     script(code).expect("running")
     with pytest.raises(es.AlreadyExists, match="another trainer"):
         trainer(gpt2(), callback, max_steps=1).train()
+
+
+def test_a_second_adapter_that_is_a_teacher_is_resumed(ema, trainer, tmp_path):
+    def train(checkpoint):
+        config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
+        model, callback = peft.get_peft_model(gpt2(), config), ema(name=None)
+        model.add_adapter("teacher", config)
+        callback.teach(model, every=3, names={"teacher": "default"})
+        trainer(model, callback, save_steps=5).train(checkpoint)
+        return {key: value for key, value in model.state_dict().items() if "lora" in key}
+
+    whole = train(None)
+    assert len(whole) == 4
+    assert all(value.any() for value in whole.values())
+    assert_same_bits(train(str(tmp_path / "checkpoint-5")), whole)

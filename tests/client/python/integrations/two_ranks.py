@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 import ema_sidecar as es
 from ema_sidecar.integrations.accelerate import AcceleratedTracker
 from ema_sidecar.integrations.export import save_pretrained
-from training import copy_of, network
+from training import assert_same_bits, copy_of, network
 
 FRAMEWORKS = {"accelerate", "diffusers", "lightning", "peft", "pytorch_lightning", "transformers"}
 assert not FRAMEWORKS & sys.modules.keys(), "ema_sidecar has imported a framework"
@@ -27,6 +27,7 @@ import lightning.pytorch as pl  # noqa: E402
 import transformers  # noqa: E402
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment  # noqa: E402
 
+import taught_runs  # noqa: E402
 from ema_sidecar.integrations import lightning as for_lightning  # noqa: E402
 from ema_sidecar.integrations import transformers as for_transformers  # noqa: E402
 
@@ -162,6 +163,17 @@ def failed_swaps(name, rank):
     return errors
 
 
+def taught(run, name, folder):
+    """Both ranks have the teacher that the first one's average gives, also after a resume."""
+    whole, resumed = (taught_runs.Student(inside=False, every=3) for _ in range(2))
+    run(whole, name, folder, resume=False)
+    dist.barrier()
+    run(resumed, name, folder, resume=True)
+    whole.check()
+    assert_same_bits(resumed.net.named_parameters(), whole.net.named_parameters())
+    assert_same_bits(resumed.teacher.named_parameters(), whole.teacher.named_parameters())
+
+
 def rank_main(rank, name, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
@@ -186,6 +198,8 @@ def rank_main(rank, name, folder):
             Model.save_pretrained = lambda _, place: Path(place, f"rank-{rank}").touch()
             save_pretrained(ema, model, folder / framework / "export")
             dist.barrier()
+    for run in taught_runs.RUNS:
+        taught(run, None, folder / run.__name__)
     results["failed"] = failed_swaps(name.replace("model", "failing"), rank)
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()

@@ -56,6 +56,13 @@ class Advice:
             "avoid that, ask for it each time it is needed",
         )
 
+    def of_teacher(self) -> None:
+        self._log(
+            "fetches",
+            "the averaged module is in use after each update, so it keeps its memory, and each "
+            "update waits for the daemon; Tracker.teach() with lag=1 overlaps the two",
+        )
+
     def of_sharded_module(self) -> None:
         self._log(
             "fetches",

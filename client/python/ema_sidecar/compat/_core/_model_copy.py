@@ -22,13 +22,16 @@ from ema_sidecar.compat._core._shell import Member, Structure, is_buffer, member
 from ema_sidecar.compat._core._tensors import host_copy, is_plain, widened
 from ema_sidecar.compat._core._views import Form, Views
 
+# A module that was in use before so many updates in a row is taken to be a teacher.
+_USES_OF_A_TEACHER = 2
+
 
 class ModelCopy:
     """Keeps a module and an `Averager` alike. The keys are the unwrapped names of its tensors.
 
     The module's tensors are empty until one is used. At the next update they are refreshed if
     anything still refers to the module or to a part of it, and emptied again if not. Writes to
-    them go to the average.
+    them go to the average. One that is used before every update keeps its tensors, and is taught.
 
     Attributes:
         shell: The module. Whoever hands it out takes it from `get` or `walk`.
@@ -37,6 +40,9 @@ class ModelCopy:
 
     # The buffers that keep their values when the others lose theirs.
     _staying: frozenset[str]
+    # Since the last update: whether it was asked for, and whether it was found to be in use.
+    _was_asked_for = _was_in_use = False
+    _uses_in_a_row = 0  # Before that update.
 
     def __init__(
         self, average: Averager, model: nn.Module, *, supplied: bool, saved_only: bool = False
@@ -90,7 +96,7 @@ class ModelCopy:
 
     def get(self) -> nn.Module:
         """The module, which fetches the average when one of its tensors is used."""
-        self._was_given = True
+        self._was_given = self._was_asked_for = True
         return self._hand_out(is_walked=False)
 
     def walk(self) -> nn.Module:
@@ -162,8 +168,15 @@ class ModelCopy:
         if not (self._was_given or self._views.stamps):
             return
         self.take_writes()
-        if not self._views.stamps or self._is_supplied:
+        if not self._views.stamps:
             return
+        self._was_in_use = self._was_in_use or (self.is_filled and self._is_wanted())
+        if self._is_teacher and self.average.is_waiting and (buffers := self.keys(is_buffer)):
+            # Batch norm writes to them at each step, which would send the whole average anew.
+            self.average.keep_in_trainer(buffers, "the averaged module runs in training mode")
+        if self._is_teacher or self._is_supplied:
+            return
+        self.average.pusher.teach({})  # It holds the tensors too.
         held = self._held()
         buffers = self.keys(is_buffer)
         if self._was_walked and held and held <= buffers:
@@ -186,8 +199,21 @@ class ModelCopy:
         blend: Blend | None = None,
     ) -> None:
         """As `Averager.update`. Call `settle` first, and only then work out the rules."""
-        self.average.update(source, decay, schedule, rules, step, blend)
-        self._refresh()
+        average = self.average
+        teaches = self._is_teacher and not average.is_waiting
+        self._uses_in_a_row = self._uses_in_a_row + 1 if self._was_in_use else 0
+        self._was_asked_for = self._was_in_use = False
+        present = self._present() if teaches else {}
+        average.pusher.teach({k: t for k, t in present.items() if self._can_teach(k, t)})
+        try:
+            average.update(source, decay, schedule, rules, step, blend)
+        finally:
+            self._views.stamp(taught := average.pusher.taught)
+        if not taught:
+            self._refresh()
+            return
+        average.advice.of_teacher()
+        self._views.refresh({k: t for k, t in present.items() if k not in taught}, None)
 
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
         """As ``Module._apply``. The daemon's shadow stays where it is, and none gets narrower."""
@@ -250,6 +276,19 @@ class ModelCopy:
         self.settle()
         self._refresh()
         return missing, unexpected
+
+    @property
+    def _is_teacher(self) -> bool:
+        return self._was_in_use and self._uses_in_a_row + 1 >= _USES_OF_A_TEACHER
+
+    def _is_wanted(self) -> bool:
+        """Whether it was asked for since the last update, or one of its modules is held."""
+        if self._was_asked_for or self._is_supplied:
+            return True
+        return bool(self._holders.alone and self._holders.parts({}, ()))
+
+    def _can_teach(self, key: str, tensor: Tensor) -> bool:
+        return key not in self.average.in_trainer.values and is_plain(tensor)
 
     def _choose(self, model: nn.Module) -> list[Entry]:
         """Notes the names of all its tensors, and returns those that have an average."""
@@ -325,6 +364,7 @@ class ModelCopy:
         self._count_alone()
 
     def _count_alone(self) -> None:
+        self.average.pusher.teach({})  # It holds the tensors too.
         with self._as_it_is():
             self._holders.count_alone(self._tensors())
 

@@ -13,16 +13,18 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ema_sidecar import _open_trackers
+from ema_sidecar import _native, _open_trackers
 from ema_sidecar._distributed._gathering import Receiver, Share, gather
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, Mismatch, Unavailable, logger
+from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, InvalidArgument, Mismatch, Unavailable, logger
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import local_values, parts_of
 from ema_sidecar._torch import _optimizers
 from ema_sidecar._torch._entries import Source
 from ema_sidecar._torch._saved_shards import boxes_of
+from ema_sidecar._torch._teacher_weights import TeacherWeights
 from ema_sidecar._tracking._settings import Settings, unique_name
+from ema_sidecar._tracking._teachers import Request
 from ema_sidecar._tracking._tracker_core import TrackerCore
 from ema_sidecar.compat._core._live import Live, Rules
 from ema_sidecar.compat._core._naming import Naming
@@ -36,6 +38,10 @@ def _close(tracker: TrackerCore) -> None:
     """Its average is being replaced, so what has become of it no longer matters."""
     with contextlib.suppress(Error):
         tracker.close()
+
+
+def _are_same(some: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> bool:
+    return len(some) == len(others) and all(others.get(key) is one for key, one in some.items())
 
 
 class Pusher:
@@ -55,6 +61,10 @@ class Pusher:
         self._pushes_since_load = 0
         self._reloads = 0
         self._has_advised = False
+        # By key, the tensors that each push brings up to date.
+        self.taught: Mapping[str, Tensor] = {}
+        self._teacher: _native.TeacherHandle | None = None
+        self._fences_itself = False
 
     @property
     def _live(self) -> Live:
@@ -64,6 +74,7 @@ class Pusher:
     def attach(self, optimizer: _optimizers.Optimizers) -> None:
         guards = _optimizers.guards(optimizer)
         self._settings.optimizer += guards
+        self.teach({})  # It may have been its own fence.
         if self.tracker is not None and self._can_lend:
             self.tracker.attach(guards, self.tracker.fence)
 
@@ -101,6 +112,7 @@ class Pusher:
         ranks: Ranks,
     ) -> None:
         """`ranks` are those that have its other shards. A drop-in finds its replicas itself."""
+        self.teach({})
         self._can_lend = not values.keys() <= self._finished.keys()
         made_with = schedule, self._settings.shadow_dtype, naming, self._can_lend
         if self.tracker is not None and made_with == self._made_with:
@@ -164,7 +176,9 @@ class Pusher:
         self._live.follow(source)
         self.tracker.push(step, decay)
         self._pushes_since_load += 1
-        if self._can_lend and not self._settings.optimizer and not self._has_advised:
+        if self._fences_itself:
+            self.tracker.fence()
+        elif self._can_lend and not self._settings.optimizer and not self._has_advised:
             self._has_advised = True
             logger.warning(
                 'model "%s": each update waits for a copy of the weights (%.1f MiB); pass '
@@ -172,6 +186,27 @@ class Pusher:
                 self.name,
                 self._live.pushed_bytes() / 2**20,
             )
+
+    def teach(self, tensors: Mapping[str, Tensor]) -> None:
+        """Has each push wait for its update, and write that to just these tensors, by key."""
+        if (tracker := self.tracker) is None or _are_same(tensors, self.taught):
+            return
+        tracker.teachers.end(self._teacher)
+        self.taught, self._teacher = {}, None
+        if self._fences_itself:
+            tracker.weights.fences.remove("manual")
+            self._fences_itself = False
+        if not tensors or self.is_sharded or self._settings.when_busy == "skip":
+            return
+        names = {key: self._live.naming.of(key)[0] for key in tensors}
+        weights = TeacherWeights(tensors, names, names, counts_writes=False)
+        with contextlib.suppress(Mismatch, InvalidArgument):  # They are then fetched.
+            self._teacher = tracker.teachers.begin(weights, Request(tensors, lag=0), fill=False)
+            self.taught = tensors
+        if self.taught and not self._settings.optimizer:
+            # Such a push has ended its loan when it returns, so no optimizer need guard that.
+            tracker.weights.fences.append("manual")
+            self._fences_itself = True
 
     def end_loans(self, tensors: list[Tensor]) -> None:
         """Call it before writing to `tensors`."""
@@ -186,6 +221,7 @@ class Pusher:
 
     def _release(self) -> TrackerCore:
         assert self.tracker is not None
+        self.teach({})
         self._finalizer.detach()
         tracker, self.tracker, self._made_with = self.tracker, None, None
         tracker.give_up_name()

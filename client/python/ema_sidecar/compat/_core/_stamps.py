@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ema_sidecar._torch._values import SAMPLE_SIZE, sample
+from ema_sidecar import _native
+from ema_sidecar._torch._values import SAMPLE_SIZE, in_memory_order, sample
 from ema_sidecar.compat._core._sharding import memory_of
 from ema_sidecar.compat._core._tensors import is_plain
 
@@ -15,11 +16,20 @@ _LARGEST_WHOLE = 16384
 _WORDS = 509
 
 
+def _is_hashed(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _hash(tensor: Tensor) -> int:
+    """It reads the memory once, where `_sums` does so twice."""
+    dense = tensor if tensor.is_contiguous() else in_memory_order(tensor.detach()).contiguous()
+    return _native.hash_memory(dense.data_ptr(), dense.nbytes, torch.get_num_threads())
+
+
 def _sums(tensor: Tensor) -> Tensor:
     """Of the rows and the columns of a grid of its words, since changes can cancel in one sum."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    in_order = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    data = in_order.contiguous().view(-1).view(torch.uint8)
+    data = in_memory_order(tensor).contiguous().view(-1).view(torch.uint8)
     data = data.clone() if data.storage_offset() % 8 else data
     whole = len(data) // (8 * _WORDS) * (8 * _WORDS)
     grid = data[:whole].view(torch.int64).view(-1, _WORDS)
@@ -47,7 +57,8 @@ class Stamp:
             is_small = tensor.numel() <= _LARGEST_WHOLE
             self._size = _LARGEST_WHOLE if is_small else SAMPLE_SIZE
             self._sample = sample(tensor, self._size)
-            self._sums = None if is_small else _sums(tensor)
+            self._hash = _hash(tensor) if _is_hashed(tensor) else None
+            self._sums = None if is_small or self._hash is not None else _sums(tensor)
 
     def fits(self, tensor: Tensor) -> bool:
         """A move to another device or dtype is no write."""
@@ -60,6 +71,8 @@ class Stamp:
             return False
         if identity[0] == self._identity[0] and identity != self._identity:
             return False
+        if self._hash is not None and _form(tensor) == self._form and _is_hashed(tensor):
+            return self._hash == _hash(tensor)
         now = sample(tensor, self._size)
         if not torch.equal(self._sample.to(now).view(torch.uint8), now.view(torch.uint8)):
             return False
