@@ -5,7 +5,7 @@ file(GLOB binding CONFIGURE_DEPENDS binding/*.cc)
 # The domain shares nothing with other nanobind extensions, whose libstdc++ may be another.
 nanobind_add_module(_native NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN ema_sidecar
   ${binding})
-target_link_libraries(_native PRIVATE ema_client PkgConfig::XXHASH)
+target_link_libraries(_native PRIVATE ema_client)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR})
 # Any other symbol could clash with the gRPC, Protobuf or Abseil inside grpcio.
 target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

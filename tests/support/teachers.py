@@ -21,7 +21,11 @@ def assert_holds(found, expected):
         own = found[name].detach().cpu()
         step = torch.finfo(own.dtype).eps / 2 if own.is_floating_point() else 0
         torch.testing.assert_close(
-            own.to(value.dtype), value, rtol=step + 2e-6, atol=2e-6, msg=lambda text, name=name: f"{name}: {text}"
+            own.to(value.dtype),
+            value,
+            rtol=step + 2e-6,
+            atol=2e-6,
+            msg=lambda text, name=name: f"{name}: {text}",
         )
 
 

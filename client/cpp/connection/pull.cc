@@ -167,7 +167,8 @@ absl::StatusOr<Snapshot> Pull(Channel& channel, v1::SnapshotRequest request,
   if (link.ok()) {
     absl::StatusOr<Snapshot> snapshot = PullThrough(channel, link->get(), request, patience);
     // Past a limit, the daemon still streams to the trainer.
-    const bool may_stream = request.tracker_id() != 0 && absl::IsResourceExhausted(snapshot.status());
+    const bool may_stream =
+        request.tracker_id() != 0 && absl::IsResourceExhausted(snapshot.status());
     if (!absl::IsUnimplemented(snapshot.status()) && !may_stream) return snapshot;
   } else if (!absl::IsNotFound(link.status())) {
     return link.status();

@@ -122,7 +122,8 @@ class ModuleSource final : public WeightSource {
     });
   }
 
-  absl::Status NoteWritten(const std::vector<size_t>& indices) override {
+  absl::Status NoteWritten(const std::vector<size_t>& indices,
+                           const std::vector<uint64_t>& /*hashes*/) override {
     return Catching([&] {
       const c10::InferenceMode any_tensor;
       for (const size_t index : indices) {
@@ -287,8 +288,8 @@ inline absl::StatusOr<std::unique_ptr<Tracker>> Track(
       std::make_shared<torch_internal::ModuleSource>(module, std::move(optimizers)), options);
 }
 
-// As Tracker::Teach, for a module that outlives the tracker. The result is for StopTeaching, and for
-// giving it other options.
+// As Tracker::Teach, for a module that outlives the tracker. The result is for StopTeaching, and
+// for giving it other options.
 inline absl::StatusOr<std::shared_ptr<WeightSource>> Teach(Tracker& tracker,
                                                            torch::nn::Module& teacher,
                                                            const TeachOptions& options = {}) {

@@ -109,6 +109,7 @@ struct TeachOptions {
   int64_t lag = 1;      // With 0 the push waits for its update, and with 1 that overlaps a step.
   bool buffers = true;  // Whether the teacher's buffers are written too.
   bool fill = true;     // Whether it gets the present average at once, or keeps what it has.
+  bool hashes = false;  // Whether WeightSource::NoteWritten is given any.
 };
 
 // What a step has added to one tensor, in row-major host memory that need last only for the call.
@@ -223,8 +224,9 @@ class Tracker {
   // From now on, each push at which the step of `options` changes writes to the teacher's weights,
   // and no other call does. They have the names of the model's tensors, any float dtype, and no
   // holes or overlaps in memory. Those that the tracker ignores are left alone, and those that it
-  // stores once are written only here. On a GPU the write is queued on the teacher's current stream.
-  // In an outage the teacher stays as it was. To give it a teacher again replaces the options.
+  // stores once are written only here. On a GPU the write is queued on the teacher's current
+  // stream. In an outage the teacher stays as it was. To give it a teacher again replaces the
+  // options.
   virtual absl::Status Teach(const std::shared_ptr<WeightSource>& /*teacher*/,
                              const TeachOptions& /*options*/) {
     return absl::UnimplementedError("this tracker cannot teach");

@@ -26,7 +26,7 @@ enum class Role : uint8_t {
   kBuffer,
   kExactBuffer,  // A buffer whose average would be wrong, such as a unit vector.
   kQuantized,    // A frozen weight's packed bytes, or a table to read them with. It has no average.
-  kTeacher,    // It is given the average, and so is left out of it.
+  kTeacher,      // It is given the average, and so is left out of it.
 };
 
 inline constexpr int kOnHost = -1;
@@ -94,8 +94,10 @@ class WeightSource {
   }
 
   // For a teacher, after the tracker has written to these weights or queued that on their GPU. What
-  // is mirrored has yet to be copied from its mirror.
-  virtual absl::Status NoteWritten(const std::vector<size_t>& /*indices*/) {
+  // is mirrored has yet to be copied from its mirror. Of a weight on the host, a hash is of its new
+  // bytes.
+  virtual absl::Status NoteWritten(const std::vector<size_t>& /*indices*/,
+                                   const std::vector<uint64_t>& /*hashes*/) {
     return absl::OkStatus();
   }
 };

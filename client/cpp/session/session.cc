@@ -281,7 +281,8 @@ absl::StatusOr<Snapshot> Session::PullSome(const std::string& track, std::option
   v1::SnapshotRequest request = RequestFor(options_.name, {track, dtype});
   request.set_tracker_id(welcome_.tracker_id);
   // All of a track can be mapped, where a part would be copied.
-  if (dtype || !KeepsVersions()) request.mutable_positions()->Add(positions.begin(), positions.end());
+  if (dtype || !KeepsVersions())
+    request.mutable_positions()->Add(positions.begin(), positions.end());
   return Pull(*channel_, std::move(request), patience);
 }
 
@@ -413,7 +414,8 @@ absl::StatusOr<Session::Answer> Session::Hear(const absl::StatusOr<v1::PushRespo
   return Answer{response->outcome() == v1::PUSH_OUTCOME_APPLIED,
                 response->outcome() == v1::PUSH_OUTCOME_REJECTED,
                 {response->warnings().begin(), response->warnings().end()},
-                response->disk_warning(), response->made_casts()};
+                response->disk_warning(),
+                response->made_casts()};
 }
 
 absl::Status Session::Finish(bool failed, const TrainerTimes& times, const Patience& patience,

@@ -1,24 +1,17 @@
 #include "client/cpp/tracker/teacher.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <numeric>
 #include <ranges>
 #include <unordered_map>
 #include <utility>
 
+#include "client/cpp/capture/host_copy.h"
 #include "common/base/status.h"
-#include "common/os/uncached_copy.h"
-#include "common/protocol/chunks.h"
 
 namespace ema {
 namespace {
-
-// A thread's share of a copy.
-constexpr int64_t kChunkBytes = int64_t{1} << 20;
-// A smaller teacher is still in the cache when it runs.
-constexpr int64_t kBypassCacheBytes = int64_t{8} << 20;
 
 std::byte* MemoryOf(const Weight& weight) { return const_cast<std::byte*>(weight.data); }
 
@@ -29,7 +22,8 @@ absl::Status CheckFits(const Weight& weight, const TensorSpec& tensor) {
                          " in the model");
   };
   if (!weight.problem.empty()) {
-    return InvalidError(TensorText(own.name), " of the teacher cannot be written: ", weight.problem);
+    return InvalidError(TensorText(own.name),
+                        " of the teacher cannot be written: ", weight.problem);
   }
   if (own.part != tensor.part) {
     return WithAdvice(differs(" is ", PartText(own), PartText(tensor)),
@@ -102,12 +96,14 @@ absl::Status Teacher::Arrange() {
     if (own.elements() == 0) continue;
     if (const auto [first, is_new] = written.emplace(weight.data, found->second); !is_new) {
       if (first->second == found->second) continue;
-      return MismatchError(TensorText(own.name), " is tied to ", Quoted(manifest[first->second].name),
+      return MismatchError(TensorText(own.name), " is tied to ",
+                           Quoted(manifest[first->second].name),
                            " in the teacher, but not in the model");
     }
     const bool is_averaged = source.rule == Rule::kAverage;
-    CastTensor tensor{found->second, is_averaged ? AverageDtype(source.dtype, shadow_) : source.dtype,
-                      own.dtype, own.element_size(), own.elements()};
+    CastTensor tensor{found->second,
+                      is_averaged ? AverageDtype(source.dtype, shadow_) : source.dtype, own.dtype,
+                      own.element_size(), own.elements()};
     EMA_RETURN_IF_ERROR(TakeOrder(weight, tensor));
     Targets& targets = IsPushed(source.rule) ? moving : constant;
     targets.bytes += tensor.bytes();
@@ -154,7 +150,8 @@ absl::StatusOr<std::shared_ptr<Cast>> Teacher::GetCast() {
   cast_.reset();
   absl::StatusOr<std::shared_ptr<Cast>> made =
       Cast::Create(options_.track, moving_.tensors, GpusOf(moving_));
-  EMA_RETURN_IF_ERROR(WithContext(made.status(), "there is no room for the teacher's next weights"));
+  EMA_RETURN_IF_ERROR(
+      WithContext(made.status(), "there is no room for the teacher's next weights"));
   return cast_ = *std::move(made);
 }
 
@@ -190,28 +187,13 @@ absl::Status Teacher::Write(const Targets& targets, const CastValues& values, co
     EMA_ASSIGN_OR_RETURN(const cuda::Handle copied, gpu.NewEvent());
     EMA_RETURN_IF_ERROR(gpu.Finish(stream, copied));
   }
-  WriteOnHost(targets, values);
-  return source_->NoteWritten(targets.weights);
-}
-
-void Teacher::WriteOnHost(const Targets& targets, const CastValues& values) {
-  Chunks chunks(kChunkBytes);
+  std::vector<HostCopy> copies;
   for (size_t i = 0; i < targets.weights.size(); ++i) {
-    if (weights_[targets.weights[i]].gpu == kOnHost) chunks.Add(i, targets.tensors[i].bytes());
+    const Weight& weight = weights_[targets.weights[i]];
+    const int64_t bytes = weight.gpu == kOnHost ? targets.tensors[i].bytes() : 0;
+    copies.push_back({values.data[i], bytes, MemoryOf(weight)});
   }
-  const bool bypasses_cache = targets.bytes >= kBypassCacheBytes && UncachedCopyIsFaster();
-  pool_.ParallelFor(chunks.size(), [&](size_t chunk) {
-    for (const auto& [tensor, first, count] : chunks[chunk]) {
-      const std::byte* from = values.data[tensor] + first;
-      std::byte* to = MemoryOf(weights_[targets.weights[tensor]]) + first;
-      if (bypasses_cache) {
-        CopyUncached(from, count, to);
-      } else {
-        std::memcpy(to, from, count);
-      }
-    }
-    FinishUncachedCopies();
-  });
+  return source_->NoteWritten(targets.weights, CopyOnHost(copies, options_.hashes, pool_));
 }
 
 }  // namespace ema

@@ -60,7 +60,6 @@ class Teacher {
   std::set<int> GpusOf(const Targets& targets) const;
   // The copies to a GPU have ended when it returns, unless they are from `pinned`.
   absl::Status Write(const Targets& targets, const CastValues& values, const Slot* pinned);
-  void WriteOnHost(const Targets& targets, const CastValues& values);
 
   const std::shared_ptr<WeightSource> source_;
   const TeachOptions options_;

@@ -147,8 +147,8 @@ absl::Status Teaching::Refresh(Teacher& teacher, TrainerRun& run) {
   if (!std::exchange(has_told_of_outage_, true)) {
     notify_(Notice::Kind::kWarning,
             absl::StrCat("the teacher stays as it was, and does not get the average of step ",
-                         run.pushed().step, " or later ones until this has passed: ",
-                         written.message()));
+                         run.pushed().step,
+                         " or later ones until this has passed: ", written.message()));
   }
   return collected;
 }

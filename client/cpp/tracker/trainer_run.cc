@@ -110,7 +110,8 @@ absl::StatusOr<bool> TrainerRun::HasReconnected(const absl::Status& outcome,
   return queue_.reconnections() != reconnections;
 }
 
-absl::StatusOr<Snapshot> TrainerRun::GetSnapshot(absl::FunctionRef<absl::StatusOr<Snapshot>()> take) {
+absl::StatusOr<Snapshot> TrainerRun::GetSnapshot(
+    absl::FunctionRef<absl::StatusOr<Snapshot>()> take) {
   absl::StatusOr<Snapshot> snapshot;
   // A daemon that has just restored the run serves an older step, until the run is claimed again.
   for (int tries = 0;; ++tries) {

@@ -1,29 +1,29 @@
-// Tells that a tensor's memory has changed.
+// Tells that tensors' memory has changed.
+
+#include <nanobind/stl/pair.h>
 
 #include <algorithm>
-#include <vector>
 
+#include "client/cpp/capture/host_copy.h"
 #include "client/python/binding/tuples.h"
-#include "common/base/hash.h"
-#include "common/os/thread_pool.h"
 
 namespace ema::python {
 namespace {
 
-constexpr int64_t kChunkBytes = int64_t{256} << 10;
 // A thread takes longer to start than less than this takes to read.
 constexpr int64_t kBytesForAThread = int64_t{1} << 20;
 
-// It does not depend on the threads.
-uint64_t HashMemory(uintptr_t address, int64_t bytes, int threads) {
-  const std::byte* data = ToPointer(address);
-  std::vector<uint64_t> hashes((bytes + kChunkBytes - 1) / kChunkBytes);
-  ThreadPool pool(static_cast<int>(std::clamp<int64_t>(bytes / kBytesForAThread, 1, threads)));
-  pool.ParallelFor(hashes.size(), [&](size_t chunk) {
-    const int64_t first = static_cast<int64_t>(chunk) * kChunkBytes;
-    hashes[chunk] = XXH3_64bits(data + first, std::min(kChunkBytes, bytes - first));
-  });
-  return XXH3_64bits(hashes.data(), hashes.size() * sizeof(uint64_t));
+// Of each address and size.
+std::vector<uint64_t> HashMemory(const std::vector<std::pair<uintptr_t, int64_t>>& runs,
+                                 int threads) {
+  std::vector<HostCopy> reads;
+  int64_t all = 0;
+  for (const auto& [address, bytes] : runs) {
+    reads.push_back({ToPointer(address), bytes});
+    all += bytes;
+  }
+  ThreadPool pool(static_cast<int>(std::clamp<int64_t>(all / kBytesForAThread, 1, threads)));
+  return CopyOnHost(reads, /*hashes=*/true, pool);
 }
 
 }  // namespace

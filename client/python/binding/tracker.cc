@@ -103,8 +103,9 @@ class PythonSource final : public WeightSource {
     });
   }
 
-  absl::Status NoteWritten(const std::vector<size_t>& indices) override {
-    return InPython([&] { weights_.attr("note_written")(indices); });
+  absl::Status NoteWritten(const std::vector<size_t>& indices,
+                           const std::vector<uint64_t>& hashes) override {
+    return InPython([&] { weights_.attr("note_written")(indices, hashes); });
   }
 
  private:
@@ -124,9 +125,11 @@ struct TeacherHandle {
 };
 
 TeacherHandle Teach(BoundTracker& self, nb::object weights, const std::string& track, int64_t every,
-                    int64_t lag, bool fill) {
+                    int64_t lag, bool fill, bool hashes) {
   const auto source = std::make_shared<PythonSource>(std::move(weights));
-  WithoutGil([&] { return self.tracker->Teach(source, {track, every, lag, /*buffers=*/true, fill}); });
+  WithoutGil([&] {
+    return self.tracker->Teach(source, {track, every, lag, /*buffers=*/true, fill, hashes});
+  });
   return {source};
 }
 

@@ -99,11 +99,11 @@ absl::StatusOr<PushResult> PushShared(CallContext& call, Model& model, PushSpec&
       ResolveSharedWeights(shared, update.layout(), update.placement().gpu, *connection));
   push.delivery.transport = weights.any_on_gpu ? "cuda-ipc" : "shm";
   PushCall push_call = PushCallOf(call);
-  Borrow borrow =
-      weights.commit_word == nullptr
-          ? Borrow()
-          : Borrow(weights.commit_word, shared.commit().ticket(),
-                   [&] { return call.cancelled() || !call.connections.IsOpen(connection->id()); });
+  Borrow borrow = weights.commit_word == nullptr
+                      ? Borrow()
+                      : Borrow(weights.commit_word, shared.commit().ticket(), [&] {
+                          return call.cancelled() || !call.connections.IsOpen(connection->id());
+                        });
   push.delivery.lent |= borrow.arrived_lent();
   if (weights.commit_word != nullptr && shared.send_version()) {
     push_call.announce = [&] {
@@ -180,7 +180,8 @@ absl::Status HandlePush(CallContext& call, Reader<v1::PushRequest> read,
 
   auto& update = std::get<Update>(begun);
   EMA_ASSIGN_OR_RETURN(const PushResult result,
-                       header.has_shared() ? PushShared(call, *model, push, update, header.shared(), response)
+                       header.has_shared()
+                           ? PushShared(call, *model, push, update, header.shared(), response)
                        : header.has_delta() ? PushDelta(call, *model, push, update, header, read)
                                             : PushStreamed(call, *model, push, update, read));
   Answer(call, model, before, result.outcome, response);

@@ -29,7 +29,11 @@ def on_host(gpu, tensors):
 
 
 def student_and_teacher(gpu):
-    like = {"big": torch.zeros(96, 100), "filter": torch.zeros(8, 6, 3, 3), "n": torch.zeros(2).long()}
+    like = {
+        "big": torch.zeros(96, 100),
+        "filter": torch.zeros(8, 6, 3, 3),
+        "n": torch.zeros(2).long(),
+    }
     narrow = {k: v.bfloat16() if v.is_floating_point() else v for k, v in like.items()}
     narrow["filter"] = narrow["filter"].contiguous(memory_format=torch.channels_last)
     return Weights(gpu, like), {name: gpu.empty(one) for name, one in narrow.items()}

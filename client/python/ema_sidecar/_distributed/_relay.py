@@ -81,9 +81,7 @@ class Relay:
             torch.clear_autocast_cache()
 
 
-def meet(
-    seat: Seat | None, likeness: str, teach: Callable[[], Note]
-) -> tuple[Group | None, Note]:
+def meet(seat: Seat | None, likeness: str, teach: Callable[[], Note]) -> tuple[Group | None, Note]:
     """Has a seat's leader call `teach`. Returns its note, and the group if it has followers.
 
     No leader knows its followers, so it waits for every rank of the job, up to the timeout.

@@ -96,7 +96,7 @@ def _renaming(names: Names | None, entries: list[Entry]) -> Callable[[str], str 
     # With a dot at each end, a key matches only whole parts of a name.
     pairs = [(_dotted("a key of names", k), _dotted("a value of names", names[k])) for k in names]
     pairs.sort(key=lambda one: -len(one[0]))
-    for (old, _) in pairs:
+    for old, _ in pairs:
         if not any(old in f".{entry.name}." for entry in entries):
             raise InvalidArgument(
                 f'names has the key "{old.strip(".")}", which is no part of a name in the teacher, '
@@ -117,7 +117,10 @@ def _dotted(argument: str, part: object) -> str:
 
 
 def _with_prefix(
-    entries: list[Entry], tracked: Mapping[str, Entry], ignored: list[str], left_out: Collection[str]
+    entries: list[Entry],
+    tracked: Mapping[str, Entry],
+    ignored: list[str],
+    left_out: Collection[str],
 ) -> Callable[[str], str]:
     """For a teacher that is a copy of one of the model's modules."""
     if not entries or all(
@@ -173,7 +176,10 @@ def _check_pair(entry: Entry, name: str, source: Entry | None, tracked: Collecti
 
 
 def _check_direction(
-    entries: list[Entry], taught: Mapping[str, str], tracked: Mapping[str, Entry], inside: Collection[str]
+    entries: list[Entry],
+    taught: Mapping[str, str],
+    tracked: Mapping[str, Entry],
+    inside: Collection[str],
 ) -> None:
     """A mistake here would leave the student out of its own average, and write over it."""
     if not inside:
@@ -185,6 +191,6 @@ def _check_direction(
         if source.name in inside or (is_reversed and memory_key(entry) in memories):
             raise InvalidArgument(
                 f'tensor "{entry.name}" is the model\'s own, and would be taught from '
-                f'"{source.name}", which is frozen or a teacher\'s too. names maps the teacher\'s '
+                f"\"{source.name}\", which is frozen or a teacher's too. names maps the teacher's "
                 "names to the student's, and a teacher needs no gradient"
             )

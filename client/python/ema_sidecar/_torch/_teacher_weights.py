@@ -10,7 +10,7 @@ from torch import nn
 
 from ema_sidecar import _native
 from ema_sidecar._errors import Mismatch
-from ema_sidecar._torch import _loading, _shards
+from ema_sidecar._torch import _cuda, _loading, _shards
 from ema_sidecar._torch._differences import names_text
 from ema_sidecar._torch._entries import Entry, Source
 from ema_sidecar._torch._values import in_memory_order
@@ -18,7 +18,11 @@ from ema_sidecar._torch._weights import Scan, Weights
 
 
 class TeacherWeights(Weights):
-    """Its entries have the names of the tracked tensors that they are taught from."""
+    """Its entries have the names of the tracked tensors that they are taught from.
+
+    Attributes:
+        hashes: If they were asked for, those of the last write to the host, by their entries' keys.
+    """
 
     def __init__(
         self,
@@ -38,6 +42,8 @@ class TeacherWeights(Weights):
         self._taught, self._known, self._counts_writes = taught, frozenset(known), counts_writes
         self._counted: dict[int, torch.Tensor] = {}
         self._is_plain = False
+        self._hashed: dict[int, str] = {}
+        self.hashes: dict[str, int] = {}
 
     def own_entries(self) -> list[Entry]:
         """Those that are taught, under the teacher's names."""
@@ -58,10 +64,15 @@ class TeacherWeights(Weights):
         self._is_plain = scan.repeatable and not (has_wrappers or self._host_copy_at)
         tensors = enumerate(entry.tensor for entry in self.scanned if self._counts_writes)
         self._counted = {index: tensor for index, tensor in tensors if not tensor.is_inference()}
+        rows = enumerate(zip(self.scanned, scan.rows, strict=True))
+        on_host = ((index, entry) for index, (entry, row) in rows if row[-1] == _cuda.ON_HOST)
+        self._hashed = {i: entry.key for i, entry in on_host if i not in self._host_copy_at}
         return scan
 
-    def note_written(self, indices: list[int]) -> None:
+    def note_written(self, indices: list[int], hashes: list[int]) -> None:
         def finish() -> None:
+            pairs = zip(indices, hashes, strict=False)
+            self.hashes = {self._hashed[i]: one for i, one in pairs if i in self._hashed}
             if not self._is_plain:
                 for index in self._host_copy_at.keys() & indices:
                     _loading.overwrite(self.scanned[index].tensor, self._host_copy_at[index])

@@ -1,5 +1,6 @@
 """Questions about tensors' values, answered with no temporary of their size where that can be."""
 
+import functools
 import math
 
 import torch
@@ -47,13 +48,24 @@ def has_bytes(tensor: torch.Tensor, value: torch.Tensor) -> bool:
     return torch.equal(ours.to(theirs.device), theirs)
 
 
+def _positions(count: int, size: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(size, device=device) * (count - 1) // (size - 1)
+
+
+@functools.lru_cache(256)
+def _host_positions(count: int, size: int) -> torch.Tensor:
+    return _positions(count, size, torch.device("cpu"))
+
+
 def sample(tensor: torch.Tensor, size: int = SAMPLE_SIZE) -> torch.Tensor:
     """A copy of up to `size` elements from all over a tensor."""
     tensor = tensor.detach()
     count = tensor.numel()
     if count <= size:
         return tensor.flatten().clone()
-    positions = torch.arange(size, device=tensor.device) * (count - 1) // (size - 1)
+    positions = (
+        _host_positions(count, size) if tensor.is_cpu else _positions(count, size, tensor.device)
+    )
     if tensor.is_contiguous():
         return tensor.view(-1)[positions]
     return tensor[torch.unravel_index(positions, tensor.shape)]

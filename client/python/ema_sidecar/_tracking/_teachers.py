@@ -114,11 +114,11 @@ class Teachers:
         return taught
 
     def begin(
-        self, weights: TeacherWeights, request: Request, *, fill: bool
+        self, weights: TeacherWeights, request: Request, *, fill: bool, hashes: bool = False
     ) -> _native.TeacherHandle:
         """With no more than the extension does. It is for the rank that pushes."""
         assert isinstance(self._native, _native.Tracker)
-        settings = request.track, request.every, request.lag, fill
+        settings = request.track, request.every, request.lag, fill, hashes
         handle: _native.TeacherHandle = self._call(self._native.teach, weights, *settings)
         return handle
 

@@ -313,7 +313,9 @@ class TrackerCore:
             except Mismatch as error:
                 # A run that an earlier release began has the tables of a base that it ignores.
                 has_tables = self.weights.count_tables_as_buffers()
-                names = left_out_of_run(client, seat.shard_name if seat else self.name, self.weights, self._settings)
+                names = left_out_of_run(
+                    client, seat.shard_name if seat else self.name, self.weights, self._settings
+                )
                 if not (has_tables or names):
                     raise
                 self.weights.left_out = self._untaught = names

@@ -48,6 +48,7 @@ def test_every_step_is_the_originals_and_checkpoints_cross_both_ways(kind, varia
             ours = kind.load(kind.make(run.model, **settings), from_theirs, run.model)
             if lends:
                 ours.attach(run.optimizer)
+    lends |= kind is KINDS["dreambooth"]  # To save it uses its module, which so becomes a teacher.
     assert client.stats(ours.sidecar_name).capture == ("lend" if lends else "copy")
     assert client.stats(ours.sidecar_name).skipped == 0
     assert is_lent(run.model.body.weight) == lends

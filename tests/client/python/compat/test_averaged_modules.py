@@ -105,7 +105,7 @@ def test_a_write_at_every_step_is_called_slow_once(caplog):
     kind, run = KINDS["ema_pytorch"], Run()
     ema = kind.make(run.model, optimizer=run.optimizer, **eager(kind))
     for _ in range(8):
-        ema(torch.randn(4, 64))
+        ema.ema_model.head.bias.mul_(0.9)
         run.run(1, kind, ema)
     assert caplog.text.count("sent to the daemon again at each update") == 1
 

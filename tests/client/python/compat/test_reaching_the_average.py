@@ -246,10 +246,10 @@ def test_a_fetch_after_every_update_is_called_slow_once(kind, caplog):
     run = Run()
     ema = kind.make(run.model, **eager(kind))
     for steps in (2, 2, 2, 2, 1, 1, 1, 1):
-        assert steps == 1 or "is fetched" not in caplog.text
+        assert steps == 1 or "after each update" not in caplog.text
         run.run(steps, kind, ema)
         kind.save(ema)
-    assert caplog.text.count("is fetched from the daemon after each update") == 1
+    assert caplog.text.count("after each update") == 1
 
 
 def saved_and_loaded(module):

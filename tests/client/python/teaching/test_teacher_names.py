@@ -66,7 +66,9 @@ def test_a_model_with_its_teacher_inside_is_resumed(order, track, name):
     if order != "teacher first":
         tracker.teach(again.teacher)
     tracker.push(4)
-    assert_same_bits(again.teacher.state_dict(), under("student.", state["tracks"]["default"]["tensors"]))
+    assert_same_bits(
+        again.teacher.state_dict(), under("student.", state["tracks"]["default"]["tensors"])
+    )
 
 
 def test_a_second_adapter_is_taught_from_the_first(track):
@@ -115,7 +117,9 @@ def test_a_tie_on_either_side_is_kept_or_refused(track):
     assert all((one == 1).all() for one in apart.values())
     tracker.teach(dict.fromkeys("ab", both := torch.zeros(3)))
     assert (both == 1).all()
-    with pytest.raises(es.Mismatch, match='"c" is tied to "a" in the teacher, but not in the model'):
+    with pytest.raises(
+        es.Mismatch, match='"c" is tied to "a" in the teacher, but not in the model'
+    ):
         tracker.teach(dict.fromkeys("ac", torch.zeros(3)))
 
 

@@ -96,7 +96,9 @@ def test_with_no_lag_it_trains_as_a_teacher_in_the_trainer_does(track):
     # The teacher is in training mode, and has batch norm statistics of its own.
     torch.testing.assert_close(teacher.state_dict(), own.state_dict())
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
-    assert not torch.equal(teacher[1].running_mean, tracker.snapshot().state_dict()["1.running_mean"])
+    assert not torch.equal(
+        teacher[1].running_mean, tracker.snapshot().state_dict()["1.running_mean"]
+    )
 
 
 @pytest.mark.parametrize(("every", "lag", "stop"), [(1, 1, 5), (4, 1, 4), (4, 1, 6), (4, 0, 6)])
@@ -184,7 +186,11 @@ def test_a_step_that_is_revoked_after_its_cast_does_not_reach_the_teacher(track,
 @pytest.mark.parametrize("remote", [False, True])
 def test_every_dtype_and_layout_is_written_where_it_lies(remote, lag, track, tcp_daemon):
     def tensors():
-        like = {"last": torch.randn(4, 3, 2, 5), "turned": torch.randn(3, 5), "scalar": torch.randn(())}
+        like = {
+            "last": torch.randn(4, 3, 2, 5),
+            "turned": torch.randn(3, 5),
+            "scalar": torch.randn(()),
+        }
         like |= {"holes": torch.randn(6), "complex": torch.randn(3, dtype=torch.complex64)}
         return like | {"flags": torch.rand(5) > 0.5, "empty": torch.zeros(0, 2)}
 
@@ -193,7 +199,10 @@ def test_every_dtype_and_layout_is_written_where_it_lies(remote, lag, track, tcp
     tracker, history = track(weights, address=address), History(weights)
     teacher = tensors()
     teacher["last"] = teacher["last"].bfloat16().contiguous(memory_format=torch.channels_last)
-    teacher["turned"], teacher["holes"] = torch.zeros(5, 3).double().T, (wide := torch.zeros(12))[::2]
+    teacher["turned"], teacher["holes"] = (
+        torch.zeros(5, 3).double().T,
+        (wide := torch.zeros(12))[::2],
+    )
     teacher["complex"] = teacher["complex"].to(torch.complex128)
     places = [(one.data_ptr(), one.stride()) for one in teacher.values()]
     tracker.teach(teacher, lag=lag)

@@ -208,7 +208,7 @@ class ModelCopy:
         try:
             average.update(source, decay, schedule, rules, step, blend)
         finally:
-            self._views.stamp(taught := average.pusher.taught)
+            self._views.stamp(taught := average.pusher.taught, average.pusher.take_hashes())
         if not taught:
             self._refresh()
             return

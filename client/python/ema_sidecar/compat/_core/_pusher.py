@@ -16,7 +16,15 @@ from torch import Tensor
 from ema_sidecar import _native, _open_trackers
 from ema_sidecar._distributed._gathering import Receiver, Share, gather
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._errors import AlreadyExists, AverageWarning, Error, InvalidArgument, Mismatch, Unavailable, logger
+from ema_sidecar._errors import (
+    AlreadyExists,
+    AverageWarning,
+    Error,
+    InvalidArgument,
+    Mismatch,
+    Unavailable,
+    logger,
+)
 from ema_sidecar._schedules import Schedule
 from ema_sidecar._snapshot import local_values, parts_of
 from ema_sidecar._torch import _optimizers
@@ -64,6 +72,7 @@ class Pusher:
         # By key, the tensors that each push brings up to date.
         self.taught: Mapping[str, Tensor] = {}
         self._teacher: _native.TeacherHandle | None = None
+        self._taught_weights: TeacherWeights | None = None
         self._fences_itself = False
 
     @property
@@ -192,7 +201,7 @@ class Pusher:
         if (tracker := self.tracker) is None or _are_same(tensors, self.taught):
             return
         tracker.teachers.end(self._teacher)
-        self.taught, self._teacher = {}, None
+        self.taught, self._teacher, self._taught_weights = {}, None, None
         if self._fences_itself:
             tracker.weights.fences.remove("manual")
             self._fences_itself = False
@@ -201,12 +210,21 @@ class Pusher:
         names = {key: self._live.naming.of(key)[0] for key in tensors}
         weights = TeacherWeights(tensors, names, names, counts_writes=False)
         with contextlib.suppress(Mismatch, InvalidArgument):  # They are then fetched.
-            self._teacher = tracker.teachers.begin(weights, Request(tensors, lag=0), fill=False)
-            self.taught = tensors
+            self._teacher = tracker.teachers.begin(
+                weights, Request(tensors, lag=0), fill=False, hashes=True
+            )
+            self.taught, self._taught_weights = tensors, weights
         if self.taught and not self._settings.optimizer:
             # Such a push has ended its loan when it returns, so no optimizer need guard that.
             tracker.weights.fences.append("manual")
             self._fences_itself = True
+
+    def take_hashes(self) -> dict[str, int]:
+        """Of the taught tensors on the host, if a push has written to them since the last call."""
+        if (weights := self._taught_weights) is None:
+            return {}
+        hashes, weights.hashes = weights.hashes, {}
+        return hashes
 
     def end_loans(self, tensors: list[Tensor]) -> None:
         """Call it before writing to `tensors`."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
@@ -16,14 +18,15 @@ _LARGEST_WHOLE = 16384
 _WORDS = 509
 
 
-def _is_hashed(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
-
-
-def _hash(tensor: Tensor) -> int:
-    """It reads the memory once, where `_sums` does so twice."""
-    dense = tensor if tensor.is_contiguous() else in_memory_order(tensor.detach()).contiguous()
-    return _native.hash_memory(dense.data_ptr(), dense.nbytes, torch.get_num_threads())
+def hashes_of(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Of those that are dense host memory. That is read once, where `_sums` reads it twice."""
+    runs = {
+        key: (tensor.data_ptr(), tensor.nbytes)
+        for key, tensor in tensors.items()
+        if is_plain(tensor) and tensor.is_cpu and in_memory_order(tensor).is_contiguous()
+    }
+    hashes = _native.hash_memory(list(runs.values()), torch.get_num_threads())
+    return dict(zip(runs, hashes, strict=True))
 
 
 def _sums(tensor: Tensor) -> Tensor:
@@ -49,7 +52,8 @@ def _identity(tensor: Tensor) -> tuple[int, int]:
 class Stamp:
     """Remembers enough of a tensor to notice a write. Of one with no plain memory, its version."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, hashed: int | None = None) -> None:
+        """Here and in `fits`, `hashed` is what `hashes_of` gives for it, if anything."""
         self._identity, tensor = _identity(tensor), memory_of(tensor)
         self._is_plain = is_plain(tensor)
         if self._is_plain:
@@ -57,10 +61,10 @@ class Stamp:
             is_small = tensor.numel() <= _LARGEST_WHOLE
             self._size = _LARGEST_WHOLE if is_small else SAMPLE_SIZE
             self._sample = sample(tensor, self._size)
-            self._hash = _hash(tensor) if _is_hashed(tensor) else None
-            self._sums = None if is_small or self._hash is not None else _sums(tensor)
+            self._hash = hashed
+            self._sums = None if is_small or hashed is not None else _sums(tensor)
 
-    def fits(self, tensor: Tensor) -> bool:
+    def fits(self, tensor: Tensor, hashed: int | None = None) -> bool:
         """A move to another device or dtype is no write."""
         identity, tensor = _identity(tensor), memory_of(tensor)
         if is_plain(tensor) != self._is_plain:
@@ -71,8 +75,8 @@ class Stamp:
             return False
         if identity[0] == self._identity[0] and identity != self._identity:
             return False
-        if self._hash is not None and _form(tensor) == self._form and _is_hashed(tensor):
-            return self._hash == _hash(tensor)
+        if self._hash is not None and _form(tensor) == self._form:
+            return self._hash == hashed
         now = sample(tensor, self._size)
         if not torch.equal(self._sample.to(now).view(torch.uint8), now.view(torch.uint8)):
             return False

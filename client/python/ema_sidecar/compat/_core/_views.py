@@ -14,7 +14,7 @@ from ema_sidecar._torch._entries import is_dtensor
 from ema_sidecar.compat._core._averager import Averager
 from ema_sidecar.compat._core._holders import has_aliases, uses_in
 from ema_sidecar.compat._core._sharding import memory_of
-from ema_sidecar.compat._core._stamps import Stamp
+from ema_sidecar.compat._core._stamps import Stamp, hashes_of
 from ema_sidecar.compat._core._tensors import is_plain, is_same, outline
 
 
@@ -66,17 +66,22 @@ class Views:
             self.average.write({k: t for k, t in tensors.items() if is_plain(values[k])}, values)
         return tensors
 
-    def stamp(self, tensors: Mapping[str, Tensor]) -> None:
-        """Says that they have the average now."""
+    def stamp(self, tensors: Mapping[str, Tensor], known: Mapping[str, int] | None = None) -> None:
+        """Says that they have the average now. `known` has the hashes of some."""
+        hashes, own = dict(known or {}), self.average.in_trainer
+        shared = {key for key, t in tensors.items() if not t.is_meta and own.share(key, t)}
+        hashes |= hashes_of(
+            {k: t for k, t in tensors.items() if k not in shared and k not in hashes}
+        )
         for key, tensor in tensors.items():
-            is_shared = not tensor.is_meta and self.average.in_trainer.share(key, tensor)
-            self.stamps[key] = None if is_shared else Stamp(tensor)
+            self.stamps[key] = None if key in shared else Stamp(tensor, hashes.get(key))
 
     def take_writes(self, tensors: Mapping[str, Tensor], keys: list[str] | None = None) -> None:
         """Gives the average what was written to them. With `keys`, it has just those afterwards."""
-        written = {key: t for key, t in tensors.items() if not self._is_unchanged(key, t)}
+        hashes = hashes_of({key: t for key, t in tensors.items() if self.stamps.get(key)})
+        written = {k: t for k, t in tensors.items() if not self._is_unchanged(k, t, hashes.get(k))}
         self.average.amend(written, keys)
-        self.stamp(written)
+        self.stamp(written, hashes)
         for key in () if keys is None else self.stamps.keys() - keys:
             del self.stamps[key]
 
@@ -91,11 +96,11 @@ class Views:
         self.average.write({k: t for k, t in stale.items() if not values[k].is_meta}, values)
         self.stamp(stale)
 
-    def _is_unchanged(self, key: str, tensor: Tensor) -> bool:
+    def _is_unchanged(self, key: str, tensor: Tensor, hashed: int | None) -> bool:
         if key not in self.stamps:
             return False
         if (stamp := self.stamps[key]) is not None:
-            return stamp.fits(tensor)
+            return stamp.fits(tensor, hashed)
         own = self.average.in_trainer.values.get(key)
         return own is not None and (is_same(own, tensor) or Stamp(own).fits(tensor))
 

@@ -91,7 +91,8 @@ def resumed(here, sharding):
     def train(checkpoint):
         job = job_of(here, sharding)
         job.options["name"], job.resume = None, checkpoint
-        trainer = trainer_for(job, eval_strategy="no")
+        trainer = trainer_for(job)
+        trainer.args.eval_strategy = "no"
         teacher = shard(job, teacher_of(language_model(), torch.bfloat16))
         job.ema.teach(teacher, every=3)
         seen = []
