@@ -55,6 +55,7 @@ nav:
       - guides/sweep.md
       - guides/windows.md
       - guides/merge.md
+      - guides/teachers.md
       - guides/many-runs.md
       - guides/gpu.md
       - guides/distributed.md

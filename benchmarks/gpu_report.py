@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import copy
 import importlib
 import os
 from dataclasses import replace
+from functools import partial
 from statistics import mean, median
 
 import torch
@@ -101,6 +103,36 @@ def report_steps(card: Card, size: Size, steps: int, threads: int) -> None:
         del training
 
 
+def report_teachers(card: Card, size: Size, steps: int, threads: int) -> None:
+    """The teacher is kept up to date and does not run, so its own memory and time do not count."""
+    size = replace(size, sequences=size.sequences[1:2])
+    training = gpu_steps.Training(card, size, torch.float32)
+    teacher = copy.deepcopy(training.model).requires_grad_(False).bfloat16()
+    arms = {
+        "taught, `every=1`": gpu_steps.sidecar("cpu", threads, teacher),
+        "taught, `every=4`": gpu_steps.sidecar("cpu", threads, teacher, every=4),
+        "from a shadow in the trainer": gpu_steps.teacher_in_process(teacher),
+    }
+    # A plain copy of the teacher is the least that a refresh can cost the GPU.
+    tensors = [parameter.detach() for parameter in teacher.parameters()]
+    pinned = [torch.zeros_like(one, device="cpu", pin_memory=card.is_real) for one in tensors]
+    upload = partial(torch._foreach_copy_, tensors, pinned, non_blocking=True)
+    copies = [card.seconds(upload) for _ in range(3)]
+    print(f"\nA copy of the teacher from pinned memory: {times(copies)}")
+    del pinned, upload
+    head = ["teacher", "step alone, ms", "overhead, ms", "stall, ms", "GPU memory, MiB"]
+    print(f"\n{table(head, [])}", flush=True)
+    for name, arm in arms.items():
+        for found in gpu_steps.whole_steps(training, arm, size, steps):
+            print_row(
+                f"bfloat16, {name}",
+                f"{mean(found.alone) * 1e3:.1f}",
+                f"{found.overhead * 1e3:.1f} ± {found.margin * 1e3:.1f}",
+                "" if found.stall_seconds is None else milliseconds(found.stall_seconds),
+                f"{found.gpu_bytes / MIB:.0f}",
+            )
+
+
 def report_updates(card: Card, size: Size, steps: int, threads: int) -> None:
     kinds = [
         (gpu_updates.transformer, torch.float32, torch.float32),
@@ -131,9 +163,11 @@ def report_updates(card: Card, size: Size, steps: int, threads: int) -> None:
 
 
 def main() -> None:
-    reports = {"steps": report_steps, "updates": report_updates}
+    reports = {"steps": report_steps, "updates": report_updates, "teachers": report_teachers}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=reports, help="whole steps, or the GPU shadow's update")
+    parser.add_argument(
+        "--only", choices=reports, help="whole steps, the GPU shadow's update, or teachers"
+    )
     parser.add_argument("--layers", type=int, help="by default 18, which make a billion weights")
     parser.add_argument("--steps", type=int, default=12, help="timed steps for each figure")
     parser.add_argument("--threads", type=int, default=min(len(os.sched_getaffinity(0)), 8))

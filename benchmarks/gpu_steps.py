@@ -114,7 +114,25 @@ def diffusers_offload(training: Training) -> Iterator[Average]:
     yield Average(update)
 
 
-def sidecar(device: str, threads: int) -> Arm:
+def teacher_in_process(teacher: nn.Module) -> Arm:
+    """An fp32 shadow on the GPU, which is cast into the teacher in every step."""
+
+    @contextlib.contextmanager
+    def arm(training: Training) -> Iterator[Average]:
+        weights = list(training.weights.values())
+        shadow = [tensor.clone() for tensor in weights]
+        narrow = [parameter.detach() for parameter in teacher.parameters()]
+
+        def update() -> None:
+            torch._foreach_lerp_(shadow, weights, 1 - DECAY)
+            torch._foreach_copy_(narrow, shadow)
+
+        yield Average(update)
+
+    return arm
+
+
+def sidecar(device: str, threads: int, teacher: nn.Module | None = None, every: int = 1) -> Arm:
     @contextlib.contextmanager
     def arm(training: Training) -> Iterator[Average]:
         oracle = Oracle(training.weights)
@@ -134,8 +152,18 @@ def sidecar(device: str, threads: int) -> Arm:
                 shadow_device=device,
             ) as tracker,
         ):
+            if teacher is not None:
+                tracker.teach(teacher, every=every)
             yield Average(update, tracker, daemon)
+            while teacher is not None and tracker.step % every:
+                update()
             oracle.check(tracker)
+            if teacher is not None:
+                served = tracker.snapshot().state_dict()
+                update()
+                for name, found in teacher.state_dict().items():
+                    if not torch.equal(found.cpu(), served[name].to(found.dtype)):
+                        raise AssertionError(f"the teacher's {name} is not the average")
             stats = daemon.client.stats(tracker.name)
             # The double has no IPC handles for PyTorch's memory.
             capture = "lend" if device == "cpu" or training.card.is_real else "copy"

@@ -28,7 +28,7 @@ class Copies:
         self._flat = [torch.cat([tensor.flatten() for tensor in self._pair[0]]) for _ in range(2)]
 
     def seconds(self) -> float:
-        each = timed(lambda: torch._foreach_copy_(*self._pair))
+        each = timed(lambda: torch._foreach_copy_(self._pair[0], self._pair[1]))
         return min(each, timed(lambda: self._flat[0].copy_(self._flat[1])))
 
 
@@ -135,7 +135,7 @@ def drop_in_row(training: Training, name: str, threads: int, steps: int) -> Row:
         torch.testing.assert_close(
             *([*side.averages(one)][1:] for side, one in ((ours, drop_in), (theirs, original)))
         )
-        del drop_in
+        drop_in = None  # It ends its run, for which it needs the daemon.
     own, baseline, copies = (some[-steps:] for some in (own, baseline, copies))
     ratio = (median(own) - median(copies)) / median(baseline)
     return (

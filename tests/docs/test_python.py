@@ -112,6 +112,18 @@ def test_a_window_is_pulled_as_python_has_it(run, shell):
     torch.testing.assert_close(load_file("lm.safetensors"), window, rtol=0, atol=0)
 
 
+def test_the_teachers_settings_give_a_reference_model_that_is_synced_as_trl_does(run):
+    blocks = pages.python("docs/guides/teachers.md")
+    first = run("docs/guides/teachers.md", blocks[:1])
+    assert not torch.equal(first["teacher"][0].weight, first["student"][0].weight.bfloat16())
+    run("docs/guides/teachers.md", blocks[1:2])
+    kept = {"data = [": "start = copy.deepcopy(model)\ndata = ["}
+    names = run("docs/guides/teachers.md", blocks[2:], kept)
+    three = (names[one].parameters() for one in ("reference", "start", "model"))
+    for reference, start, policy in zip(*three, strict=True):
+        torch.testing.assert_close(reference, 0.4 * start + 0.6 * policy)
+
+
 def test_saved_folders_are_merged(run, shell):
     run("docs/guides/merge.md")
     shell(pages.code("docs/guides/merge.md", "emactl merge"))

@@ -42,3 +42,12 @@ def test_a_full_fine_tune_lends_while_a_second_process_scores_the_average(new_da
     assert "capture: lend" in trainer.stdout
     assert scores[-1][0] == "6"
     assert float(scores[-1][1]) < before
+
+
+def test_the_mean_teacher_compares_every_way_to_keep_its_teacher():
+    command = [sys.executable, ROOT / "examples/mean_teacher.py", "--steps=30", "--seeds=2"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    errors = [float(error) for error in re.findall(r"([\d.]+)% ±", result.stdout)]
+    assert len(errors) == 1 + 4 * 2
+    assert max(errors[0], *errors[1::2]) < 70  # The students'. To guess would give 90.

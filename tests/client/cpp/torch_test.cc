@@ -106,6 +106,31 @@ TEST_F(TorchModule, GetsItsTrainingWeightsBackAfterItsAverageWasInUse) {
   EXPECT_TRUE(warnings_.empty());
 }
 
+TEST_F(TorchModule, IsTaughtTheAverageOfTheStepBeforeUntilThatIsStopped) {
+  const std::unique_ptr<Tracker> tracker = Track(*network_, Options(), {&optimizer_}).value();
+  EXPECT_TRUE(Fails(Teach(*tracker, *network_).status(), absl::StatusCode::kInvalidArgument,
+                    "is a tracked one too"));
+  torch::nn::Sequential narrower = MakeNetwork(32);
+  EXPECT_TRUE(Fails(Teach(*tracker, *narrower).status(), absl::StatusCode::kFailedPrecondition,
+                    "has shape [32,64] in the teacher"));
+  torch::nn::Sequential teacher = MakeNetwork();
+  teacher->to(torch::kDouble);
+  const std::shared_ptr<WeightSource> taught =
+      Teach(*tracker, *teacher, {.buffers = false}).value();
+  const torch::Tensor found = teacher->parameters().front();
+  torch::Tensor expected = weight_.detach().to(torch::kDouble);
+  for (int step = 0; step < 8; ++step) {
+    Step(tracker.get());
+    EXPECT_TRUE(torch::allclose(found, expected, 0, 1e-7));
+    expected = (expected + weight_.detach().to(torch::kDouble)) / 2;
+  }
+  EXPECT_FALSE(teacher->named_buffers()["1.running_mean"].any().item<bool>());
+  ASSERT_TRUE(IsOk(tracker->StopTeaching(*taught)));
+  const torch::Tensor last = found.detach().clone();
+  Step(tracker.get());
+  EXPECT_TRUE(torch::equal(found, last));
+}
+
 TEST_F(TorchModule, OfAnotherShapeIsRefusedByName) {
   const std::unique_ptr<Tracker> tracker = Track(*network_, Options()).value();
   torch::nn::Sequential other = MakeNetwork(32);

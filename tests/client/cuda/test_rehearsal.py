@@ -11,5 +11,5 @@ def test_every_row_is_measured_and_none_is_judged():
     result = subprocess.run([*command, "--layers=1"], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     rows = [line for line in result.stdout.splitlines() if "float" in line]
-    assert len(rows) == 2 * 5 * 3 + 4
+    assert len(rows) == 2 * 5 * 3 + 4 + 3
     assert not any(word in result.stdout for word in (": met", "MISSED", "not installed"))

@@ -106,6 +106,42 @@ def test_the_commit_word_decides_whether_a_step_is_published(raw, link, ticket, 
     assert word == ticket << 4 | (COMMITTED if commits else state)
 
 
+def cast(tensor=None, **fields):
+    tensors = [{"tensor": 1, "dtype": "DTYPE_FLOAT16", "offset": 64, **(tensor or {})}]
+    return [{"region_id": 2, "tensors": tensors, **fields}]
+
+
+@pytest.mark.parametrize(
+    ("weight", "made"), [(6, struct.pack("<2e", 3, 3)), (torch.nan, bytes(4)), (1e6, None)]
+)
+def test_a_cast_has_the_track_as_the_push_leaves_it_unless_it_overflows(raw, link, weight, made):
+    link.offer([memfd(raw.floats(*[weight] * 16))])
+    link.offer([file := memfd(b"\xff" * 128)], region_id=2, size=128, writable=True)
+    assert raw.push(shared=shared(link, casts=cast())).made_casts == (made is not None)
+    written = os.pread(file.fileno(), 128, 0)
+    assert written == b"\xff" * 64 + (made or written[64:68]) + b"\xff" * 60
+
+
+@pytest.mark.parametrize(
+    ("casts", "code", "words"),
+    [
+        (cast({"offset": 128}), INVALID, "4 bytes at offset 128 run past"),
+        (cast({"offset": 2}), INVALID, "not a multiple of 64"),
+        (cast({"tensor": 2}), INVALID, "tensor 2 is none that a push carries"),
+        (cast({"tensor": -1}), INVALID, "tensor -1 is none that a push carries"),
+        (cast({"dtype": "DTYPE_COMPLEX64"}), INVALID, "cannot become complex64"),
+        (cast({"dtype": "DTYPE_INT8"}), INVALID, "cannot become int8"),
+        (cast(region_id=1), INVALID, "not writable"),
+        (cast(track="other"), "NOT_FOUND", 'no track "other"'),
+    ],
+)
+def test_a_push_with_a_bad_cast_changes_nothing(raw, link, casts, code, words):
+    link.offer([memfd(raw.floats(*[9] * 16))])
+    link.offer([memfd(bytes(128))], region_id=2, size=128, writable=True)
+    raw.refused(lambda: raw.push(shared=shared(link, casts=casts)), code, words)
+    raw.check_untouched()
+
+
 def test_shared_memory_is_refused_over_tcp(connect, tcp_daemon):
     raw = connect(tcp_daemon)
     raw.register()

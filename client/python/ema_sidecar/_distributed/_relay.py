@@ -102,7 +102,7 @@ def meet(seat: Seat | None, likeness: str, teach: Callable[[], Note]) -> tuple[G
         try:
             with _pulse.working(seat.timeout):
                 members = _members(board, seat, place, likeness)
-                outcome = {"members": members, "note": teach()}
+                outcome: Note = {"members": members, "note": teach()}
         except BaseException as error:
             board.post(title, to_note(error))
             raise

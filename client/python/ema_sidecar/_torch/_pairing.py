@@ -79,7 +79,7 @@ def pair(
 
 
 def look_taught(entries: list[Entry], ignored: Collection[str]) -> bool:
-    """Whether these of a model's tensors could be a teacher's, with their student among the rest."""
+    """Whether the `ignored` could be a teacher's, with their student among the other entries."""
 
     def form(entry: Entry) -> object:
         return entry.name.rpartition(".")[2], entry.tensor.shape

@@ -21,13 +21,12 @@ def module_of(ema):
 def slow_calls(monkeypatch):
     """Gets the name of each call that fetches the whole average, or sends it."""
     calls = []
-    for name in "values", "load":
 
-        def counted(*arguments, name=name, original=getattr(Pusher, name)):
-            calls.append(name)
-            return original(*arguments)
+    def count(name, original):
+        monkeypatch.setattr(Pusher, name, lambda *given: calls.append(name) or original(*given))
 
-        monkeypatch.setattr(Pusher, name, counted)
+    count("values", Pusher.values)
+    count("load", Pusher.load)
     return calls
 
 
@@ -57,7 +56,8 @@ def test_it_is_the_originals_with_no_fetch_and_no_copy_of_the_student(
     both = Distillation(kind)
     for ema in both.ours, both.theirs:
         module_of(ema).train(training)
-    reach = (lambda _, module=module_of(both.ours): module) if held else module_of
+    module = module_of(both.ours) if held else None
+    reach = (lambda _: module) if held else module_of
     both.steps(8, reach)
     slow_calls.clear()
     both.steps(4, reach)
