@@ -117,8 +117,10 @@ def test_the_teachers_settings_give_a_reference_model_that_is_synced_as_trl_does
     first = run("docs/guides/teachers.md", blocks[:1])
     assert not torch.equal(first["teacher"][0].weight, first["student"][0].weight.bfloat16())
     run("docs/guides/teachers.md", blocks[1:2])
+    byol = run("docs/guides/teachers.md", blocks[2:3])
+    assert "teacher.weight" in byol["ema"].state_dict()["left_out"]
     kept = {"data = [": "start = copy.deepcopy(model)\ndata = ["}
-    names = run("docs/guides/teachers.md", blocks[2:], kept)
+    names = run("docs/guides/teachers.md", blocks[3:], kept)
     three = (names[one].parameters() for one in ("reference", "start", "model"))
     for reference, start, policy in zip(*three, strict=True):
         torch.testing.assert_close(reference, 0.4 * start + 0.6 * policy)

@@ -221,12 +221,12 @@ class Tracker {
   // takes new memory.
   virtual absl::StatusOr<std::shared_ptr<const Mapping>> BorrowSlot() { return nullptr; }
 
-  // From now on, each push at which the step of `options` changes writes to the teacher's weights,
-  // and no other call does. They have the names of the model's tensors, any float dtype, and no
-  // holes or overlaps in memory. Those that the tracker ignores are left alone, and those that it
-  // stores once are written only here. On a GPU the write is queued on the teacher's current
-  // stream. In an outage the teacher stays as it was. To give it a teacher again replaces the
-  // options.
+  // From now on, each push at which the step of `options` changes writes to the teacher's weights.
+  // No other call does, but to finish such a push that was interrupted. They have the names of the
+  // model's tensors, any float dtype, and no holes or overlaps in memory. Those that the tracker
+  // ignores are left alone, and those that it stores once are written only here. On a GPU the write
+  // is queued on the teacher's current stream. In an outage the teacher stays as it was. To give it
+  // a teacher again replaces the options.
   virtual absl::Status Teach(const std::shared_ptr<WeightSource>& /*teacher*/,
                              const TeachOptions& /*options*/) {
     return absl::UnimplementedError("this tracker cannot teach");

@@ -89,6 +89,7 @@ absl::Status LiveTracker::Push(const PushOptions& push, const std::vector<Tensor
         "or leave out when_busy=\"skip\"");
   }
   EMA_RETURN_IF_ERROR(GoBackFor(push));
+  EMA_RETURN_IF_ERROR(teaching_.CatchUp(*run_));
   EMA_ASSIGN_OR_RETURN(PushHeader header, run_->HeaderFor(push));
   if (header.step == header.previous_step) {
     if (header.step == 0 && !std::exchange(warned_of_step_zero_, true)) {
@@ -151,6 +152,7 @@ absl::Status LiveTracker::Wait() {
   EMA_RETURN_IF_ERROR(unregistered_);
   EMA_RETURN_IF_ERROR(Drain());
   EMA_RETURN_IF_ERROR(SettleDoubt());  // The daemon may have been out of reach until now.
+  EMA_RETURN_IF_ERROR(teaching_.CatchUp(*run_));
   return run_->Collect();
 }
 

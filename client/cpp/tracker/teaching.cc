@@ -63,11 +63,14 @@ absl::Status Teaching::Add(const std::shared_ptr<WeightSource>& source, const Te
 }
 
 void Teaching::Remove(const WeightSource& source) {
-  std::erase_if(teachers_, [&](const auto& teacher) { return &teacher->source() == &source; });
+  const auto is_it = [&](const auto& teacher) { return &teacher->source() == &source; };
+  std::erase_if(owed_, is_it);
+  std::erase_if(teachers_, is_it);
   long_wait_.set_teaches(!teachers_.empty());
 }
 
 void Teaching::Restart() {
+  owed_.clear();
   for (const auto& teacher : teachers_) teacher->Restart();
 }
 
@@ -113,17 +116,39 @@ absl::StatusOr<std::shared_ptr<Cast>> Teaching::CastOf(Teacher& teacher) {
 absl::Status Teaching::WriteBefore(const PushHeader& header, TrainerRun& run) {
   absl::Status status;
   for (const auto& teacher : teachers_) {
-    if (MomentOf(*teacher, header) == Moment::kBefore) status.Update(Refresh(*teacher, run));
-    if (absl::IsCancelled(status)) break;
+    if (MomentOf(*teacher, header) != Moment::kBefore) continue;
+    absl::Status written = Refresh(*teacher, run);
+    if (absl::IsCancelled(written)) return written;
+    status.Update(written);
   }
   return status;
 }
 
 absl::Status Teaching::WriteAfter(const PushHeader& header, TrainerRun& run) {
-  absl::Status status;
   for (const auto& teacher : teachers_) {
-    if (MomentOf(*teacher, header) == Moment::kAfter) status.Update(Refresh(*teacher, run));
-    if (absl::IsCancelled(status)) break;
+    if (MomentOf(*teacher, header) == Moment::kAfter) owed_.push_back(teacher.get());
+  }
+  absl::Status status = WriteOwed(run);
+  if (!owed_.empty()) {
+    notify_(Notice::Kind::kWarning,
+            absl::StrCat("the push of step ", header.step,
+                         " counts, but was interrupted before the teacher had its average; the "
+                         "next push, wait() or state_dict() gives it that"));
+  }
+  return status;
+}
+
+absl::Status Teaching::CatchUp(TrainerRun& run) {
+  for (Teacher* teacher : owed_) EMA_RETURN_IF_ERROR(teacher->Look());
+  return WriteOwed(run);
+}
+
+absl::Status Teaching::WriteOwed(TrainerRun& run) {
+  absl::Status status;
+  for (; !owed_.empty(); owed_.pop_back()) {
+    absl::Status written = Refresh(*owed_.back(), run);
+    if (absl::IsCancelled(written)) return written;
+    status.Update(written);
   }
   return status;
 }

@@ -37,6 +37,8 @@ class Teaching {
   // Only if the push is due: those that the daemon should fill with what it leads to.
   Casts CastsFor(const PushHeader& header, const TrainerRun& run);
   absl::Status WriteAfter(const PushHeader& header, TrainerRun& run);
+  // Makes the writes that an interrupt has kept WriteAfter from. Call it before the next version.
+  absl::Status CatchUp(TrainerRun& run);
 
  private:
   // Whether, as far as can be told, it will be given the version that this push leads to.
@@ -44,6 +46,7 @@ class Teaching {
   absl::StatusOr<std::shared_ptr<Cast>> CastOf(Teacher& teacher);
   // Gives it the newest version, unless there is an outage.
   absl::Status Refresh(Teacher& teacher, TrainerRun& run);
+  absl::Status WriteOwed(TrainerRun& run);
   absl::Status WriteNewest(Teacher& teacher, TrainerRun& run, bool with_constants);
 
   TrackedModel& model_;
@@ -52,6 +55,7 @@ class Teaching {
   LongWait& long_wait_;
   const Notify notify_;
   std::vector<std::unique_ptr<Teacher>> teachers_;
+  std::vector<Teacher*> owed_;
   bool has_told_of_outage_ = false;
   bool has_told_of_page_lock_ = false;
 };

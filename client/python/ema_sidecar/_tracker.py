@@ -222,11 +222,12 @@ class Tracker:
         When the push of step n returns, the teacher holds the average of step
         ``every * ((n - lag) // every)``, in its own dtype and on its own device, whatever the
         timing. If that step had no update, it has the last one before it. It is written only here,
-        and in a push at which that step changes. An outage leaves it as it was.
+        and in a push at which that step changes. If that push is interrupted, the next call that
+        waits for the daemon finishes it. An outage leaves the teacher as it was.
 
-        To resume exactly, load the tracker's state, call this, and then load the teacher's own
-        saved weights. With several ranks, each that has a tracker calls it. A second call for the
-        same teacher changes its settings.
+        To resume exactly, call this before you load the teacher's own saved weights, also if they
+        are a part of the model's. With several ranks, each that has a tracker calls it. A second
+        call for the same teacher changes its settings.
 
         Args:
             teacher: A module, or a mapping of name to tensor. It may lack some of the model's

@@ -13,10 +13,11 @@ from torch import distributed
 
 from ema_sidecar._distributed import _meeting, _pulse
 from ema_sidecar._distributed._board import POLL_SECONDS, Board, Note, checked, to_note
+from ema_sidecar._distributed._ranks import Ranks
 from ema_sidecar._distributed._seat import Seat
 from ema_sidecar._errors import Mismatch, Unavailable, logger
 from ema_sidecar._torch import _loading, _shards
-from ema_sidecar._torch._entries import Source
+from ema_sidecar._torch._entries import Entry, Source
 from ema_sidecar._torch._teacher_weights import TeacherWeights
 from ema_sidecar._torch._values import in_memory_order
 
@@ -27,6 +28,10 @@ _WAIT_WITH_NO_TIMEOUT = 30
 class Group:
     leader: int
     process_group: Any = None  # That of the whole job, if it is None.
+
+
+def _layout_of(entries: list[Entry]) -> list[object]:
+    return [(entry.tensor.shape, entry.part) for entry in entries]
 
 
 class Relay:
@@ -42,6 +47,7 @@ class Relay:
         self._teacher, self._group, self._every, self._lag = teacher, group, every, lag
         self._moving, self._frozen_names = set(note["moving"]), note["frozen"]
         sources = {entry.name: entry.original for entry in _shards.local_entries(model)}
+        self._layout = _layout_of(teacher.own_entries())
         self._frozen = {own: sources[name] for own, name in note["frozen"].items()}
 
     def note(self) -> Note:
@@ -62,7 +68,12 @@ class Relay:
             self._send(self._moving)
 
     def _send(self, names: Collection[str]) -> None:
-        entries = [e for e in self._teacher.own_entries() if e.name in names and e.tensor.numel()]
+        entries = self._teacher.own_entries()
+        if (
+            _layout_of(entries) != self._layout
+        ):  # The leader has refused its push, and will not send.
+            raise Mismatch("the teacher was sharded or resized after teach(); call that afterwards")
+        entries = [entry for entry in entries if entry.name in names and entry.tensor.numel()]
         leader, group = self._group.leader, self._group.process_group
         follows = distributed.get_rank() != leader
         for tensor in {id(entry.tensor): entry.tensor for entry in entries}.values():
@@ -81,27 +92,37 @@ class Relay:
             torch.clear_autocast_cache()
 
 
-def meet(seat: Seat | None, likeness: str, teach: Callable[[], Note]) -> tuple[Group | None, Note]:
+def meet(
+    seat: Seat | None, ranks: Ranks, prepare: Callable[[], Note], teach: Callable[[], Note]
+) -> tuple[Group | None, Note]:
     """Has a seat's leader call `teach`. Returns its note, and the group if it has followers.
 
-    No leader knows its followers, so it waits for every rank of the job, up to the timeout.
+    No leader of replicas knows its followers, so it waits for every rank, up to the timeout.
 
     Args:
-        likeness: The same for ranks that have the same teacher and settings.
+        prepare: Every rank calls it first. It says what the ranks of a seat must agree on.
     """
     everyone, rank = distributed.get_world_size(), distributed.get_rank()
-    if seat is not None and len(seat.all_boards) == everyone:
-        return None, teach()
+    if seat is not None and seat.all_boards:  # A shard that stayed away would never be taught.
+        ranks = ranks.watched(seat.timeout)
+        settings = ranks.each(prepare)[rank]
+        if len(seat.all_boards) == everyone:
+            return None, ranks.each(teach)[rank]
+        prepare = settings.copy
     board = Board.of("teachers")
     place = None if seat is None else [seat.leader, seat.shard_name]
-    _meeting.arrive(board, {"place": place, "likeness": likeness})
+    try:
+        _meeting.arrive(board, {"place": place, "settings": prepare()})
+    except Exception as error:
+        _meeting.arrive(board, {"place": place, **to_note(error)})
+        raise
     if seat is None:
         return None, teach()
     title = f"taught-by-{seat.leader}"
     if seat.leads:
         try:
             with _pulse.working(seat.timeout):
-                members = _members(board, seat, place, likeness)
+                members = _members(board, seat, place)
                 outcome: Note = {"members": members, "note": teach()}
         except BaseException as error:
             board.post(title, to_note(error))
@@ -123,7 +144,7 @@ def meet(seat: Seat | None, likeness: str, teach: Callable[[], Note]) -> tuple[G
     return Group(seat.leader, own), outcome["note"]
 
 
-def _members(board: Board, seat: Seat, place: object, likeness: str) -> list[int]:
+def _members(board: Board, seat: Seat, place: object) -> list[int]:
     everyone = distributed.get_world_size()
     seconds = seat.timeout if math.isfinite(seat.timeout) else _WAIT_WITH_NO_TIMEOUT
     deadline = time.monotonic() + seconds
@@ -137,9 +158,11 @@ def _members(board: Board, seat: Seat, place: object, likeness: str) -> list[int
             *(seat.name, seconds, absent[0]),
         )
     members = [rank for rank, note in enumerate(notes) if note and note["place"] == place]
-    if others := [rank for rank in members if notes[rank]["likeness"] != likeness]:
-        raise Mismatch(
-            f'model "{seat.name}": rank {others[0]} has given teach() another teacher or other '
-            f"settings than rank {seat.leader}"
-        )
+    for rank in members:
+        for key, value in checked(notes[rank])["settings"].items():
+            if value != notes[seat.leader]["settings"][key]:
+                raise Mismatch(
+                    f'model "{seat.name}": ranks {seat.leader} and {rank} have the same weights, '
+                    f"but have given teach() a different {key}"
+                )
     return members

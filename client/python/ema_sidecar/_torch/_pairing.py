@@ -170,6 +170,11 @@ def _check_pair(entry: Entry, name: str, source: Entry | None, tracked: Collecti
         )
     if problem := entry.problem or why_unreadable(entry.tensor):
         raise InvalidArgument(f'tensor "{entry.name}" of the teacher cannot be written: {problem}')
+    if entry.owner is not None and source.owner is None:
+        raise Mismatch(
+            f'tensor "{entry.name}" is sharded in the teacher, but not in the model; shard both '
+            "alike, and before the tracker is created"
+        )
     # The tracker may ignore a frozen one.
     if source.role != _Role.frozen and (problem := difference(entry.whole, source.whole)):
         raise Mismatch(f'tensor "{entry.name}" of the teacher {problem}{under}')
@@ -187,10 +192,15 @@ def _check_direction(
     memories = {memory_key(tracked[name]) for name in inside}
     for entry in entries:
         source = tracked[taught[entry.name]]
-        is_reversed = entry.role == _Role.trainable and source.role == _Role.frozen
-        if source.name in inside or (is_reversed and memory_key(entry) in memories):
+        is_trained = entry.role == _Role.trainable and memory_key(entry) in memories
+        if source.name in inside:
             raise InvalidArgument(
-                f'tensor "{entry.name}" is the model\'s own, and would be taught from '
-                f"\"{source.name}\", which is frozen or a teacher's too. names maps the teacher's "
-                "names to the student's, and a teacher needs no gradient"
+                f'tensor "{entry.name}" would be taught from "{source.name}", which is the '
+                "teacher's too; names must map the teacher's names to the student's"
+            )
+        if is_trained and source.role == _Role.frozen:
+            raise InvalidArgument(
+                f'tensor "{entry.name}" is trained, and would be taught from "{source.name}", '
+                "which is not. Pass the teacher, with names that map its names to the student's. "
+                "Of two adapters, make the student's the active one first, with set_adapter()"
             )

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import functools
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from torch import nn
 
 from ema_sidecar import _arguments, _native
 from ema_sidecar._client import Client
 from ema_sidecar._distributed import _relay
 from ema_sidecar._distributed._ranks import Ranks
-from ema_sidecar._distributed._relay import Group, Relay
+from ema_sidecar._distributed._relay import Relay
 from ema_sidecar._distributed._seat import Seat
-from ema_sidecar._errors import Error
+from ema_sidecar._errors import Error, InvalidArgument
 from ema_sidecar._snapshot import Snapshot, ignored_names
 from ema_sidecar._torch import _shards
 from ema_sidecar._torch._entries import Source
@@ -35,9 +38,19 @@ class Request:
     names: Names | None = None
 
     def __post_init__(self) -> None:
+        """A callback uses them much later."""
+        if not isinstance(self.teacher, nn.Module | Mapping):
+            raise TypeError(
+                "the teacher must be a module or a mapping of name to tensor, "
+                f"not {type(self.teacher).__name__}"
+            )
         self.track = _arguments.optional_text("track", self.track)
         self.every = _arguments.integer("every", self.every)
         self.lag = _arguments.integer("lag", self.lag)
+        if self.every < 1:
+            raise InvalidArgument(f"every must be 1 or more, not {self.every}")
+        if self.lag not in (0, 1):
+            raise InvalidArgument(f"lag must be 0 or 1, not {self.lag}")
         if not isinstance(self.buffers, bool):
             raise TypeError(f"buffers must be True or False, not {self.buffers!r}")
 
@@ -81,27 +94,32 @@ class Teachers:
     def add(self, request: Request, seat: Seat | None, ranks: Ranks, *, fill: bool) -> Taught:
         """It takes the place of any that has some of the same tensors."""
         model = self._weights.source
-        pairing = pair(
-            *(request.teacher, model, request.names),
-            buffers=request.buffers,
-            ignored=self._ignored,
-            left_out=self._weights.left_out,
-        )
-        taught = Taught(pairing, TeacherWeights(request.teacher, pairing.taught, pairing.known))
+
+        @functools.cache
+        def paired() -> Taught:
+            pairing = pair(
+                *(request.teacher, model, request.names),
+                buffers=request.buffers,
+                ignored=self._ignored,
+                left_out=self._weights.left_out,
+            )
+            return Taught(pairing, TeacherWeights(request.teacher, pairing.taught, pairing.known))
+
+        def settings() -> dict[str, Any]:
+            forms = [(e.spec, e.tensor.stride()) for e in paired().weights.entries()]
+            chosen = {"track": request.track, "every": request.every, "lag": request.lag}
+            return chosen | {"teacher": ranks.digest(forms), "state": fill}
 
         def teach() -> dict[str, Any]:
-            self.leave_out(pairing.inside)
-            taught.handle = self.begin(taught.weights, request, fill=fill)
-            return self.describe(taught)
+            self.leave_out(paired().pairing.inside)
+            paired().handle = self.begin(paired().weights, request, fill=fill)
+            return self.describe(paired())
 
-        group: Group | None = None
-        if ranks.count == 1:
-            note = teach()
-        else:
-            forms = [(e.spec, e.tensor.stride()) for e in taught.weights.entries()]
-            likeness = ranks.digest(request.track, request.every, request.lag, fill, forms)
-            group, note = _relay.meet(seat, likeness, teach)
-            self.leave_out(pairing.inside)
+        group, note = (
+            (None, teach()) if ranks.count == 1 else _relay.meet(seat, ranks, settings, teach)
+        )
+        taught = paired()
+        self.leave_out(taught.pairing.inside)
         for old in list(filter(taught.overlaps, self._taught)):
             self._taught.remove(old)
             self.end(old.handle)

@@ -136,14 +136,9 @@ class Integration:
             buffers: Whether the teacher's buffers are written too.
             names: Turns the teacher's names into the model's.
         """
-        position = self._teaching.add(Request(teacher, track, every, lag, buffers, names))
-        if not self._is_training:
-            return
-        try:
-            self._begin_teaching(position)
-        except BaseException:
-            self._teaching.remove(position)
-            raise
+        with self._teaching.adding(Request(teacher, track, every, lag, buffers, names)) as position:
+            if self._is_training:
+                self._begin_teaching(position)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what `Tracker.state_dict` does, also after training has ended.

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +37,18 @@ def _bare(teacher: Source) -> object:
     return unwrapped(teacher) if isinstance(teacher, nn.Module) else teacher
 
 
+def _is_same(old: Request, new: Request) -> bool:
+    """One model may have several adapters that are teachers."""
+    return _bare(old.teacher) is _bare(new.teacher) and (
+        old.names == new.names or callable(new.names)
+    )
+
+
 class Teaching:
-    """A state has an entry for each teacher, by its position. That holds the teacher's weights,
-    unless the framework's checkpoint has them. Every rank makes the same calls.
+    """Every rank makes the same calls.
+
+    A state has an entry for each teacher, by its position. That holds the teacher's weights, unless
+    the framework's checkpoint has them.
     """
 
     def __init__(self) -> None:
@@ -50,18 +60,18 @@ class Teaching:
     def __bool__(self) -> bool:
         return bool(self._teachers)
 
-    def add(self, request: Request) -> int:
-        """Returns its position, which for a teacher that is there already is that one's."""
-        for position, old in enumerate(self._teachers):
-            is_same = _bare(old.request.teacher) is _bare(request.teacher)
-            if is_same and (old.request.names == request.names or callable(request.names)):
-                self._teachers[position] = _Teacher(request)
-                return position
-        self._teachers.append(_Teacher(request))
-        return len(self._teachers) - 1
-
-    def remove(self, position: int) -> None:
-        del self._teachers[position]
+    @contextlib.contextmanager
+    def adding(self, request: Request) -> Iterator[int]:
+        """Yields its position, which is that of an earlier call for the same teacher if any."""
+        earlier = list(self._teachers)
+        same = (i for i, old in enumerate(earlier) if _is_same(old.request, request))
+        position = next(same, len(earlier))
+        self._teachers[position : position + 1] = [_Teacher(request)]
+        try:
+            yield position
+        except BaseException:
+            self._teachers = earlier
+            raise
 
     def drop_those_begun(self) -> None:
         """They belong to an earlier model."""

@@ -51,7 +51,7 @@ class Distillation:
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("held", [False, True])
 def test_it_is_the_originals_with_no_fetch_and_no_copy_of_the_student(
-    held, training, kind, slow_calls
+    held, training, kind, slow_calls, caplog
 ):
     both = Distillation(kind)
     for ema in both.ours, both.theirs:
@@ -62,6 +62,8 @@ def test_it_is_the_originals_with_no_fetch_and_no_copy_of_the_student(
     slow_calls.clear()
     both.steps(4, reach)
     assert not slow_calls
+    assert ("runs in training mode" in caplog.text) == training
+    assert held or "something holds" not in caplog.text
     assert is_lent(both.run.model.body.weight)
     both.check()
 

@@ -78,7 +78,7 @@ def test_a_second_adapter_is_taught_from_the_first(track):
     model.add_adapter("teacher", config)
     training, base = Training(model.eval()), under("base_model.model.0.base_layer", copy_of(model))
     tracker, history = track(model, optimizer=training.optimizer), History(model)
-    with pytest.raises(es.InvalidArgument, match="names maps the teacher's names to the student's"):
+    with pytest.raises(es.InvalidArgument, match=r"map its names to the student's.*set_adapter"):
         tracker.teach(model, names={"default": "teacher"})
     tracker.teach(model, names={"teacher": "default"})
     for step in range(1, 7):
@@ -146,7 +146,7 @@ def test_of_two_modules_that_fit_one_must_be_named(track):
         ({"names": {"3": "0"}}, es.Mismatch, r'"3.weight" of the teacher has shape \[64, 128\]'),
         ({"teacher": network().to("meta")}, es.InvalidArgument, "meta device"),
         ({"teacher": {"0.bias": torch.zeros(128).long()}}, es.Mismatch, "has dtype torch.int64"),
-        ({"teacher": [torch.zeros(1)]}, TypeError, "expected a module or a mapping"),
+        ({"teacher": [torch.zeros(1)]}, TypeError, "the teacher must be a module or a mapping"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(options, kind, words, track):
@@ -164,7 +164,7 @@ def test_it_is_refused_where_it_would_spoil_the_student_or_depend_on_timing(trac
     tracker = track(model)
     with pytest.raises(es.InvalidArgument, match="no tensor to be taught"):
         tracker.teach(model)
-    with pytest.raises(es.InvalidArgument, match="is the model's own"):
+    with pytest.raises(es.InvalidArgument, match="is trained, and would be taught from"):
         tracker.teach(model.student)
     with tracker.use_average(), pytest.raises(es.Error, match="outside use_average"):
         tracker.teach(model.teacher)

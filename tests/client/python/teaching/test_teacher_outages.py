@@ -1,4 +1,8 @@
-"""A teacher whose daemon dies or hangs."""
+"""A teacher whose daemon dies or hangs, or whose push is interrupted."""
+
+import os
+import signal
+import threading
 
 import pytest
 import torch
@@ -60,3 +64,22 @@ def test_an_outage_raises_by_default_and_leaves_it_as_it_was(own, taught):
     with pytest.raises(es.Unavailable):
         tracker.teach(teacher)
     assert_same_bits(teacher.state_dict(), held)
+
+
+@pytest.mark.parametrize("call", ["wait", "state_dict", "push"])
+def test_the_next_call_finishes_a_push_that_was_interrupted(call, own, track):
+    weights, teacher = {"w": torch.zeros(4)}, {"w": torch.ones(4)}
+    tracker, history = track(weights), History(weights)
+    tracker.teach(teacher, every=4, lag=0)
+    weights["w"] += 1
+    own.pause()
+    handler = signal.signal(signal.SIGUSR2, signal.default_int_handler)
+    threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGUSR2]).start()
+    with pytest.warns(es.AverageWarning, match="interrupted"), pytest.raises(KeyboardInterrupt):
+        tracker.push(4)
+    signal.signal(signal.SIGUSR2, handler)
+    history.update(4)
+    assert_holds(teacher, history.versions[0])
+    own.resume()
+    getattr(tracker, call)()
+    assert_holds(teacher, history.versions[4])

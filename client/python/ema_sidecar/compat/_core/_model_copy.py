@@ -171,9 +171,10 @@ class ModelCopy:
         if not self._views.stamps:
             return
         self._was_in_use = self._was_in_use or (self.is_filled and self._is_wanted())
-        if self._is_teacher and self.average.is_waiting and (buffers := self.keys(is_buffer)):
+        if self._is_teacher and self.average.is_waiting and self._has_statistics_in_training():
             # Batch norm writes to them at each step, which would send the whole average anew.
-            self.average.keep_in_trainer(buffers, "the averaged module runs in training mode")
+            why = "the averaged module runs in training mode"
+            self.average.keep_in_trainer(self.keys(is_buffer), why)
         if self._is_teacher or self._is_supplied:
             return
         self.average.pusher.teach({})  # It holds the tensors too.
@@ -201,19 +202,24 @@ class ModelCopy:
         """As `Averager.update`. Call `settle` first, and only then work out the rules."""
         average = self.average
         teaches = self._is_teacher and not average.is_waiting
+        if self._is_teacher and self.members.keys() - average.in_trainer.values.keys():
+            average.advice.of_teacher()
         self._uses_in_a_row = self._uses_in_a_row + 1 if self._was_in_use else 0
         self._was_asked_for = self._was_in_use = False
         present = self._present() if teaches else {}
         average.pusher.teach({k: t for k, t in present.items() if self._can_teach(k, t)})
         try:
             average.update(source, decay, schedule, rules, step, blend)
-        finally:
             self._views.stamp(taught := average.pusher.taught, average.pusher.take_hashes())
-        if not taught:
+        except BaseException:
+            # It may have been written, and must not be again before the next update.
+            self._views.stamp(average.pusher.taught)
+            average.pusher.teach({})
+            raise
+        if taught:
+            self._views.refresh({k: t for k, t in present.items() if k not in taught}, None)
+        else:
             self._refresh()
-            return
-        average.advice.of_teacher()
-        self._views.refresh({k: t for k, t in present.items() if k not in taught}, None)
 
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
         """As ``Module._apply``. The daemon's shadow stays where it is, and none gets narrower."""
@@ -286,6 +292,11 @@ class ModelCopy:
         if self._was_asked_for or self._is_supplied:
             return True
         return bool(self._holders.alone and self._holders.parts({}, ()))
+
+    def _has_statistics_in_training(self) -> bool:
+        with self._as_it_is():
+            is_training = any(m.training and len(m._buffers) > 0 for m in self.shell.modules())
+        return is_training and bool(self.keys(is_buffer))
 
     def _can_teach(self, key: str, tensor: Tensor) -> bool:
         return key not in self.average.in_trainer.values and is_plain(tensor)

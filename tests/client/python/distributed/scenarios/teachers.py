@@ -68,14 +68,27 @@ def follows(here, sharding, lag):
 
 
 def refused(here):
-    student = shard(job_of(here, "fsdp2"), language_model())
-    with es.Tracker(student, name=here.name, schedule=SCHEDULE) as tracker:
+    job = job_of(here, "fsdp2")
+    student = shard(job, language_model())
+    with es.Tracker(student, name=here.name, schedule=SCHEDULE, timeout=0.5) as tracker:
         with pytest.raises(es.Mismatch, match="shard the teacher as the model is sharded"):
             tracker.teach(language_model())
+        teacher = shard(job, language_model())
+        if here.rank == 0:
+            with pytest.raises(es.Unavailable, match="rank 1 did not join this call"):
+                tracker.teach(teacher)
         dist.barrier()
-    with es.Tracker(language_model(), schedule=SCHEDULE, timeout=0.5) as tracker:
-        with pytest.raises(es.Mismatch, match="another teacher or other settings"):
+    with es.Tracker(language_model(), schedule=SCHEDULE) as tracker:
+        with pytest.raises(es.Mismatch, match=r"given teach\(\) a different every"):
             tracker.teach(language_model(), every=1 + here.rank)
+        with pytest.raises(es.Mismatch, match="is sharded in the teacher, but not in the model"):
+            tracker.teach(teacher)
+        with pytest.raises(es.Mismatch, match="has shape"):
+            tracker.teach(language_model(vocab_size=101 + here.rank))
+        tracker.teach(teacher := language_model())
+        shard(job, teacher)
+        with pytest.raises(es.Mismatch, match="shard"):
+            tracker.push()
         dist.barrier()
     if here.rank == 0:  # A learner among ranks that keep no average.
         with es.Tracker(student := language_model(), schedule=SCHEDULE, timeout=0.3) as tracker:
