@@ -281,8 +281,9 @@ absl::StatusOr<Snapshot> Session::PullSome(const std::string& track, std::option
   v1::SnapshotRequest request = RequestFor(options_.name, {track, dtype});
   request.set_tracker_id(welcome_.tracker_id);
   // All of a track can be mapped, where a part would be copied.
-  if (dtype || !KeepsVersions())
+  if (dtype || !KeepsVersions()) {
     request.mutable_positions()->Add(positions.begin(), positions.end());
+  }
   return Pull(*channel_, std::move(request), patience);
 }
 
