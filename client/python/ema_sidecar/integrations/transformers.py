@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 __all__ = ["EMACallback"]
 
+_ADAPTER_FILE = "adapter_config.json"
+
 
 class EMACallback(Callback, TrainerCallback):
     """Keeps an average of the trainer's model, and saves it in each checkpoint's folder.
@@ -56,6 +58,8 @@ class EMACallback(Callback, TrainerCallback):
         if checkpoint:
             self._forget()
             self._load(checkpoint, "so one starts from its weights")
+            if self._teaching:
+                _restore_default_adapter(trainer, Path(checkpoint))
         # No event tells of an exception, so an earlier train() may have left its run open.
         self._finish(Error("the training was interrupted"))
         # The trainer's own checkpoints leave an adapter's base out too.
@@ -181,6 +185,15 @@ class EMACallback(Callback, TrainerCallback):
             self._ranks.agree(load)
         else:
             self._warn(f"the checkpoint {checkpoint} has no average, {otherwise}")
+
+
+def _restore_default_adapter(trainer: Trainer, checkpoint: Path) -> None:
+    """Older trainers load only the adapters in subfolders, if there is one such as a teacher's."""
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        return  # They restore the model from files of their own.
+    if (checkpoint / _ADAPTER_FILE).exists() and any(checkpoint.glob(f"*/{_ADAPTER_FILE}")):
+        model: Any = trainer.model
+        model.load_adapter(str(checkpoint), "default", is_trainable=True)
 
 
 def _trainer_variables() -> dict[str, Any]:
