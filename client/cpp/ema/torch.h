@@ -293,7 +293,7 @@ inline absl::StatusOr<std::unique_ptr<Tracker>> Track(
 inline absl::StatusOr<std::shared_ptr<WeightSource>> Teach(Tracker& tracker,
                                                            torch::nn::Module& teacher,
                                                            const TeachOptions& options = {}) {
-  const std::shared_ptr<WeightSource> source = std::make_shared<torch_internal::ModuleSource>(
+  std::shared_ptr<WeightSource> source = std::make_shared<torch_internal::ModuleSource>(
       teacher, std::vector<const torch::optim::Optimizer*>());
   EMA_RETURN_IF_ERROR(tracker.Teach(source, options));
   return source;

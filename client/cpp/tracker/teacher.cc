@@ -45,7 +45,7 @@ absl::Status TakeOrder(const Weight& weight, CastTensor& tensor) {
   if (weight.strides.empty() || IsRowMajor(shape, weight.strides)) return absl::OkStatus();
   std::vector<size_t> order(shape.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return weight.strides[i]; });
+  std::ranges::sort(order, std::greater(), [&](size_t i) { return weight.strides[i]; });
   std::vector<int64_t> in_memory;
   for (const size_t i : order) {
     const auto inner = shape.begin() + static_cast<ptrdiff_t>(i) + 1;
